@@ -1,0 +1,1 @@
+"""busload's benchmarks. `python -m benchmarks --help` lists them."""

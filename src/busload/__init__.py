@@ -1,0 +1,1 @@
+"""Durable, batched embedding, generation and rerank on Redis-backed Celery queues."""

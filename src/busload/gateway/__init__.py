@@ -1,0 +1,1 @@
+"""The HTTP gateway: OpenAI's API and the request API, in front of the queue."""

@@ -1,0 +1,1 @@
+"""Everything that knows a Redis key. Each change of state is one script in `lua/`."""

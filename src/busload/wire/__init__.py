@@ -1,0 +1,1 @@
+"""The contract between producers and workers: bodies, messages, results and their limits."""

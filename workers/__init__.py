@@ -1,0 +1,1 @@
+"""The Celery worker that drains a queue into an engine."""

@@ -1,0 +1,155 @@
+"""What the worker asks of an engine.
+
+A `BatchEngine` answers a batch in one call; a `StepEngine` produces its answers bit by bit.
+
+`prepare` runs on the thread that talks to Redis, so that tokenising overlaps the model call. Every other
+method runs on the engine's own thread, which is also the one that loads it. An engine is warm once loaded.
+
+No error message or log line may quote a caller's text.
+"""
+
+import hashlib
+import json
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from busload.errors import ItemError
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """How to load a model. None leaves the choice to the engine."""
+
+    model: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    device: str | None = None
+    dtype: str | None = None
+    threads: int | None = None
+    max_batch_size: int | None = None
+    max_batch_tokens: int | None = None
+    compile: bool = False
+    kv_cache_bytes: int | None = None
+    lower_lane_share: float = 0.1
+    backend_url: str | None = None
+    backend_api_key: str | None = field(default=None, repr=False)
+    backend_concurrency: int | None = None
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What a loaded engine turned out to be."""
+
+    fingerprint: str
+    max_batch_size: int
+    max_batch_tokens: int
+    description: str = ""  # one line for the log, such as "packed, float32, cpu"
+    device: str = "cpu"
+    max_tokens: int | None = None  # the longest item, or the context length
+    dimensions: int | None = None
+    concurrency: int = 1  # how many threads may be inside `BatchEngine.run` at once
+
+
+def fingerprint(**facts: object) -> str:
+    """A short digest of whatever decides a model's answers."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+@dataclass(slots=True)
+class Item:
+    """One text, pair or prompt, ready to run."""
+
+    payload: Any  # the engine's own business
+    tokens: int
+    truncated: bool = False
+    key: Hashable = None  # only items with equal keys share a batch; one request's items have one key
+    identity: Hashable = None  # items in a batch that have the same one, other than None, run once
+
+
+@dataclass(slots=True)
+class BatchOutput:
+    # One for each item: a float32 vector, a score or a task's output; or an exception, which fails it alone.
+    values: Sequence[Any]
+    padding: int = 0  # tokens that were computed but belong to no item
+    tokens: Sequence[int] | None = None  # the true counts, if `prepare` could only estimate them
+
+
+@runtime_checkable
+class BatchEngine(Protocol):
+    info: EngineInfo
+
+    def prepare(self, body: Any) -> Sequence[Item | ItemError]:
+        """One slot for each item of the body. Raises `InvalidRequest` to fail the whole request."""
+
+    def run(self, items: Sequence[Item]) -> BatchOutput:
+        """Answer a batch.
+
+        If this raises `TransientError`, the worker waits and calls again. On `MemoryError` or torch's
+        out-of-memory error it halves the batch and lowers the budget. On anything else it splits the batch
+        until the bad item is alone.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What an earlier worker already sent of an answer: its deltas, joined."""
+
+    token_ids: Sequence[int] = ()
+    text: str = ""
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one step added to one answer. Joined, the deltas are the whole answer.
+
+    The last delta has a `finish_reason` or an `error`, and the token counts.
+    """
+
+    sequence: int
+    text: str = ""
+    token_ids: Sequence[int] = ()  # every new token, even one whose text is still held back
+    # For each new token: {"token": str, "logprob": float, "top_logprobs": [{"token", "logprob"}, ...]}
+    logprobs: list[dict[str, Any]] | None = None
+    finish_reason: str | None = None  # "stop" or "length"
+    error: ItemError | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0  # of the whole answer, including any `Progress`
+
+
+@dataclass(slots=True)
+class Step:
+    deltas: list[Delta]
+    sequences: Sequence[int] = ()  # those that rode in this step's model call
+    tokens: int = 0  # computed in this step, prompts included
+    padding: int = 0
+    preemptions: int = 0
+    retries: int = 0
+    kv_usage: float | None = None  # the part of the KV cache that running sequences hold
+
+
+@runtime_checkable
+class StepEngine(Protocol):
+    info: EngineInfo
+
+    def prepare(self, body: Any) -> Sequence[Item | ItemError]:
+        """One slot for each answer. Raises `InvalidRequest` to fail the whole request."""
+
+    def add(self, sequence: int, item: Item, lane: int, progress: Progress) -> None:
+        """Take on an answer under the number `sequence`, going on from `progress`."""
+
+    def abort(self, sequence: int) -> None:
+        """Forget an answer and free what it holds. An unknown number is ignored."""
+
+    def step(self) -> Step:
+        """Do a short piece of work; called for as long as any answer is unfinished.
+
+        A sequence's own failure is a delta. If this raises, the engine is broken and the worker exits.
+        """
+
+    def waiting(self, lane: int) -> int:
+        """How many of a lane's sequences were added but have no place in the batch."""
+
+
+Engine = BatchEngine | StepEngine
