@@ -1,0 +1,74 @@
+"""What every engine needs when it loads a model from the hub or a folder."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub import errors as hub_errors
+
+from busload.errors import BusloadError, ModelLoadError
+from busload.workers.engines.protocol import EngineOptions
+
+# Weights, configuration, vocabularies, templates and code; not model cards, or exports for other runtimes.
+_DECIDING_SUFFIXES = frozenset({".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py"})
+_EXPORT_FOLDERS = frozenset({"onnx", "openvino"})
+
+
+@contextlib.contextmanager
+def loading(options: EngineOptions) -> Iterator[None]:
+    """Load without progress bars, and turn whatever the loaders raise into one line."""
+    transformers.logging.disable_progress_bar()
+    if options.model.startswith(("/", ".", "~")) and not Path(options.model).is_dir():
+        raise ModelLoadError(f"cannot load {options.model}: there is no such folder")
+    try:
+        yield
+    except BusloadError:
+        raise
+    except Exception as error:
+        raise ModelLoadError(f"cannot load {options.model}: {_reason(error, options)}") from error
+
+
+def weights_revision(options: EngineOptions) -> str:
+    """The commit of a hub model, or a digest of a folder's content. Call it after the model has loaded."""
+    if Path(options.model).is_dir():
+        return _digest(Path(options.model))
+    for name in ("config.json", "modules.json", "adapter_config.json"):
+        cached = huggingface_hub.try_to_load_from_cache(options.model, name, revision=options.revision)
+        if isinstance(cached, str):
+            return Path(cached).parent.name
+    return str(huggingface_hub.model_info(options.model, revision=options.revision).sha)
+
+
+def _digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        aside = name.parts[0] in _EXPORT_FOLDERS or any(part.startswith(".") for part in name.parts)
+        if path.suffix in _DECIDING_SUFFIXES and path.is_file() and not aside:
+            with path.open("rb") as file:
+                digest.update(bytes(name) + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _reason(error: BaseException, options: EngineOptions) -> str:
+    cause: BaseException | None = error
+    while cause is not None:
+        match cause:
+            case hub_errors.GatedRepoError():
+                return "it is gated; accept its terms on the hub, and set HF_TOKEN"
+            case hub_errors.RevisionNotFoundError():
+                return f"it has no revision {options.revision!r}"
+            case hub_errors.RepositoryNotFoundError() | hub_errors.HFValidationError():
+                return "it is neither a folder nor a model on the hub; check the name, or set HF_TOKEN"
+            case hub_errors.LocalEntryNotFoundError() | hub_errors.OfflineModeIsEnabled():
+                return "it is not in the cache, and the hub did not supply it; check the name and the network"
+            case MemoryError() | torch.OutOfMemoryError():
+                return "it does not fit in memory; use a smaller model or --dtype"
+        cause = cause.__cause__ or cause.__context__
+    if "trust_remote_code" in str(error):
+        return "it runs its own code; read that code, then pass --trust-remote-code"
+    return str(error).strip().partition("\n")[0] or type(error).__name__
