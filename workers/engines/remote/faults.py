@@ -1,0 +1,77 @@
+"""What a backend's complaint means for us.
+
+A complaint may quote the caller's text or our key, so it is searched for known words and never repeated.
+"""
+
+import re
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+from busload.errors import ItemError, TransientError
+
+LONGEST_RETRY_AFTER = 120.0
+
+_PASSING = frozenset({408, 409, 425, 429})
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|too (long|large)|less than \d+ tokens", re.I
+)
+# A complaint that mentions one of these says little: they are plain words, and in every call.
+_EVER_PRESENT = frozenset({"model", "input", "prompt", "messages", "stream"})
+
+
+class Refused(ItemError):
+    """The backend will not take this call, however often it is made."""
+
+    code = "backend_refused"
+
+
+class Misconfigured(Refused):
+    """The fault lies with the URL, the key or the model's name, and not with any item."""
+
+    code = "backend_misconfigured"
+
+
+class Crashed(TransientError):
+    """A 500: the backend may be sick, or may have choked on one item."""
+
+
+def unreadable() -> Refused:
+    return Refused("the backend's reply is not in OpenAI's format", code="backend_bad_reply")
+
+
+def unsupported(param: str, symptom: str) -> Refused:
+    return Refused(f"the backend {symptom}; leave {param} out", code="unsupported_parameter", param=param)
+
+
+def explain(
+    status: int, complaint: str, sent: Iterable[str], retry_after: float | None = None
+) -> Refused | TransientError:
+    """The error for a call with the fields `sent` that was answered with `status`."""
+    answered = f"the backend answered {status}"
+    if status in (401, 403):
+        return Misconfigured(f"{answered}; check the worker's BUSLOAD_BACKEND_API_KEY")
+    if status in (404, 405) or status < 400:
+        return Misconfigured(f"{answered}; check --backend-url, and that it serves this model on this route")
+    # llama.cpp reports an overlong input as a 500.
+    if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(complaint)):
+        return Refused(f"{answered}: the text is too long for its model; shorten it", code="input_too_long")
+    if status in _PASSING or (status >= 500 and status != 501):
+        return (Crashed if status == 500 else TransientError)(answered, retry_after=retry_after)
+    blamed = [field for field in sent if field not in _EVER_PRESENT and re.search(rf"\b{field}\b", complaint)]
+    if blamed:
+        return Refused(f"{answered}, and objects to {' or '.join(blamed)}", param=blamed[0])
+    return Refused(f"{answered}; its own log may say why")
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The pause that a reply asks for, as seconds or as a date."""
+    value = headers.get("retry-after", "")
+    seconds = None
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        seconds = float(value)
+    else:
+        with suppress(ValueError, OverflowError):
+            seconds = parsedate_to_datetime(value).timestamp() - time.time()
+    return None if seconds is None else min(max(seconds, 0.0), LONGEST_RETRY_AFTER)

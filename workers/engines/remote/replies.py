@@ -1,0 +1,121 @@
+"""The parts of OpenAI's replies that we read."""
+
+from collections.abc import AsyncIterator
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from busload.workers.engines.remote.faults import unreadable
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: int | None = None
+
+
+class Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class Embedding(BaseModel):
+    index: int | None = None
+    embedding: str | list[float | None]  # JSON has no NaN, so some servers write null
+
+
+class Embeddings(BaseModel):
+    data: list[Embedding]
+    usage: Usage | None = None
+
+
+class Rival(BaseModel):
+    token: str
+    logprob: float
+
+
+class Token(Rival):
+    top_logprobs: list[Rival] | None = None
+
+
+class Logprobs(BaseModel):
+    """A chat chunk fills `content`; a completion chunk fills the three parallel lists."""
+
+    content: list[Token] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+
+    def entries(self, rivals: int) -> list[dict[str, Any]]:
+        """In the form of `Delta.logprobs`."""
+        return [
+            {
+                "token": token.token,
+                "logprob": token.logprob,
+                "top_logprobs": [
+                    rival.model_dump()
+                    for rival in sorted(token.top_logprobs or [], key=lambda rival: -rival.logprob)[:rivals]
+                ],
+            }
+            for token in self.content or self._from_lists()
+        ]
+
+    def _from_lists(self) -> list[Token]:
+        texts = self.tokens or []
+        rows = zip(texts, self.token_logprobs or [], self.top_logprobs or [None] * len(texts), strict=False)
+        return [
+            Token(
+                token=text,
+                logprob=logprob,
+                top_logprobs=[Rival(token=rival, logprob=value) for rival, value in (top or {}).items()],
+            )
+            for text, logprob, top in rows
+        ]
+
+
+class Message(BaseModel):
+    content: str | None = None
+
+
+class Choice(BaseModel):
+    text: str | None = None
+    delta: Message | None = None
+    logprobs: Logprobs | None = None
+    finish_reason: str | None = None
+
+    @property
+    def new_text(self) -> str:
+        return self.text or (self.delta.content if self.delta else None) or ""
+
+
+class Chunk(BaseModel):
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+
+
+def parse(model: type[M], data: bytes) -> M:
+    try:
+        return model.model_validate_json(data)
+    except ValidationError:
+        raise unreadable() from None
+
+
+async def chunks(reply: httpx.Response) -> AsyncIterator[Chunk]:
+    """The server-sent events of a streamed reply. One that the connection cut short is dropped."""
+    if not reply.headers.get("content-type", "").startswith("text/event-stream"):
+        raise unreadable()
+    # Not `aiter_lines`: that also breaks at U+2028 and its kin, which an answer may well contain.
+    rest = b""
+    data: list[bytes] = []
+    async for received in reply.aiter_bytes():
+        *lines, rest = (rest + received).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                data.append(line.removeprefix(b"data:").strip())
+            elif not line.strip():
+                event, data = b"\n".join(data), []
+                if event and event != b"[DONE]":
+                    yield parse(Chunk, event)
