@@ -1,0 +1,98 @@
+"""Text generation with a local transformers model."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from busload.workers.engines.cores import CoreShare
+from busload.workers.engines.generation import failures
+from busload.workers.engines.generation.attention import GatherAttention, PagedAttention
+from busload.workers.engines.generation.cache import Unsupported
+from busload.workers.engines.generation.checkpoint import Checkpoint, open_checkpoint
+from busload.workers.engines.generation.decoder import StockDecoder, refuse_unknown_layers, survey
+from busload.workers.engines.generation.half_weights import halve_weights
+from busload.workers.engines.generation.llama import FusedLlama, is_llama
+from busload.workers.engines.generation.paged import PagedEngine
+from busload.workers.engines.generation.runner import Reference, Runner
+from busload.workers.engines.generation.sparse import SparseAttention
+from busload.workers.engines.generation.varlen import VarlenAttention
+from busload.workers.engines.generation.windowed import WindowedEngine
+from busload.workers.engines.linear import speed_up_linears
+from busload.workers.engines.loading import loading
+from busload.workers.engines.protocol import EngineOptions, StepEngine
+
+__all__ = ["load"]
+
+log = logging.getLogger(__name__)
+
+
+def load(options: EngineOptions) -> StepEngine:
+    """The paged engine if it reproduces the stock model, else the windowed one. The checks also warm it up."""
+    if options.compile:
+        log.warning("--compile has no effect on generation")
+    cores = CoreShare(options.threads)
+    cores.adjust()
+    with loading(options), torch.no_grad():
+        checkpoint, model = open_checkpoint(options)
+        try:
+            refuse_unknown_layers(model)
+        except Unsupported as refusal:
+            return _windowed(checkpoint, model, cores, str(refusal))
+        reference = Reference(checkpoint, model)
+        for tuned in (True, False):
+            try:
+                runner = _checked(_decoder(model, tuned=tuned), checkpoint, reference)
+                break
+            except Exception as error:
+                reason = _reason(error)
+                log.info("the %s paged path cannot run this model: %s", "tuned" if tuned else "plain", reason)
+            # The attempt has changed the model, and there may be no room for two.
+            del model
+            model = checkpoint.load_model()
+        else:
+            return _windowed(checkpoint, model, cores, reason)
+        return PagedEngine(checkpoint, runner, cores)
+
+
+def _windowed(checkpoint: Checkpoint, model: Any, cores: CoreShare, reason: str) -> StepEngine:
+    log.warning(
+        "%s runs in windowed generate() batches, which are slower: %s", checkpoint.options.model, reason
+    )
+    return WindowedEngine(checkpoint, model, cores)
+
+
+def _decoder(model: Any, *, tuned: bool) -> nn.Module:
+    decoder = FusedLlama(model) if tuned and is_llama(model) else StockDecoder(model)
+    if tuned:
+        halve_weights(decoder)
+        speed_up_linears(decoder)
+    return decoder
+
+
+def _checked(decoder: nn.Module, checkpoint: Checkpoint, reference: Reference) -> Runner:
+    """The decoder with the fastest attention that passes the check."""
+    layers = survey(decoder, checkpoint.config.get_text_config(), checkpoint.device)
+    if special := _special_attention(checkpoint):
+        try:
+            reference.check(runner := Runner(decoder, layers, special))
+            return runner
+        except Exception as error:
+            log.info("%s attention cannot run this model: %s", special.name, _reason(error))
+    reference.check(runner := Runner(decoder, layers, GatherAttention))
+    return runner
+
+
+def _special_attention(checkpoint: Checkpoint) -> type[PagedAttention] | None:
+    if checkpoint.device.type == "cuda":
+        return None if checkpoint.dtype == torch.float32 else VarlenAttention
+    return SparseAttention if checkpoint.dtype == torch.float32 else None
+
+
+def _reason(error: Exception) -> str:
+    """Why an attempt failed. Raises what no other attempt could get past."""
+    if failures.is_fatal(error) or failures.is_out_of_memory(error):
+        raise error
+    first_line = str(error).partition("\n")[0]
+    return first_line if isinstance(error, Unsupported) else f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,129 @@
+"""A language model's tokenizer and limits, and a way to load its weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from busload.errors import ModelLoadError
+from busload.workers.engines.devices import dtype_name, pick_device, pick_dtype
+from busload.workers.engines.loading import weights_revision
+from busload.workers.engines.protocol import EngineInfo, EngineOptions, fingerprint
+
+_UNSTATED_CONTEXT = 2048
+_LONGEST_CONTEXT = 2**24  # a tokenizer with no limit reports a huge one
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    options: EngineOptions
+    config: Any
+    tokenizer: Any
+    device: torch.device
+    dtype: torch.dtype
+    context: int
+    vocabulary: int
+    end_tokens: frozenset[int]
+    fingerprint: str
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.config.is_encoder_decoder)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, verbose=False))
+
+    def decode(self, tokens: list[int]) -> str:
+        # The clean-up would take back spaces that were already streamed.
+        return str(
+            self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    def spell(self, token: int) -> str:
+        return str(self.tokenizer.decode([token], clean_up_tokenization_spaces=False))
+
+    def load_model(self) -> Any:
+        """The stock model, afresh."""
+        return _load_model(self.options, self.config, self.device, self.dtype)
+
+    def info(self, path: str, max_batch_size: int, max_batch_tokens: int) -> EngineInfo:
+        return EngineInfo(
+            fingerprint=self.fingerprint,
+            max_batch_size=max_batch_size,
+            max_batch_tokens=max_batch_tokens,
+            description=f"{path}, {dtype_name(self.dtype)}, {self.device}",
+            device=str(self.device),
+            max_tokens=self.context,
+        )
+
+
+def open_checkpoint(options: EngineOptions) -> tuple[Checkpoint, Any]:
+    """The checkpoint, and its stock model."""
+    device = pick_device(options.device)
+    dtype = pick_dtype(options.dtype, device)
+    config = transformers.AutoConfig.from_pretrained(options.model, **_source(options))
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
+        config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    ):
+        raise ModelLoadError(
+            f"cannot load {options.model}: a {config.model_type} encoder does not generate text; "
+            "serve it with --embed or --rerank"
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, **_source(options))
+    model = _load_model(options, config, device, dtype)
+    ends = model.generation_config.eos_token_id
+    ends = tokenizer.eos_token_id if ends is None else ends
+    context = _context(config.get_text_config(), tokenizer)
+    checkpoint = Checkpoint(
+        options=options,
+        config=config,
+        tokenizer=tokenizer,
+        device=device,
+        dtype=dtype,
+        context=context,
+        vocabulary=model.get_input_embeddings().weight.shape[0],
+        end_tokens=frozenset([ends] if isinstance(ends, int) else ends or ()),
+        fingerprint=fingerprint(weights=weights_revision(options), context=context),
+    )
+    # The first call resets the tokenizer's padding and truncation, which is unsafe once two threads use it.
+    checkpoint.encode("warm")
+    return checkpoint, model
+
+
+def _source(options: EngineOptions) -> dict[str, Any]:
+    return {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+
+
+def _load_model(options: EngineOptions, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    loader: Any = (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+    # The fused kernel ignores a cap on attention scores.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    model, report = loader.from_pretrained(
+        options.model,
+        dtype=dtype,
+        attn_implementation="eager" if capped else None,
+        output_loading_info=True,
+        **_source(options),
+    )
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers, and the answers would be noise.
+        raise ModelLoadError(
+            f"cannot load {options.model} as a language model: it has no weights for {missing[0]}"
+        )
+    return model.to(device).eval().requires_grad_(False)
+
+
+def _context(config: Any, tokenizer: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length transformers changes the rotation of every sequence in the batch.
+        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+    stated = [
+        getattr(config, name, None) for name in ("max_position_embeddings", "n_positions", "max_seq_len")
+    ]
+    lengths = (length for length in (*stated, tokenizer.model_max_length) if isinstance(length, int))
+    return next((length for length in lengths if 0 < length <= _LONGEST_CONTEXT), _UNSTATED_CONTEXT)
