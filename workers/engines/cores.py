@@ -1,6 +1,6 @@
 """Share a host's cores among the workers that are busy on them.
 
-Threads that outnumber cores wait for one another at every operator, and all the workers end up slower than one.
+Threads that outnumber cores wait for one another at every operator, and every worker slows to a crawl.
 """
 
 import contextlib
@@ -39,25 +39,28 @@ class CoreShare:
     def __init__(
         self, threads: int | None, *, folder: Path | None = None, clock: Callable[[], float] = time.time
     ) -> None:
-        self._fixed = threads
-        self._cores = usable_cores()
+        self.most = self.threads = threads or usable_cores()
+        self._fixed = threads is not None
         self._clock = clock
         self._looked = -math.inf
         self._mark = (folder or _common_folder()) / uuid.uuid4().hex
-        self.threads = threads or self._cores
         torch.set_num_threads(self.threads)
         weakref.finalize(self, _remove, self._mark)
 
     def adjust(self) -> None:
         """Call on the engine's thread before each model call."""
+        if self.claim() != torch.get_num_threads():
+            torch.set_num_threads(self.threads)
+
+    def claim(self) -> int:
+        """Show the others that this worker is busy, and return its share."""
         now = self._clock()
         if abs(now - self._looked) >= _LOOK_EVERY:
             self._looked = now
             busy = self._busy_workers(now)
-            each, spare = divmod(self._cores, len(busy))
-            self.threads = self._fixed or max(1, each + (busy.index(self._mark) < spare))
-        if torch.get_num_threads() != self.threads:
-            torch.set_num_threads(self.threads)
+            each, spare = divmod(self.most, len(busy))
+            self.threads = self.most if self._fixed else max(1, each + (busy.index(self._mark) < spare))
+        return self.threads
 
     def _busy_workers(self, now: float) -> list[Path]:
         busy = {self._mark}

@@ -1,6 +1,6 @@
 """Linear layers on oneDNN with weights packed ahead of time, where this CPU runs those faster.
 
-The operators are private to torch and the gain depends on the CPU, so each shape is checked and timed at load.
+The operators are private to torch and the gain depends on the CPU, so each shape is tried and timed at load.
 """
 
 import logging

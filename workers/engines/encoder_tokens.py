@@ -1,0 +1,158 @@
+"""Turn texts and pairs into the tokens that a sentence-transformers model would make of them."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from sentence_transformers.base.model import BaseModel
+from sentence_transformers.base.modules import Transformer
+from tokenizers import Tokenizer
+
+Source = tuple[str, ...]  # one text, or a query and a document
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenized:
+    source: Source
+    prompt: str
+    ids: list[int]
+    type_ids: list[int]
+    full_length: int  # before truncation
+    prompt_length: int  # the leading tokens that some models leave out of their pooling
+
+
+class EncoderTokenizer(Protocol):
+    def tokenize(self, sources: Sequence[Source], prompt: str) -> list[Tokenized]:
+        """Safe to call from any thread."""
+
+    def pad(self, batch: Sequence[Tokenized]) -> dict[str, Any]:
+        """The input of the model's own forward pass, for items that agree on their prompt if it matters."""
+
+
+class StockTokenizer:
+    """The model's own preprocessing, whatever that is: chat templates, routers, static embeddings."""
+
+    def __init__(self, model: BaseModel) -> None:
+        self._model = model
+        self._limit = longest_input(model)
+        # A transformers tokenizer changes its own settings on each call.
+        self._lock = threading.Lock()
+
+    def tokenize(self, sources: Sequence[Source], prompt: str) -> list[Tokenized]:
+        return [self._tokenize(source, prompt) for source in sources]
+
+    def pad(self, batch: Sequence[Tokenized]) -> dict[str, Any]:
+        return self._preprocess([item.source for item in batch], batch[0].prompt)
+
+    def _tokenize(self, source: Source, prompt: str) -> Tokenized:
+        features = self._preprocess([source], prompt)
+        ids = features["input_ids"].flatten().tolist()
+        type_ids = features["token_type_ids"].flatten().tolist() if "token_type_ids" in features else []
+        full_length = len(ids)
+        if full_length == self._limit:
+            whole = {"text": {"truncation": False, "verbose": False}}
+            full_length = self._preprocess([source], prompt, processing_kwargs=whole)["input_ids"].numel()
+        return Tokenized(source, prompt, ids, type_ids, full_length, features.get("prompt_length", 0))
+
+    def _preprocess(self, sources: Sequence[Source], prompt: str, **options: Any) -> dict[str, Any]:
+        inputs: list[Any] = [source[0] if len(source) == 1 else source for source in sources]
+        with self._lock:
+            return dict(self._model.preprocess(inputs, prompt=prompt or None, **options))
+
+
+class _Slot(NamedTuple):
+    """A place in the tokenizer's template: one of the source's texts, or else a special token."""
+
+    text: int | None
+    token: int
+    type_id: int
+
+
+class DirectTokenizer:
+    """A private copy of the model's Rust tokenizer, with special tokens and truncation applied here.
+
+    That tokenises each distinct text once, a query included, and learns its full length in the same pass.
+    """
+
+    def __init__(self, model: BaseModel, texts_per_item: int) -> None:
+        transformer = model[0]
+        if type(transformer) is not Transformer or transformer.processing_kwargs:
+            raise NotImplementedError("the model has preprocessing of its own")
+        stock = transformer.tokenizer
+        self._rust = Tokenizer.from_str(stock.backend_tokenizer.to_str())
+        self._rust.no_padding()
+        self._rust.no_truncation()
+        self._rust.encode_special_tokens = stock.split_special_tokens
+        self._template = self._learn_template(texts_per_item)
+        self._specials = len(self._template) - texts_per_item
+        self._room = stock.model_max_length - self._specials
+        self._typed = "token_type_ids" in stock.model_input_names
+        self._pad_id = stock.pad_token_id
+        self._pads_left = stock.padding_side == "left"
+        self._prompt_lengths = {
+            prompt: model.preprocess(["a"], prompt=prompt).get("prompt_length", 0)
+            for prompt in {"", *filter(None, model.prompts.values())}
+        }
+
+    def tokenize(self, sources: Sequence[Source], prompt: str) -> list[Tokenized]:
+        prompted = [(prompt + first, *rest) for first, *rest in sources]
+        texts = list(dict.fromkeys(itertools.chain.from_iterable(prompted)))
+        encodings = self._rust.encode_batch_fast(texts, add_special_tokens=False)
+        ids = {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
+        return [
+            self._fill_template(source, prompt, [ids[text] for text in texts])
+            for source, texts in zip(sources, prompted, strict=True)
+        ]
+
+    def pad(self, batch: Sequence[Tokenized]) -> dict[str, Any]:
+        width = max(len(item.ids) for item in batch)
+
+        def padded(rows: Sequence[list[int]], filler: int) -> torch.Tensor:
+            gaps = (([filler] * (width - len(row)), row) for row in rows)
+            return torch.tensor([gap + row if self._pads_left else row + gap for gap, row in gaps])
+
+        features: dict[str, Any] = {
+            "prompt_length": batch[0].prompt_length,
+            "input_ids": padded([item.ids for item in batch], self._pad_id),
+            "attention_mask": padded([[1] * len(item.ids) for item in batch], 0),
+        }
+        if self._typed:
+            features["token_type_ids"] = padded([item.type_ids for item in batch], 0)
+        return features
+
+    def _learn_template(self, texts_per_item: int) -> list[_Slot]:
+        sample = self._rust.encode(*["a"] * texts_per_item)
+        slots = [
+            _Slot(text, token if text is None else -1, type_id)
+            for text, token, type_id in zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
+        ]
+        return [slot for index, slot in enumerate(slots) if slot.text is None or slot not in slots[:index]]
+
+    def _fill_template(self, source: Source, prompt: str, texts: Sequence[list[int]]) -> Tokenized:
+        lengths = [len(text) for text in texts]
+        kept = _share_room(lengths, self._room)
+        ids: list[int] = []
+        type_ids: list[int] = []
+        for slot in self._template:
+            piece = [slot.token] if slot.text is None else texts[slot.text][: kept[slot.text]]
+            ids += piece
+            type_ids += [slot.type_id] * len(piece)
+        sizes = (sum(lengths) + self._specials, self._prompt_lengths[prompt])
+        return Tokenized(source, prompt, ids, type_ids if self._typed else [], *sizes)
+
+
+def longest_input(model: BaseModel) -> int | None:
+    """The model's limit in tokens. One that has none gives None, infinity or a huge number."""
+    limit = model.max_seq_length
+    return int(limit) if limit is not None and limit < 2**31 else None
+
+
+def _share_room(lengths: Sequence[int], room: int) -> Sequence[int]:
+    """How much of each text survives `longest_first` truncation: the shorter of a pair gets up to half."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
