@@ -11,9 +11,9 @@ PROBE_EVERY = 4  # late batches
 class TargetPace:
     """Steers the token budget and the wait, inside `maxima`, from what batches turn out to cost.
 
-    A request may wait out one batch before it rides in the next, so a batch gets half of the target. It gets
-    up to the whole target where smaller batches would waste the engine. Once requests are late anyway, only
-    throughput can bring them back, and batches grow to an efficient size however long that takes.
+    A request may wait out a batch or two before it rides in its own, so a batch gets a quarter of the target.
+    It gets up to the whole target where smaller batches would waste the engine. Once requests are late,
+    only throughput can bring them back, and batches grow to an efficient size however long that takes.
     """
 
     def __init__(self, maxima: Limits, target_p99: float) -> None:
@@ -39,7 +39,7 @@ class TargetPace:
 
     def _token_budget(self) -> float:
         cost = self._cost
-        budget = max(cost.tokens_within(self._target / 2), cost.tokens_at_efficiency(EFFICIENCY))
+        budget = max(cost.tokens_within(self._target / 4), cost.tokens_at_efficiency(EFFICIENCY))
         if not self._late_batches:
             return min(budget, cost.tokens_within(self._target))
         # A backlog fills every batch alike, and a wrong cost could never be unlearnt from one size alone.
