@@ -66,7 +66,7 @@ class BlockPool:
                 del self._block_of[self._key_of.pop(block)]
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last block first: the end of a prefix is no use without its start, so it should be overwritten sooner.
+        # Last block first: the end of a prefix is no use without its start, so it is overwritten sooner.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block]:

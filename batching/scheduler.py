@@ -115,7 +115,7 @@ class Scheduler:
         return len(batch.chunks) >= self._max_sequences or batch.tokens >= self.max_tokens
 
     def _owed(self) -> list[Sequence]:
-        """The sequences of lower lanes that go first, because their lane's credit pays for their next token."""
+        """The sequences of lower lanes that go first, since their lane's credit covers them."""
         lower = sorted(self._lanes)[1:]
         owed = []
         for lane in lower:

@@ -44,11 +44,9 @@ class KVCache:
         self.blocks = blocks
         self.block_size = block_size
         self.device = device
-        # The host gives memory only as it is written. A GPU kernel may load a whole page, so that is cleared.
-        allocate = torch.empty if device.type == "cpu" else torch.zeros
         slots = blocks * block_size
-        self.keys = [allocate((slots, *layer.key), dtype=dtype, device=device) for layer in layers]
-        self.values = [allocate((slots, *layer.value), dtype=dtype, device=device) for layer in layers]
+        self.keys = [_reserve((slots, *layer.key), dtype, device) for layer in layers]
+        self.values = [_reserve((slots, *layer.value), dtype, device) for layer in layers]
 
     def slots(self, chunk: Chunk, start: int) -> Indices:
         """The slots of a sequence's tokens, from `start` to the end of the chunk."""
@@ -59,3 +57,10 @@ class KVCache:
 
     def upload(self, array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+
+def _reserve(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)  # a kernel may load a whole page
+    # The host gives memory only as it is written. NumPy asks for huge pages, which suit scattered reads.
+    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)

@@ -60,6 +60,7 @@ class _Layer(nn.Module):
         self.gate_up = _joined(mlp.gate_proj, mlp.up_proj)
         self.down = mlp.down_proj
         self.epsilon = stock.input_layernorm.variance_epsilon
+        self.floor = torch.tensor(self.epsilon)
         self.gains = (stock.input_layernorm.weight, stock.post_attention_layernorm.weight)
 
     def forward(self, hidden: Tensor, turn: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
@@ -76,7 +77,12 @@ class _Layer(nn.Module):
         return output
 
     def _normed(self, hidden: Tensor, gain: Tensor) -> Tensor:
-        return torch.rms_norm(hidden, gain.shape, gain, self.epsilon)
+        if not hidden.is_cpu or hidden.dtype != torch.float32:
+            return torch.rms_norm(hidden, gain.shape, gain, self.epsilon)
+        # On a CPU, torch's own is a dozen operators.
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        normed: Tensor = hidden * torch.addcmul(self.floor, length, length, value=1 / len(gain)).rsqrt_()
+        return normed.mul_(gain)
 
 
 def _rotate(heads: Tensor, turn: Tensor) -> None:

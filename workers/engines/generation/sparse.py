@@ -57,7 +57,7 @@ class _InPlace(Part):
             self._pattern, query.flatten(0, 1), keys.flatten(0, 1).T, beta=0.0, alpha=scoring.scale
         )
         self._padded.view(-1).scatter_(0, self._places, scores.values())
-        weights = self._padded.softmax(-1).view(-1).gather(0, self._places)
+        weights = self._padded.softmax(-1).view(-1).index_select(0, self._places)
         mixed = torch.nn.functional.embedding_bag(
             self._rows, values.flatten(0, 1), self._starts, mode="sum", per_sample_weights=weights
         )

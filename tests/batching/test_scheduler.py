@@ -1,0 +1,183 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from busload.batching.blocks import BlockPool
+from busload.batching.scheduler import Scheduler, Sequence
+
+
+class Simulation:
+    """An engine whose KV cache holds, for each token, the whole text up to it, so that a wrong read shows."""
+
+    def __init__(self, blocks=1000, block_size=4, places=4, tokens=64, share=0.1):
+        self.pool = BlockPool(blocks, block_size)
+        self.scheduler = Scheduler(self.pool, places, tokens, share)
+        self.places = places
+        self.ends = {}
+        self.memory = {}
+        self.served = Counter()
+        self.answered = Counter()
+        self.preemptions = 0
+
+    def add(self, prompt, answer, lane=0):
+        sequence = Sequence(len(self.ends), lane, list(prompt))
+        self.ends[sequence] = len(prompt) + answer
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence, spoiled=False):
+        del self.ends[sequence]
+        self.scheduler.remove(sequence, spoiled=spoiled)
+
+    def slot(self, sequence, position):
+        block, offset = divmod(position, self.pool.block_size)
+        return sequence.blocks[block], offset
+
+    def step(self):
+        batch = self.scheduler.schedule()
+        chunks = list(batch.chunks.values())
+        assert bool(chunks) == bool(self.ends)
+        assert len(chunks) <= self.places
+        assert sum(chunk.size for chunk in chunks) <= self.scheduler.max_tokens
+        holders = Counter(block for sequence in self.ends for block in sequence.blocks)
+        assert len(holders) + self.pool.free == self.pool.count
+        self.preemptions += batch.preemptions
+        for chunk in chunks:
+            sequence = chunk.sequence
+            assert chunk.size > 0
+            for position in range(chunk.start):
+                assert self.memory[self.slot(sequence, position)] == sequence.tokens[: position + 1]
+            for position in range(chunk.start, chunk.end):
+                assert holders[self.slot(sequence, position)[0]] == 1
+                self.memory[self.slot(sequence, position)] = sequence.tokens[: position + 1]
+            self.served[sequence.lane] += chunk.size
+            self.scheduler.advance(chunk)
+            if chunk.is_last:
+                self.answered[sequence.lane] += 1
+                sequence.tokens.append(sum(sequence.tokens) % 2)
+                if len(sequence.tokens) == self.ends[sequence]:
+                    self.remove(sequence)
+        return {chunk.sequence: chunk.size for chunk in chunks}
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.step():
+                return
+        raise AssertionError("the sequences never finished")
+
+
+arrivals = st.tuples(
+    st.lists(st.integers(0, 1), min_size=1, max_size=12), st.integers(1, 12), st.integers(0, 3)
+)
+events = st.one_of(arrivals, arrivals, st.sampled_from(["step", "step", "abort", "spoil", "lose a step"]))
+
+
+@settings(max_examples=200, deadline=None)
+@given(
+    st.lists(events, min_size=8, max_size=40),
+    st.integers(12, 30),
+    st.integers(1, 5),
+    st.integers(1, 20),
+    st.sampled_from([0, 0.1, 0.6]),
+)
+def test_every_sequence_finishes_on_its_own_keys_and_all_blocks_come_back(
+    history, blocks, places, tokens, share
+):
+    run = Simulation(blocks, 2, places, tokens, share)
+    for event in history:
+        if event == "step":
+            run.step()
+        elif event == "lose a step":
+            run.scheduler.schedule()
+        elif isinstance(event, tuple):
+            run.add(*event)
+        elif run.ends:
+            run.remove(next(iter(run.ends)), spoiled=event == "spoil")
+    run.drain()
+    assert sorted(run.pool.take(blocks)) == list(range(blocks))
+
+
+def test_a_long_prompt_runs_in_chunks_beside_those_already_decoding():
+    run = Simulation(tokens=10)
+    decoding = run.add([1], 9)
+    run.step()
+    long = run.add(range(20), 1)
+    assert [run.step() for _ in range(3)] == [{decoding: 1, long: size} for size in (9, 9, 2)]
+
+
+def test_a_place_is_filled_in_the_step_after_it_is_left():
+    run = Simulation(places=2)
+    _, long, late = run.add([1], 1), run.add([2], 5), run.add([3], 5)
+    run.step()
+    assert run.scheduler.waiting(0) == 1
+    assert list(run.step()) == [long, late]
+    assert run.scheduler.waiting(0) == 0
+
+
+def test_an_urgent_sequence_takes_a_bulk_ones_place_without_its_blocks():
+    run = Simulation(places=2)
+    older, newer = run.add([1], 20, lane=3), run.add([2], 20, lane=3)
+    run.step()
+    urgent = run.add([3], 2)
+    assert set(run.step()) == {urgent, older}
+    assert newer.computed == 1
+    assert run.scheduler.waiting(3) == 1
+
+
+def test_a_full_cache_preempts_the_newest_of_the_lowest_lane():
+    run = Simulation(blocks=7)
+    run.add([1] * 5, 3, lane=3)
+    newest = run.add([2] * 5, 3, lane=3)
+    run.step()
+    run.add([3] * 5, 3, lane=1)
+    run.step()
+    urgent = run.add([4] * 5, 3)
+    assert urgent in run.step()
+    assert [sequence for sequence in run.ends if not sequence.blocks] == [newest]
+
+
+def test_small_prompts_do_not_overtake_one_that_waits_for_blocks():
+    run = Simulation(blocks=6)
+    first = run.add([1] * 9, 2)
+    large, small = run.add([2] * 17, 1), run.add([3], 1)
+    assert [list(run.step()) for _ in range(4)] == [[first], [first], [large], [small]]
+
+
+def test_bulk_prompts_run_in_short_chunks_only_beside_urgent_sequences():
+    run = Simulation(tokens=64)
+    bulk = run.add(range(200), 1, lane=3)
+    assert run.step() == {bulk: 64}
+    urgent = run.add([1], 5)
+    assert run.step() == {urgent: 1, bulk: 8}
+
+
+@pytest.mark.parametrize("blocks", [1000, 14], ids=["places are short", "blocks are short"])
+@pytest.mark.parametrize("share", [0.1, 0.3])
+def test_the_lower_lanes_keep_their_share_under_an_urgent_backlog(blocks, share):
+    run = Simulation(blocks=blocks, share=share)
+    for number in range(1500):
+        for lane in (0, 1, 3):
+            if sum(sequence.lane == lane for sequence in run.ends) < 8:
+                run.add([number, lane, *range(8)], 10, lane)
+        run.step()
+    assert share * 0.9 <= 1 - run.served[0] / run.served.total() <= share + 0.1
+    # The share buys answers, and is not all spent on computing preempted prompts again.
+    assert min(run.answered[1], run.answered[3]) >= 0.3 * share * run.answered.total()
+
+
+def test_answers_to_one_prompt_compute_it_once_even_when_they_arrive_together():
+    run = Simulation()
+    sequences = [run.add(range(17), 2) for _ in range(3)]
+    run.drain()
+    assert [sequence.cached for sequence in sequences] == [0, 16, 16]
+
+
+def test_a_spoiled_sequences_blocks_are_not_shared():
+    run = Simulation()
+    first = run.add(range(17), 5)
+    run.step()
+    run.remove(first, spoiled=True)
+    second = run.add(range(17), 1)
+    assert run.step() == {second: 17}
