@@ -171,7 +171,7 @@ def test_a_passing_fault_is_transient_and_carries_retry_after(engine, backend, r
 
 
 def test_a_silent_backend_times_out(backend, monkeypatch):
-    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.5)
     with load(backend.url) as engine, pytest.raises(TransientError, match="ReadTimeout"):
         backend.script.append(hold)
         embed(engine, "cup")

@@ -117,6 +117,20 @@ def test_events_survive_any_framing_and_any_character(engine, backend):
     assert (answer.text, answer.finish_reason) == (text, "length")
 
 
+@pytest.mark.parametrize(
+    ("reply", "text"),
+    [
+        (stream(word("a EN"), word("D b"), finish("length")), "a "),
+        (stream(word("a END"), word(" on and on"), then=hold), "a "),
+        (stream(word("a EN"), word("Z E"), finish()), "a ENZ E"),
+    ],
+)
+def test_a_stop_string_ends_the_answer_unsent_whatever_the_backend_does(engine, backend, reply, text):
+    backend.script.append(reply)
+    answer = generate(engine, prompt="cup", stop="END")
+    assert (answer.text, answer.finish_reason) == (text, "stop")
+
+
 ENTRY = {"token": "a", "logprob": -2.0, "top_logprobs": [{"token": "b", "logprob": -1.0}]}
 
 

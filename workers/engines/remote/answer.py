@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from busload.batching.stops import StopFilter
 from busload.errors import ItemError, TransientError
 from busload.workers.engines.protocol import Delta
 from busload.workers.engines.remote import faults
@@ -23,7 +24,10 @@ class Answer:
 
     def __init__(self, sequence: int, call: Call, send: Callable[[Delta], None]) -> None:
         self._sequence, self._call, self._send = sequence, call, send
-        self._deltas = 0
+        # Some servers send the stop string that ended an answer.
+        self._stops = StopFilter(call.fields.get("stop", ()))
+        self._chunks = 0
+        self._sent = False
         self._usage = Usage()
         self._finish_reason: str | None = None
 
@@ -36,7 +40,7 @@ class Answer:
         except TransientError as error:
             # After the finish reason, all that a cut can take is the token counts.
             if self._finish_reason is None:
-                if not self._deltas:
+                if not self._sent:
                     raise
                 return self._last(interrupted(error.message))
         return self._last()
@@ -48,6 +52,8 @@ class Answer:
                     raise faults.explain(_status(chunk.error), str(chunk.error), self._call.fields)
                 self._usage = chunk.usage or self._usage
                 for choice in chunk.choices or ():
+                    if self._stops.stopped and choice.new_text:
+                        return  # the backend has run past the stop string
                     self._take(choice)
         if self._finish_reason is None:
             raise TransientError("the backend ended its stream")
@@ -56,14 +62,18 @@ class Answer:
         text, rivals, logprobs = choice.new_text, self._call.rivals, None
         if rivals is not None:
             logprobs = choice.logprobs.entries(rivals) if choice.logprobs else []
-            if text and not logprobs and not self._deltas:
+            if text and not logprobs and not self._chunks:
                 raise faults.unsupported("logprobs", "sends no logprobs")
+        self._chunks += bool(text or logprobs)
+        text = self._stops.feed(text)
         if text or logprobs:
-            self._deltas += 1
+            self._sent = True
             self._send(Delta(self._sequence, text, logprobs=logprobs))
-        if choice.finish_reason == "content_filter":
+        if self._stops.stopped:
+            self._finish_reason = "stop"
+        elif choice.finish_reason == "content_filter":
             raise faults.Refused("the backend's content filter ended the answer", code="content_filter")
-        if choice.finish_reason:
+        elif choice.finish_reason:
             self._finish_reason = _FINISH_REASONS.get(choice.finish_reason)
             if self._finish_reason is None:
                 raise TransientError("the backend gave up")
@@ -72,11 +82,12 @@ class Answer:
         usage, details = self._usage, self._usage.prompt_tokens_details
         return Delta(
             self._sequence,
+            "" if error else self._stops.flush(),
             finish_reason=None if error else self._finish_reason,
             error=error,
             prompt_tokens=usage.prompt_tokens or self._call.prompt_tokens,
             cached_tokens=(details.cached_tokens if details else None) or 0,
-            completion_tokens=usage.completion_tokens or self._deltas,
+            completion_tokens=usage.completion_tokens or self._chunks,
         )
 
 

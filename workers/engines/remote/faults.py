@@ -5,7 +5,7 @@ A complaint may quote the caller's text or our key, so it is searched for known 
 
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
@@ -46,7 +46,7 @@ def unsupported(param: str, symptom: str) -> Refused:
 
 
 def explain(
-    status: int, complaint: str, sent: Iterable[str], retry_after: float | None = None
+    status: int, complaint: str, sent: Collection[str], retry_after: float | None = None
 ) -> Refused | TransientError:
     """The error for a call with the fields `sent` that was answered with `status`."""
     answered = f"the backend answered {status}"
@@ -56,7 +56,8 @@ def explain(
         return Misconfigured(f"{answered}; check --backend-url, and that it serves this model on this route")
     # llama.cpp reports an overlong input as a 500.
     if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(complaint)):
-        return Refused(f"{answered}: the text is too long for its model; shorten it", code="input_too_long")
+        code = "input_too_long" if "input" in sent else "prompt_too_long"
+        return Refused(f"{answered}: the text is too long for its model; shorten it", code=code)
     if status in _PASSING or (status >= 500 and status != 501):
         return (Crashed if status == 500 else TransientError)(answered, retry_after=retry_after)
     blamed = [field for field in sent if field not in _EVER_PRESENT and re.search(rf"\b{field}\b", complaint)]
