@@ -1,14 +1,13 @@
 """The pace behind `--target-p99-ms`: the most throughput that a latency target allows."""
 
-from busload.batching.company import Company
-from busload.batching.cost import Cost
+from busload.batching.adaptive import AdaptivePace
 from busload.batching.pace import Limits
 
 EFFICIENCY = 0.95  # past this, a larger batch gains too little to be worth its latency
 PROBE_EVERY = 4  # late batches
 
 
-class TargetPace:
+class TargetPace(AdaptivePace):
     """Steers the token budget and the wait, inside `maxima`, from what batches turn out to cost.
 
     A request may wait out a batch or two before it rides in its own, so a batch gets a quarter of the target.
@@ -17,17 +16,9 @@ class TargetPace:
     """
 
     def __init__(self, maxima: Limits, target_p99: float) -> None:
+        super().__init__(maxima.size, maxima.tokens)
         self._maxima, self._target = maxima, target_p99
-        self._cost = Cost()
-        self._company = Company()
         self._late_batches = 0  # in a row
-        self._eager = self._patient = Limits(maxima.size, maxima.tokens, 0.0)
-
-    def limits(self, now: float) -> Limits:
-        return self._patient if self._company.expected else self._eager
-
-    def arrived(self, at: float, items: int, tokens: int) -> None:
-        self._company.arrived(at, tokens)
 
     def ran(self, now: float, items: int, tokens: int, seconds: float, oldest: float) -> None:
         self._cost.observe(tokens, seconds)

@@ -1,0 +1,47 @@
+"""The texts that `busload tune` measures with."""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from busload.errors import ConfigurationError
+from busload.wire.bodies import parse_body
+from busload.wire.models import Kind
+from busload.workers.engines.protocol import BatchEngine, Item
+
+MOST_TEXTS = 2000
+QUERY_WORDS = 8
+
+
+def read_texts(path: Path) -> list[str]:
+    """The first lines of a file that are not blank."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            texts = list(islice(filter(None, map(str.strip, file)), MOST_TEXTS))
+    except OSError as error:
+        raise ConfigurationError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigurationError(f"{path} is not UTF-8 text; --input takes one text on each line") from None
+    if not texts:
+        raise ConfigurationError(f"{path} is empty; --input takes one text on each line")
+    return texts
+
+
+def stock_texts() -> list[str]:
+    """Paragraphs of Python's own manual, which every installation has."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (
+        part.split() for topic in topics.values() for part in topic.split("\n\n") if part[:1].isalpha()
+    )
+    return list(dict.fromkeys(" ".join(words) for words in paragraphs if len(words) >= QUERY_WORDS))
+
+
+def prepare(engine: BatchEngine, kind: Kind, texts: Sequence[str]) -> list[Item]:
+    """An item for each text that the engine takes. To rerank, the query is how the first text begins."""
+    query = " ".join(texts[0].split()[:QUERY_WORDS])
+    bodies = ({"query": query, "documents": text} if kind == "rerank" else {"input": text} for text in texts)
+    slots = [slot for body in bodies for slot in engine.prepare(parse_body(kind, body))]
+    if items := [slot for slot in slots if isinstance(slot, Item)]:
+        return items
+    raise ConfigurationError(f"the model takes none of the sample texts: {slots[0]}")
