@@ -1,7 +1,7 @@
 """A model as it registers itself, and the names that follow from it."""
 
 import re
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from pydantic import BaseModel, ConfigDict
 
@@ -22,6 +22,10 @@ _NAME = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,256}")
 
 def queue_name(kind: Kind, name: str) -> str:
     return f"busload.{kind}.{name}"
+
+
+def kind_of_queue(queue: str) -> Kind:
+    return cast(Kind, queue.split(".", 2)[1])
 
 
 def task_name(kind: Kind, name: str) -> str:

@@ -1,0 +1,184 @@
+"""The workers' side of the store: claim, settle, reconcile and renew."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import orjson
+
+from busload.store import scripts
+from busload.store.connection import Connection
+from busload.wire.results import Status
+
+# "lost": the request is open, but this worker's claim on it no longer counts.
+Verdict = Status | Literal["lost"]
+
+# As long as a stock Celery worker remembers a revoke.
+_REVOKE_MEMORY_MS = 3 * 3600 * 1000
+
+
+@dataclass(slots=True)
+class Claim:
+    """A request under this worker's lease. Its times are on this machine's monotonic clock."""
+
+    id: str
+    serial: int  # with the owner, the token without which the request cannot be settled
+    lane: int
+    arrived: float
+    deadline: float
+    alone: bool  # it was in hand when two workers died
+    streamed: bool  # an earlier worker stored events for it
+    message: bytes
+
+
+@dataclass(slots=True)
+class Haul:
+    claims: list[Claim]
+    left: list[int]  # messages still in each lane
+    blocked_lane: int | None  # its next request must run alone
+
+
+@dataclass(slots=True)
+class Update:
+    """News of a held request: events, a final state, or both; or else an `eta` until which to set it aside."""
+
+    claim: Claim
+    events: list[bytes] = field(default_factory=list)
+    offset: int = 0  # how many events come before these
+    state: Status | None = None
+    result: bytes = b""
+    canvas: bool = False
+    dead: str | None = None  # why the message belongs with the dead letters
+    eta: float | None = None
+
+
+@dataclass(frozen=True)
+class Chores:
+    """What a renewal found and did."""
+
+    registered: bool
+    callbacks_due: bool
+    redone: int
+    poisoned: list[str]
+
+
+@dataclass(frozen=True)
+class Callback:
+    id: str
+    message: bytes
+    result: bytes
+
+
+class Lease:
+    """One worker's hold on one queue. Each thread makes its own, with its own connection and the same owner."""
+
+    def __init__(
+        self, connection: Connection, queue: str, owner: str, seconds: float, result_ttl: float
+    ) -> None:
+        self.connection, self.queue, self.owner = connection, queue, owner
+        self._lease_ms, self._ttl_ms = math.ceil(seconds * 1000), math.ceil(result_ttl * 1000)
+        self._serials = itertools.count(1)
+        self._clock_offset = time.time() - time.monotonic()
+
+    def local_time(self, unix_time: float) -> float:
+        """A moment on Redis's clock, on this machine's monotonic one."""
+        return unix_time - self._clock_offset
+
+    def claim(self, room: Sequence[int]) -> Haul:
+        """Take about `room[lane]` items from each lane. After an error, `reconcile`: it may have run."""
+        serial = next(self._serials)
+        arguments = {
+            "queue": self.queue,
+            "owner": self.owner,
+            "serial": serial,
+            "lease": self._lease_ms,
+            "ttl": self._ttl_ms,
+            "room": room,
+        }
+        encoded, *messages = self.connection.run(scripts.CLAIM, arguments)
+        summary = orjson.loads(encoded)
+        self._clock_offset = offset = summary["now"] / 1000 - time.monotonic()
+        claims = [
+            Claim(
+                about["id"],
+                serial,
+                about["lane"],
+                about["arrived"] / 1000 - offset,
+                about.get("deadline", math.inf) / 1000 - offset,
+                about["alone"],
+                about["streamed"],
+                message,
+            )
+            for about, message in zip(summary["claims"], messages, strict=True)
+        ]
+        return Haul(claims, summary["left"], summary.get("blocked"))
+
+    def settle(self, updates: Sequence[Update], fingerprint: str) -> list[Verdict]:
+        entries, values = [], []
+        for update in updates:
+            entry: dict[str, Any] = {"id": update.claim.id, "serial": update.claim.serial}
+            if update.events:
+                entry.update(events=len(update.events), offset=update.offset)
+                values += update.events
+            if update.state:
+                entry["state"], entry["canvas"] = update.state, update.canvas
+                values.append(update.result)
+            if update.dead:
+                entry["dead"] = update.dead
+            if update.eta is not None:
+                entry["eta"] = self._redis_ms(update.eta)
+                if update.claim.deadline < math.inf:
+                    entry["deadline"] = self._redis_ms(update.claim.deadline)
+            entries.append(entry)
+        arguments = {"owner": self.owner, "fingerprint": fingerprint, "updates": entries}
+        return [state.decode() for state in self.connection.run(scripts.SETTLE, arguments, values)]
+
+    def reconcile(self, in_hand: Sequence[Claim], *, leaving: bool = False) -> dict[str, Verdict]:
+        """Hand back whatever else the lease holds, and learn which of `in_hand` are no longer ours."""
+        holding = {claim.id: claim.serial for claim in in_hand}
+        reply = self.connection.run(
+            scripts.RECONCILE, {"owner": self.owner, "holding": holding, "leaving": leaving}
+        )
+        return {key.decode(): verdict.decode() for key, verdict in zip(reply[::2], reply[1::2], strict=True)}
+
+    def renew(self, worker: Mapping[str, Any], uptime: float, recent: Mapping[str, int]) -> Chores:
+        """`uptime` is Redis's, on the first call, and 0 afterwards. `recent` adds to `QueueSurvey.recent`."""
+        arguments = {
+            "owner": self.owner,
+            "lease": self._lease_ms,
+            "uptime": math.ceil(uptime * 1000),
+            "worker": {**worker, "queue": self.queue},
+            "recent": recent,
+        }
+        report = orjson.loads(self.connection.run(scripts.RENEW, arguments))
+        return Chores(
+            report["registered"], report["callbacks_due"], report["redone"], list(report["poisoned"])
+        )
+
+    def progress(self, request_id: str) -> tuple[str, list[bytes]]:
+        """The fingerprint and the events that earlier workers stored for a generation."""
+        fingerprint, events = self.connection.run(scripts.PROGRESS, request_id)
+        return (fingerprint or b"").decode(), events
+
+    def callbacks(self, sent: Sequence[str], limit: int) -> list[Callback]:
+        """Close those that were `sent` and take the next, which come due again after one lease."""
+        reply = self.connection.run(
+            scripts.OUTBOX, {"sent": sent, "retry_in": self._lease_ms, "limit": limit}
+        )
+        return [Callback(request_id.decode(), message, result) for request_id, message, result in reply]
+
+    def revoke(self, request_ids: Sequence[str]) -> None:
+        """Cancel requests, even stock ones that are still unclaimed."""
+        orders = [{"id": request_id, "remember": _REVOKE_MEMORY_MS} for request_id in request_ids]
+        self.connection.run(scripts.CANCEL, orders)
+
+    def notices(self) -> Iterator[str]:
+        """Yield "" when there may be new work, and the id of a held request when it is ended from outside."""
+        for notice in self.connection.listen(f"busload:work:{self.queue}"):
+            yield (notice or b"").decode(errors="replace")
+
+    def _redis_ms(self, moment: float) -> int:
+        return math.ceil((moment + self._clock_offset) * 1000)

@@ -1,0 +1,95 @@
+-- Accept requests: drop duplicates, check the limits, push the messages.
+-- In:  [{id, queue, lane, digest, items, bytes, fingerprint, default?, expires?, watcher?}], a message each.
+--      `fingerprint` and `default` ([kind, name]) are what the client believes of the registry.
+-- Out: for each, [verdict] or ["overloaded", what is full, retry after]. The other verdicts are "accepted",
+--      "duplicate", "conflict" and "stale" (the client must read the registry again).
+-- Redis refuses this script when it is full. The client then runs it with REDIS_FULL set and allow-oom, since
+-- a request that is being sent again may have been accepted already.
+
+local models, lanes = {}, {}
+
+local function model_of(queue)
+  if models[queue] == nil then
+    local entry = call('HGET', MODELS, queue)
+    models[queue] = entry and cjson.decode(entry)
+  end
+  return models[queue]
+end
+
+local function usage_of(queue, lane)
+  local key = lane_key(queue, lane)
+  if not lanes[key] then
+    local f = call('HMGET', quota_key(queue), 'items:' .. lane, 'bytes:' .. lane, 'listed:' .. lane)
+    local stock = math.max(0, call('LLEN', key) - (tonumber(f[3]) or 0))
+    lanes[key] = { key = key, items = (tonumber(f[1]) or 0) + stock, bytes = tonumber(f[2]) or 0 }
+  end
+  return lanes[key]
+end
+
+-- Milliseconds until `items` will have drained, at the lane's rate since its last bucket but one began.
+local function drain_time(request, items)
+  local drained, since = 0, now
+  for earlier = bucket, bucket - 2, -1 do
+    local f = call('HMGET', recent_key(request.queue, earlier), 'drained:' .. request.lane, 'first_drained')
+    if f[1] then drained, since = drained + f[1], tonumber(f[2]) end
+  end
+  if drained == 0 then return 1000 end
+  return math.min(60000, math.max(50, math.ceil(items * (now - since) / drained)))
+end
+
+local function refusal(request, model, usage)
+  -- Wait for a tenth of the lane as well, or the caller comes back to the same door.
+  local slack = usage.items / 10
+  if REDIS_FULL then return { 'overloaded', 'memory', drain_time(request, request.items + slack) } end
+  -- An empty lane takes any request: one larger than the limits could otherwise never run.
+  if usage.items == 0 then return nil end
+  local items_over = usage.items + request.items - model.max_queued_items
+  if items_over > 0 then return { 'overloaded', 'items', drain_time(request, items_over + slack) } end
+  local bytes_over = usage.bytes + request.bytes - model.max_queued_bytes
+  if bytes_over > 0 then
+    local share = math.min(1, bytes_over / math.max(usage.bytes, 1))
+    return { 'overloaded', 'bytes', drain_time(request, share * usage.items + slack) }
+  end
+end
+
+local function is_stale(request, model)
+  return not model or model.fingerprint ~= request.fingerprint
+    or (request.default and call('HGET', DEFAULTS, request.default[1]) ~= request.default[2])
+end
+
+local function admit(request, message)
+  local id, queue, lane, key = request.id, request.queue, request.lane, record_key(request.id)
+  if call('EXISTS', key, result_key(id)) > 0 then
+    return { call('HGET', key, 'digest') == request.digest and 'duplicate' or 'conflict' }
+  end
+  local model = model_of(queue)
+  if is_stale(request, model) then return { 'stale' } end
+  local usage = usage_of(queue, lane)
+  local refused = refusal(request, model, usage)
+  if refused then
+    tally(counters_key(queue), 'refused', 1)
+    return refused
+  end
+
+  call('HSET', key, 'v', 1, 'state', 'queued', 'queue', queue, 'lane', lane, 'digest', request.digest,
+    'items', request.items, 'bytes', request.bytes, 'arrived', now, 'ttl', math.ceil(model.result_ttl * 1000),
+    'watchers', request.watcher or '', 'message', message)
+  if request.expires then
+    call('HSET', key, 'deadline', now + request.expires)
+    call('ZADD', DEADLINES, now + request.expires, id)
+  end
+  if call('LPUSH', usage.key, message) == 1 then call('PUBLISH', work_channel(queue), '') end
+
+  usage.items, usage.bytes = usage.items + request.items, usage.bytes + request.bytes
+  tally(quota_key(queue), 'items:' .. lane, request.items)
+  tally(quota_key(queue), 'bytes:' .. lane, request.bytes)
+  count_listed(request, 1)
+  tally(counters_key(queue), 'accepted', 1)
+  tally_recent(queue, 'arrived', request.items)
+  return { 'accepted' }
+end
+
+expire_overdue()
+local verdicts = {}
+for i, request in ipairs(args) do verdicts[i] = admit(request, ARGV[i + 1]) end
+return flush(verdicts)

@@ -1,0 +1,80 @@
+-- Take messages from the front of each lane, under a lease.
+-- In:  {queue, owner, serial, lease, ttl, room: [items wanted from each lane]}
+-- Out: [{now, left, blocked?, claims: [{id, lane, arrived, deadline?, alone, streamed}]}, message...]
+--      `left` counts the messages still in each lane. `blocked` is a lane whose next request must run alone, and so
+--      waits for a worker that holds nothing.
+
+local DEATHS_TO_RUN_ALONE, MAX_MESSAGES, MAX_BYTES = 2, 4096, 32 * 1024 * 1024
+local queue, owner = args.queue, args.owner
+local summary, reply, popped, bytes = { now = now, left = {}, claims = {} }, { '' }, 0, 0
+
+-- Give a stock Celery message its record, unless it was revoked before anyone saw it.
+local function adopt(id, lane, items, message)
+  local key = record_key(id)
+  local revoked = call('DEL', key) == 1 or string.find(call('GET', result_key(id)) or '', '^{"status": ?"REVOKED"')
+  call('HSET', key, 'v', 1, 'state', 'queued', 'queue', queue, 'lane', lane, 'items', items, 'arrived', now,
+    'ttl', args.ttl, 'message', message)
+  tally_recent(queue, 'arrived', items)
+  local record = load(id)
+  record.state = 'popped'
+  if not revoked then return record end
+  cancel(record)
+end
+
+-- The record of a message that should run, or nil.
+local function examine(lane, message)
+  local id, items = identify(message)
+  if not id then
+    return dead_letter(queue, '', 'unreadable', 'not a Celery v2 message with a printable id', message)
+  end
+  local record = load(id)
+  if not record or not record.queue then return adopt(id, lane, items, message) end
+  -- Anything else under a known id is a repeat, such as a callback that was sent twice.
+  if record.state ~= 'queued' or message_of(record) ~= message then return nil end
+  call('ZREM', DELAYED, id)
+  count_listed(record, -1)
+  record.state = 'popped'
+  if not is_overdue(record) then return record end
+  expire(record)
+end
+
+local function take(record, message, alone)
+  call('HSET', record_key(record.id), 'state', 'running', 'owner', owner, 'serial', args.serial)
+  call('SADD', held_key(owner), record.id)
+  reply[#reply + 1] = message
+  summary.claims[#reply - 1] = {
+    id = record.id, lane = record.lane, arrived = record.arrived, deadline = record.deadline, alone = alone,
+    streamed = record.owner ~= false and call('EXISTS', stream_key(record.id)) == 1,
+  }
+end
+
+-- Returns false when no other lane may be claimed from.
+local function claim_lane(lane, room)
+  while room > 0 and popped < MAX_MESSAGES and bytes < MAX_BYTES do
+    local message = call('RPOP', lane_key(queue, lane))
+    if not message then break end
+    popped, bytes = popped + 1, bytes + #message
+    local record = examine(lane, message)
+    if record then
+      local alone = record.deaths >= DEATHS_TO_RUN_ALONE
+      if alone and call('EXISTS', held_key(owner)) == 1 then
+        call('RPUSH', lane_key(queue, lane), message)
+        count_listed(record, 1)
+        summary.blocked = lane
+        return false
+      end
+      take(record, message, alone)
+      if alone then return false end
+      room = room - record.items
+    end
+  end
+  return true
+end
+
+for lane = 0, 3 do
+  if not claim_lane(lane, args.room[lane + 1]) then break end
+end
+for lane = 0, 3 do summary.left[lane + 1] = call('LLEN', lane_key(queue, lane)) end
+if #reply > 1 then call('ZADD', LEASES, now + args.lease, owner) end
+reply[1] = cjson.encode(summary)
+return flush(reply)

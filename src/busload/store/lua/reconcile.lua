@@ -1,0 +1,28 @@
+-- Make a lease agree with what its worker has in hand. The rest goes back in line, and that is no attempt.
+-- In:  {owner, holding: {id: serial}, leaving}. With `leaving`, the worker also gives up its lease.
+-- Out: [id, state, id, state...] for those in hand that are no longer the worker's to run.
+
+local confirmed = {}
+for _, record in ipairs(held_by(args.owner)) do
+  if args.holding[record.id] == record.serial then confirmed[record.id] = true else put_back(record) end
+end
+
+local gone = {}
+for id in pairs(args.holding) do
+  if not confirmed[id] then
+    local record = load(id)
+    gone[#gone + 1] = id
+    gone[#gone + 1] = record and not is_open(record) and record.state or 'lost'
+  end
+end
+
+if args.leaving then
+  if next(confirmed) then
+    -- What it still holds may be what broke it: let the lease lapse now, so that the death is counted.
+    call('ZADD', LEASES, now - 1, args.owner)
+  else
+    call('ZREM', LEASES, args.owner)
+    call('HDEL', WORKERS, args.owner)
+  end
+end
+return flush(gone)

@@ -1,0 +1,58 @@
+-- Renew a lease, and do the chores that any worker may do for all: recover the requests of lapsed leases,
+-- expire the overdue, and queue those whose eta has come.
+-- In:  {owner, lease, uptime, worker: {queue, ...}, recent: {field: amount}}
+--      `uptime` is Redis's, on a worker's first call, and 0 afterwards.
+-- Out: {registered, callbacks_due, redone, poisoned: [id]}
+
+local DEATHS_TO_FAIL = 3
+local POISON = 'three workers died while running it, the last with nothing else in hand'
+local report = { redone = 0, poisoned = {} }
+
+local function recover(owner, blame)
+  for _, record in ipairs(held_by(owner)) do
+    local deaths = blame and call('HINCRBY', record_key(record.id), 'deaths', 1) or 0
+    if deaths >= DEATHS_TO_FAIL then
+      dead_letter(record.queue, record.id, 'poison', POISON, message_of(record))
+      abort(record, 'failed', 'poison', POISON)
+      table.insert(report.poisoned, record.id)
+    else
+      put_back(record)
+      tally(counters_key(record.queue), 'redone', 1)
+      report.redone = report.redone + 1
+    end
+  end
+  call('ZREM', LEASES, owner)
+  call('HDEL', WORKERS, owner)
+end
+
+local function described(owner) return cjson.decode(call('HGET', WORKERS, owner) or '{}') end
+
+-- Since when this worker has seen no outage. A gap in its own renewals is the sign of one.
+local before = described(args.owner)
+local steady_since = before.renewed and now - before.renewed < args.lease / 2 and before.steady_since
+  or now - args.uptime
+
+args.worker.renewed, args.worker.lease, args.worker.steady_since = now, args.lease, steady_since
+call('ZADD', LEASES, now + args.lease, args.owner)
+call('HSET', WORKERS, args.owner, cjson.encode(args.worker))
+for field, amount in pairs(args.recent) do tally_recent(args.worker.queue, field, amount) end
+
+for _, owner in ipairs(call('ZRANGE', LEASES, '-inf', '(' .. now, 'BYSCORE', 'LIMIT', 0, 16)) do
+  local worker = described(owner)
+  -- Last heard from before an outage ended: it gets a whole lease to come back, and is not blamed if it doesn't.
+  local cut_off = (worker.renewed or 0) < steady_since
+  if not cut_off or now - steady_since >= (worker.lease or args.lease) then recover(owner, not cut_off) end
+end
+
+expire_overdue()
+
+local due = call('ZRANGE', DELAYED, '-inf', now, 'BYSCORE', 'LIMIT', 0, 1000)
+for i = #due, 1, -1 do
+  call('ZREM', DELAYED, due[i])
+  local record = load(due[i])
+  if record and record.state == 'queued' then put_back(record) end
+end
+
+report.registered = call('HEXISTS', MODELS, args.worker.queue) == 1
+report.callbacks_due = call('ZCOUNT', OUTBOX, '-inf', now) > 0
+return flush(cjson.encode(report))

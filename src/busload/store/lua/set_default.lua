@@ -1,0 +1,3 @@
+-- In: {kind, name}
+
+return call('HSET', DEFAULTS, args.kind, args.name)

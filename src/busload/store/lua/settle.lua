@@ -1,0 +1,59 @@
+-- Store what a worker has to say of the requests it holds. Sending the same call again changes nothing.
+-- In:  {owner, fingerprint, updates: [{id, serial, events?, offset?, state?, canvas?, dead?, eta?, deadline?}]}
+--      and, for each update in turn, its `events` events and then its result if it has a final `state`.
+--      `offset` is how many events are stored already. `eta` sets the request aside until then.
+-- Out: each request's state, or "lost" if it is open but this claim no longer counts.
+
+local next_value = 2
+local function values(count)
+  next_value = next_value + count
+  return next_value - count, next_value - 1
+end
+
+local function append(record, update, first, last)
+  local stored = call('LLEN', stream_key(record.id))
+  if stored < update.offset then return false end -- Redis lost events in a restart
+  if stored == 0 then call('HSET', record_key(record.id), 'fingerprint', args.fingerprint) end
+  for i = first + stored - update.offset, last do call('RPUSH', stream_key(record.id), ARGV[i]) end
+  notify(record, 'running')
+  return true
+end
+
+local function set_aside(record, update)
+  call('SREM', held_key(record.owner), record.id)
+  call('HSET', record_key(record.id), 'state', 'queued', 'arrived', update.eta)
+  call('ZADD', DELAYED, update.eta, record.id)
+  if update.deadline then
+    call('HSET', record_key(record.id), 'deadline', update.deadline)
+    call('ZADD', DEADLINES, update.deadline, record.id)
+  end
+end
+
+local drained = {}
+
+local function apply(update)
+  local first, last = values(update.events or 0)
+  local result = update.state and ARGV[values(1)]
+  local record = current(update.id)
+  if not record then return 'lost' end
+  if not is_open(record) then return record.state end
+  if record.state ~= 'running' or record.owner ~= args.owner or record.serial ~= update.serial then return 'lost' end
+
+  if update.events and not append(record, update, first, last) then return 'lost' end
+  if update.eta then
+    set_aside(record, update)
+    return 'queued'
+  end
+  if update.state then
+    if update.dead then dead_letter(record.queue, record.id, 'unreadable', update.dead, message_of(record)) end
+    finish(record, update.state, result, update.canvas)
+    tally_recent(record.queue, 'drained:' .. record.lane, record.items)
+    drained[record.queue] = true
+  end
+  return record.state
+end
+
+local states = {}
+for i, update in ipairs(args.updates) do states[i] = apply(update) end
+for queue in pairs(drained) do call('HSETNX', recent_key(queue, bucket), 'first_drained', now) end
+return flush(states)

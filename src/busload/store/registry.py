@@ -1,0 +1,79 @@
+"""The registry of models and tasks. An entry outlives its workers, so requests queue while none runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from busload.errors import BusloadError, ConfigurationError, UnknownModel
+from busload.store import scripts
+from busload.store.connection import Connection
+from busload.wire.models import Kind, ModelInfo
+
+
+@dataclass(frozen=True)
+class Registry:
+    """The registry at one moment."""
+
+    models: dict[tuple[Kind, str], ModelInfo]
+    defaults: dict[str, str]
+
+    @classmethod
+    def decode(cls, reply: Any) -> "Registry":
+        entries, defaults = reply
+        models = sorted(map(ModelInfo.model_validate_json, entries), key=lambda model: model.queue)
+        names = [name.decode() for name in defaults]
+        return cls({(m.kind, m.name): m for m in models}, dict(zip(names[::2], names[1::2], strict=True)))
+
+    @classmethod
+    def read(cls, connection: Connection) -> "Registry":
+        return cls.decode(connection.run(scripts.MODELS, [0])[0])
+
+    def get(self, kind: Kind, name: str | None) -> ModelInfo | None:
+        return self.models.get((kind, self.defaults.get(kind, "") if name is None else name))
+
+    def find(self, kind: Kind, name: str | None) -> ModelInfo:
+        """The named model, or the default of its kind."""
+        if model := self.get(kind, name):
+            return model
+        what = "task" if kind == "task" else f"{kind} model"
+        known = ", ".join(repr(other) for of_kind, other in self.models if of_kind == kind)
+        missing = f"there is no {what}" + ("" if name is None else f" named {name[:256]!r}")
+        start = f"start one with `busload worker --{kind} {'MODULE:FUNCTION' if kind == 'task' else 'MODEL'}`"
+        raise UnknownModel(
+            f"{missing}; " + (f"the known ones are {known}" if known else start), param="model"
+        )
+
+
+def register(connection: Connection, model: ModelInfo) -> ModelInfo | None:
+    """Enter a model, and return the entry it had. One without a fingerprint only reserves its name."""
+    arguments = {
+        "queue": model.queue,
+        "kind": model.kind,
+        "name": model.name,
+        "loaded": bool(model.fingerprint),
+    }
+    before = connection.run(scripts.REGISTER, arguments, [model.model_dump_json().encode()])
+    return ModelInfo.model_validate_json(before) if before else None
+
+
+def set_default(connection: Connection, model: ModelInfo) -> None:
+    connection.run(scripts.SET_DEFAULT, {"kind": model.kind, "name": model.name})
+
+
+def take_back(connection: Connection, model: ModelInfo, owner: str, cause: BusloadError) -> None:
+    """Undo the reservation of a model that has never loaded. What was queued for it fails with `cause`."""
+    _unregister(connection, model, owner=owner, fail=cause.as_dict(), only_if_never_loaded=True)
+
+
+def remove(connection: Connection, model: ModelInfo, *, force: bool) -> None:
+    gone = UnknownModel(f"{model.name!r} was removed before the request could run")
+    match _unregister(connection, model, **({"fail": gone.as_dict()} if force else {})):
+        case [b"served", workers]:
+            raise ConfigurationError(f"{model.name!r} still has {workers} worker(s); stop them first")
+        case [b"waiting", _]:
+            raise ConfigurationError(f"requests are waiting for {model.name!r}; pass --force to fail them")
+
+
+def _unregister(connection: Connection, model: ModelInfo, **arguments: Any) -> Any:
+    while (reply := connection.run(scripts.UNREGISTER, {"queue": model.queue, **arguments})) == [b"again"]:
+        pass
+    return reply

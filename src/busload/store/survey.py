@@ -1,0 +1,53 @@
+"""Queues and workers as an operator sees them, read from Redis alone."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from busload.store import scripts
+from busload.store.connection import Connection
+from busload.wire.models import ModelInfo
+
+
+class LaneSurvey(BaseModel):
+    priority: int  # the lane's first: 0, 3, 6 or 9
+    length: int  # requests in line
+    items: int  # in open requests, running ones too; a stock message in line counts as one
+    bytes: int  # charged for open requests
+    oldest_seconds: float | None = None  # unknown when a stock message is first in line
+
+
+class QueueSurvey(BaseModel):
+    model: ModelInfo
+    default: bool
+    lanes: list[LaneSurvey]
+    # Requests since the model was registered: accepted, refused, redone, dead_lettered, and each final state.
+    counters: dict[str, int]
+    # Over `Survey.recent_seconds`: items `arrived` and `drained:LANE`, and whatever the workers add on renewal.
+    recent: dict[str, int]
+
+
+class WorkerSurvey(BaseModel):
+    name: str
+    queue: str
+    state: Literal["loading", "ready", "stopping"]
+    pid: int
+    host: str
+    engine: str = ""
+    metrics_port: int | None = None
+    held: int
+
+
+class Survey(BaseModel):
+    queues: dict[str, QueueSurvey]
+    workers: dict[str, WorkerSurvey]  # those with a live lease, by owner token
+    recent_seconds: float
+    delayed: int
+    callbacks: int
+    dead_letters: int
+    stranded: int  # busload messages among the oldest thousand in each lane of Celery's default queue
+
+
+def survey(connection: Connection, recent_seconds: int = 60) -> Survey:
+    buckets = min(max(recent_seconds, 5), 115) // 5
+    return Survey.model_validate_json(connection.run(scripts.SURVEY, {"buckets": buckets}))
