@@ -1,0 +1,131 @@
+"""What every producer does, on one event loop: the clients, the gateway and file jobs are built on it."""
+
+import asyncio
+import random
+import re
+import time
+from collections.abc import AsyncGenerator
+
+from busload.errors import Conflict, Overloaded, RedisUnavailable
+from busload.producers.submission import Submission
+from busload.store.address import Address
+from busload.store.inbox import Bell
+from busload.store.registry import Registry
+from busload.store.requests import Requests, unknown
+from busload.wire.models import Kind, ModelInfo
+from busload.wire.results import Snapshot, Status
+
+# Wider than the ids that we accept, since a stock Celery caller chooses its own.
+_STORED_ID = re.compile(r"[ -~]{1,256}")
+
+
+class Session:
+    """Holds two Redis connections, and coalesces concurrent calls into one.
+
+    A call that cannot reach Redis is repeated for `patience` seconds and then raises `RedisUnavailable`.
+    Waits outlast any outage unless told not to `endure`; bound them with `asyncio.timeout`.
+    """
+
+    def __init__(self, address: Address, patience: float = 10.0) -> None:
+        self.address = address
+        self._requests = Requests(address, patience)
+        self._registry = Registry({}, {})
+
+    async def registry(self) -> Registry:
+        """The models and tasks, read afresh."""
+        self._registry = await self._requests.registry()
+        return self._registry
+
+    async def model(self, kind: Kind, name: str | None = None) -> ModelInfo:
+        """The named model or the default of its kind, read afresh. Raises `UnknownModel`."""
+        return (await self.registry()).find(kind, name)
+
+    async def submit(self, submission: Submission, *, block: float = 0) -> bool:
+        """Queue a request, waiting up to `block` seconds for room. False if its id was already there."""
+        give_up = time.monotonic() + block
+        while True:
+            try:
+                return await self._admit(submission, watch=False)
+            except Overloaded as refusal:
+                left = give_up - time.monotonic()
+                if left <= 0:
+                    raise
+                await asyncio.sleep(min(left, min(refusal.retry_after, 1.0) * random.uniform(0.5, 1)))
+
+    async def call(self, submission: Submission, *, endure: bool = True) -> Snapshot:
+        """`submit` and `wait` in one, which saves a read."""
+        with self._requests.inbox.bell(submission.id) as bell:
+            if await self._admit(submission, watch=True):
+                await bell.wait(submission.expires)
+            return await self._until_final(submission.id, bell, endure)
+
+    async def read(self, request_id: str, offset: int | None = None) -> Snapshot:
+        """A request as it is now, with its events after `offset` if that is given. Raises `UnknownRequest`."""
+        return await self._requests.read(_checked(request_id), offset=offset)
+
+    async def wait(self, request_id: str, *, endure: bool = True) -> Snapshot:
+        """A request once it is final."""
+        with self._requests.inbox.bell(_checked(request_id)) as bell:
+            return await self._until_final(request_id, bell, endure)
+
+    async def follow(self, request_id: str, offset: int = 0) -> AsyncGenerator[Snapshot]:
+        """A request now and after each change, with the events not yet seen. The last one is final."""
+        with self._requests.inbox.bell(_checked(request_id), on_events=True) as bell:
+            while True:
+                snapshot = await self._watch(request_id, offset, endure=True)
+                offset += len(snapshot.events)
+                yield snapshot
+                if snapshot.final:
+                    return
+                await bell.wait(snapshot.look_again_in)
+
+    async def cancel(self, request_id: str) -> Status:
+        """Cancel a request unless it is final already, and return its state."""
+        return await self._requests.cancel(_checked(request_id))
+
+    def release(self, request_id: str) -> None:
+        """Drop a delivered result from Redis. Its id stays taken for a minute. Does not wait."""
+        self._requests.release(request_id)
+
+    def abandon(self, request_id: str) -> None:
+        """`cancel` and `release`. Does not wait, so it is safe in a task that is being cancelled."""
+        self._requests.abandon(request_id)
+
+    async def close(self) -> None:
+        await self._requests.close()
+
+    async def _admit(self, submission: Submission, *, watch: bool) -> bool:
+        kind, pinned = submission.body.kind, submission.body.fingerprint
+        model = self._registry.get(kind, submission.model)
+        while True:
+            if model is None or (pinned and pinned != model.fingerprint):
+                model = await self.model(kind, submission.model)
+            if pinned and model.fingerprint not in (pinned, None):
+                raise Conflict(
+                    f"{model.name!r} has the fingerprint {model.fingerprint}, not the pinned one",
+                    code="fingerprint_mismatch",
+                    param="fingerprint",
+                )
+            verdict = await self._requests.admit(submission.admission(model), watch=watch)
+            if verdict != "stale":
+                return verdict == "accepted"
+            model = None
+
+    async def _until_final(self, request_id: str, bell: Bell, endure: bool) -> Snapshot:
+        while not (snapshot := await self._watch(request_id, None, endure)).final:
+            await bell.wait(snapshot.look_again_in)
+        return snapshot
+
+    async def _watch(self, request_id: str, offset: int | None, endure: bool) -> Snapshot:
+        while True:
+            try:
+                return await self._requests.read(request_id, watch=True, offset=offset)
+            except RedisUnavailable:
+                if not (endure and self._requests.link.has_connected):
+                    raise
+
+
+def _checked(request_id: str) -> str:
+    if not (isinstance(request_id, str) and _STORED_ID.fullmatch(request_id)):
+        raise unknown(str(request_id)[:100])
+    return request_id

@@ -1,0 +1,111 @@
+"""A request that has been checked and encoded, and is ready to be admitted."""
+
+import hashlib
+import numbers
+import os
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from busload.errors import InvalidRequest, RequestTooLarge
+from busload.store.requests import Admission
+from busload.wire.bodies import Body
+from busload.wire.lanes import lane_of
+from busload.wire.limits import MAX_EXPIRES_SECONDS, MAX_REQUEST_BYTES
+from busload.wire.messages import encode_message
+from busload.wire.models import ModelInfo, task_name
+
+# Safe as it is in a key, a URL's path, a header, an event and a log line.
+REQUEST_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@=+~-]{0,199}")
+
+
+@dataclass(slots=True)
+class Submission:
+    id: str
+    body: Body
+    model: str | None
+    priority: int
+    expires: float | None
+    headers: dict[str, str]
+    kwargs: bytes
+    digest: str
+
+    @classmethod
+    def of(
+        cls,
+        body: Body,
+        *,
+        model: str | None = None,
+        request_id: str | None = None,
+        priority: int = 0,
+        expires: float | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> "Submission":
+        """The id is made here, before anything is sent, so that sending it twice queues it once."""
+        _check_options(model, request_id, priority, expires)
+        fields = body.model_dump(exclude_defaults=True)
+        try:
+            kwargs = orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
+        except TypeError as error:
+            raise InvalidRequest(f"input cannot be sent as JSON: {error}", param="input") from None
+        if len(kwargs) > MAX_REQUEST_BYTES:
+            raise RequestTooLarge(
+                f"the request is {len(kwargs):,} bytes; the limit is {MAX_REQUEST_BYTES:,}, so split it"
+            )
+        canonical = orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_SORT_KEYS)
+        return cls(
+            request_id or os.urandom(16).hex(),
+            body,
+            model,
+            int(priority),
+            None if expires is None else float(expires),
+            _trace_context() | (headers or {}),
+            kwargs,
+            hashlib.sha256(canonical).hexdigest()[:32],
+        )
+
+    def admission(self, model: ModelInfo) -> Admission:
+        queue = model.queue
+        task = task_name(model.kind, model.name)
+        return Admission(
+            id=self.id,
+            model=model,
+            as_default=self.model is None,
+            lane=lane_of(self.priority),
+            digest=hashlib.sha256(f"{self.digest}{queue}".encode()).hexdigest()[:32],
+            items=self.body.item_count,
+            result_bytes=self.body.expected_result_bytes(model),
+            expires=self.expires,
+            message=encode_message(self.id, task, queue, self.priority, self.kwargs, self.headers),
+        )
+
+
+def _check_options(model: Any, request_id: Any, priority: Any, expires: Any) -> None:
+    if not (model is None or isinstance(model, str)):
+        raise InvalidRequest(f"model must be a name, not {type(model).__name__}", param="model")
+    if not (request_id is None or (isinstance(request_id, str) and REQUEST_ID.fullmatch(request_id))):
+        raise InvalidRequest(
+            "request_id must be 1 to 200 letters, digits or _ . : @ = + ~ -, and start with a letter or digit",
+            param="request_id",
+        )
+    if isinstance(priority, bool) or not (
+        isinstance(priority, int | numbers.Integral) and 0 <= int(priority) <= 9
+    ):
+        raise InvalidRequest("priority must be a whole number from 0 (first) to 9", param="priority")
+    is_number = isinstance(expires, numbers.Real) and not isinstance(expires, bool)
+    if not (expires is None or (is_number and 0 < expires <= MAX_EXPIRES_SECONDS)):
+        raise InvalidRequest("expires must be a number of seconds, above 0 and up to a year", param="expires")
+
+
+def _trace_context() -> dict[str, str]:
+    """The caller's W3C trace context. Only a program that has loaded OpenTelemetry can have one."""
+    carrier: dict[str, str] = {}
+    trace = sys.modules.get("opentelemetry.trace")
+    if trace is not None and trace.get_current_span().get_span_context().is_valid:
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        TraceContextTextMapPropagator().inject(carrier)
+    return carrier
