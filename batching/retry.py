@@ -37,4 +37,6 @@ class RetryBudget:
         earned = (now - self._counted_at) * self._per_second
         self._tokens, self._counted_at = min(self._burst, self._tokens + earned) - 1, now
         backoff = min(self._max_delay, self._first_delay * 2.0 ** (failures - 1))
-        return max(self._rng.uniform(backoff / 2, backoff), retry_after or 0, -self._tokens / self._per_second)
+        return max(
+            self._rng.uniform(backoff / 2, backoff), retry_after or 0, -self._tokens / self._per_second
+        )

@@ -125,7 +125,9 @@ class Window(Generic[T]):
 
     def _limits(self, now: float) -> list[Limits]:
         paced = self._pace.limits(now)
-        whole = Limits(min(paced.size, self._ceiling.size), min(paced.tokens, self._ceiling.tokens), paced.wait)
+        whole = Limits(
+            min(paced.size, self._ceiling.size), min(paced.tokens, self._ceiling.tokens), paced.wait
+        )
         urgent = next((lane for lane in LANES if now - self._last_used[lane] < URGENCY_SECONDS), LANES[-1])
         sliced = Limits(whole.size, max(1, whole.tokens // SLICES_PER_BATCH), whole.wait)
         return [whole if lane <= urgent else sliced for lane in LANES]

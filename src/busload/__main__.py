@@ -1,0 +1,3 @@
+from busload.cli import main
+
+main()

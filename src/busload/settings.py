@@ -1,0 +1,104 @@
+"""A worker's settings. Each is a flag of `busload worker`, and a BUSLOAD_* variable."""
+
+from typing import Any, Literal, Self
+
+from pydantic import ByteSize, Field, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from busload.errors import ConfigurationError
+from busload.wire.models import KINDS, Kind
+
+
+class WorkerSettings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="BUSLOAD_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
+    )
+
+    embed: str | None = Field(None, description="Serve this embedding model: a hub id or a folder.")
+    generate: str | None = Field(None, description="Serve this language model.")
+    rerank: str | None = Field(None, description="Serve this cross-encoder.")
+    task: str | None = Field(None, description="Serve this batched function, as MODULE:FUNCTION.")
+    name: str | None = Field(None, description="The name to serve it under, if not its own.")
+    redis_url: SecretStr | None = Field(None, description="The Redis to use.")
+
+    max_batch_size: int | None = Field(None, ge=1, description="Items in a batch, at most.")
+    max_batch_tokens: int | None = Field(None, ge=1, description="Tokens in a batch, at most.")
+    max_wait_ms: float | None = Field(
+        None, ge=0, description="A fixed wait for company. Unset, it tunes itself."
+    )
+    target_p99_ms: float | None = Field(None, gt=0, description="Steer the window to this p99 latency.")
+    lower_lane_share: float = Field(0.1, ge=0, le=0.5, description="Tokens that the lower lanes always keep.")
+
+    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
+    trust_remote_code: bool = Field(False, description="Let the model run its own code.")
+    dtype: str | None = Field(
+        None, description="float32, bfloat16, float16 or int8. Unset, the fastest float."
+    )
+    device: str | None = Field(
+        None, description="cpu, cuda or cuda:N. Unset, the least used GPU, else the CPU."
+    )
+    threads: int | None = Field(
+        None, ge=1, description="CPU threads. Unset, this worker's share of the cores."
+    )
+    compile: bool = Field(False, description="Compile the model while warming up.")
+    kv_cache_bytes: ByteSize | None = Field(None, gt=0, description="KV cache size, such as 2GiB.")
+    backend_url: SecretStr | None = Field(
+        None, description="Call this OpenAI-compatible server for the model."
+    )
+    backend_api_key: SecretStr | None = Field(None, description="That server's key.")
+    backend_concurrency: int | None = Field(None, ge=1, description="Calls in flight to that server.")
+
+    max_queued_items: int = Field(
+        100_000, ge=1, description="Refuse requests past this many items in a lane."
+    )
+    max_queued_bytes: ByteSize = Field(
+        ByteSize(256 * 2**20), gt=0, description="Refuse requests past this size in a lane, results included."
+    )
+    result_ttl: float = Field(3600, gt=0, le=10**9, description="Seconds for which a result is kept.")
+    lease: float = Field(10, ge=1, le=86400, description="Seconds until a dead worker's requests are redone.")
+    batch_timeout: float = Field(
+        300, gt=0, le=10**6, description="Exit if a model call takes this many seconds."
+    )
+    grace_period: float = Field(
+        20, ge=0, le=10**6, description="Seconds to finish running work after SIGTERM."
+    )
+
+    events: Literal["full", "final", "off"] = Field("full", description="Which events to send to Flower.")
+    metrics_host: str = Field("127.0.0.1", description="Where /metrics, /health and /ready listen.")
+    metrics_port: int | None = Field(
+        None, ge=0, le=65535, description="Unset, the first free port from 9400."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="What to log.")
+    log_format: Literal["text", "json"] = Field("text", description="How to log it.")
+
+    @classmethod
+    def read(cls, **flags: Any) -> Self:
+        """The flags that were given, over the environment. Raises `ConfigurationError`."""
+        given = {name: value for name, value in flags.items() if value is not None}
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            flag = "".join(f"--{str(name).replace('_', '-')}: " for name in first["loc"][:1])
+            raise ConfigurationError(flag + first["msg"].removeprefix("Value error, ")) from None
+
+    @model_validator(mode="after")
+    def _serves_one_thing(self) -> Self:
+        if sum(bool(getattr(self, kind)) for kind in KINDS) != 1:
+            raise ValueError("a worker serves one thing: give one of --embed, --generate, --rerank or --task")
+        if self.backend_url and not (self.embed or self.generate):
+            raise ValueError("--backend-url goes with --embed or --generate")
+        if self.target_p99_ms and self.generate:
+            raise ValueError(
+                "--target-p99-ms steers a window, and generation batches continuously without one"
+            )
+        return self
+
+    @property
+    def kind(self) -> Kind:
+        return next(kind for kind in KINDS if getattr(self, kind))
+
+    @property
+    def source(self) -> str:
+        """The model or function to load."""
+        return str(getattr(self, self.kind))

@@ -1,0 +1,199 @@
+"""Engines that cost nothing, for testing the queue. `python -m tests.support.cheap` serves one.
+
+An answer follows from its text alone (`vector_of`, `score_of`, `answer_of`), and a word is a token. A text that
+starts with "!" misbehaves:
+
+    !raise, !nan, !die, !hang    the model raises, gives NaN, kills its process, or never returns
+    !gate NAME                   the call waits for `Stack.open_gate(NAME)`; a generation, after three tokens
+    !sleep SECONDS               the call takes that long
+    !flaky N                     the first N calls that hold this text raise TransientError
+    !oom N                       a call with more than N items runs out of memory
+
+Variables: CHEAP_RECORD (log each call for `Stack.calls`), CHEAP_CALL_MS (the cost of a call or step),
+CHEAP_DIMENSIONS (8), CHEAP_FINGERPRINT.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+import zlib
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from busload.errors import InvalidRequest, ItemError, TransientError
+from busload.workers.engines.protocol import BatchOutput, Delta, EngineInfo, Item, Step
+
+MAX_TOKENS = 512
+FOLDER = Path(os.environ.get("CHEAP_FOLDER", "."))
+CALL_SECONDS = float(os.environ.get("CHEAP_CALL_MS", "0")) / 1000
+RECORD = "CHEAP_RECORD" in os.environ
+DIMENSIONS = int(os.environ.get("CHEAP_DIMENSIONS", "8"))
+
+
+def vector_of(text, dimensions=8):
+    return np.arange(dimensions, dtype=np.float32) + np.float32(zlib.crc32(text.encode()) % 2**23)
+
+
+def score_of(query, document):
+    return float(len(set(query.split()) & set(document.split())))
+
+
+def answer_of(prompt, tokens):
+    return "".join(_word(prompt, position) for position in range(tokens))
+
+
+def _word(prompt, position):
+    return f" w{position}-{zlib.crc32(prompt.encode()) % 1000}"
+
+
+def read_calls(folder):
+    path = folder / "calls.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def _begin_call(texts):
+    if RECORD:
+        with (FOLDER / "calls.jsonl").open("a") as calls:
+            calls.write(json.dumps(texts) + "\n")
+    if CALL_SECONDS:
+        time.sleep(CALL_SECONDS)
+
+
+def _gate_is_shut(text):
+    return text.startswith("!gate ") and not (FOLDER / f"gate-{text.split()[1]}").exists()
+
+
+def _info(options, size, **facts):
+    fingerprint = os.environ.get("CHEAP_FINGERPRINT", "cheap-1")
+    size, tokens = options.max_batch_size or size, options.max_batch_tokens or 2**20
+    return EngineInfo(fingerprint, size, tokens, "cheap", max_tokens=MAX_TOKENS, **facts)
+
+
+def _item(text, payload, truncate=True):
+    tokens = text.count(" ") + 1
+    if not text:
+        return ItemError("the text is empty", code="empty_input")
+    if tokens > MAX_TOKENS and not truncate:
+        return ItemError(f"the text has {tokens} tokens; the limit is {MAX_TOKENS}", code="input_too_long")
+    return Item((text, payload), min(tokens, MAX_TOKENS), tokens > MAX_TOKENS, identity=(text, payload))
+
+
+class CheapEmbedder:
+    def __init__(self, options):
+        self.info = _info(options, 64, dimensions=DIMENSIONS)
+        self._tries = Counter()
+
+    def prepare(self, body):
+        if (body.dimensions or 0) > DIMENSIONS:
+            raise InvalidRequest(f"the model has {DIMENSIONS} dimensions", param="dimensions")
+        return [_item(text, body.dimensions or DIMENSIONS, body.truncate) for text in body.input]
+
+    def run(self, items):
+        texts = [item.payload[0] for item in items]
+        _begin_call(texts)
+        for text in texts:
+            if text[0] == "!":
+                self._misbehave(text, len(texts))
+        return BatchOutput([self._value(*item.payload) for item in items])
+
+    def _value(self, text, dimensions):
+        return (
+            vector_of(text, dimensions) * np.nan if text.startswith("!nan") else vector_of(text, dimensions)
+        )
+
+    def _misbehave(self, text, batch_size):
+        order, _, rest = text.partition(" ")
+        amount = rest.partition(" ")[0]
+        self._tries[text] += 1
+        if order == "!raise":
+            raise ValueError(f"cannot take {text}")
+        if order == "!die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if order == "!flaky" and self._tries[text] <= int(amount):
+            raise TransientError("try again")
+        if order == "!oom" and batch_size > int(amount):
+            raise MemoryError
+        if order == "!sleep":
+            time.sleep(float(amount))
+        while order == "!hang" or _gate_is_shut(text):
+            time.sleep(0.01)
+
+
+class CheapReranker(CheapEmbedder):
+    def __init__(self, options):
+        super().__init__(options)
+        self.info = _info(options, 64)
+
+    def prepare(self, body):
+        return [_item(document, body.query, body.truncate) for document in body.documents]
+
+    def _value(self, document, query):
+        return float("nan") if document.startswith("!nan") else score_of(query, document)
+
+
+class CheapGenerator:
+    """Each step gives every running answer one word, up to `max_tokens` (8). A chat's prompt is its last message."""
+
+    def __init__(self, options):
+        self.info = _info(options, 16)
+        self._answers = {}
+
+    def prepare(self, body):
+        prompts = body.prompt or [body.messages[-1].content]
+        return [_item(prompt, body, truncate=False) for prompt in prompts for _ in range(body.n)]
+
+    def add(self, sequence, item, lane, progress):
+        self._answers[sequence] = [lane, item, len(progress.token_ids)]
+
+    def abort(self, sequence):
+        self._answers.pop(sequence, None)
+
+    def waiting(self, lane):
+        return sum(
+            self._answers[sequence][0] == lane for sequence in self._line()[self.info.max_batch_size :]
+        )
+
+    def step(self):
+        running = self._line()[: self.info.max_batch_size]
+        _begin_call([self._answers[sequence][1].payload[0] for sequence in running])
+        deltas = [delta for sequence in running if (delta := self._advance(sequence))]
+        if not deltas:
+            time.sleep(0.01)
+        return Step(deltas, running, len(running), kv_usage=len(self._answers) / 1000)
+
+    def _line(self):
+        return sorted(self._answers, key=lambda sequence: self._answers[sequence][0])
+
+    def _advance(self, sequence):
+        _, item, position = answer = self._answers[sequence]
+        prompt, body = item.payload
+        if position >= 3 and _gate_is_shut(prompt):
+            return None
+        answer[2] += 1
+        delta = Delta(sequence, word := _word(prompt, position), [position])
+        if body.logprobs is not None:
+            rivals = [{"token": f"rival{n}", "logprob": -1.0 - n} for n in range(body.logprobs)]
+            delta.logprobs = [{"token": word, "logprob": -0.5, "top_logprobs": rivals}]
+        if position >= 3 and prompt.startswith("!raise"):
+            delta = Delta(sequence, error=ItemError("the model raised"))
+        elif answer[2] >= (body.max_tokens or 8):
+            delta.finish_reason = "length" if body.max_tokens else "stop"
+            delta.prompt_tokens, delta.completion_tokens = item.tokens, answer[2]
+        if delta.error or delta.finish_reason:
+            del self._answers[sequence]
+        return delta
+
+
+ENGINES = {"embed": CheapEmbedder, "rerank": CheapReranker, "generate": CheapGenerator}
+
+if __name__ == "__main__":
+    from busload.settings import WorkerSettings
+    from busload.workers.offering import Offering
+    from busload.workers.service import serve
+
+    settings = WorkerSettings.read()
+    sys.exit(serve(settings, Offering(settings.source, ENGINES[settings.kind])))

@@ -1,0 +1,38 @@
+"""When a claim is worth a call to Redis."""
+
+from collections.abc import Sequence
+
+from busload.store.leases import Haul
+from busload.wire.lanes import LANES
+
+# A stock `send_task` comes without a notice, so a worker also looks: soon after one, and then less often.
+_FIRST_LOOK, _LONGEST_LOOK = 0.004, 0.05
+# A busy worker heeds a notice this much later, so that an idle one gets the request.
+_COURTESY = 0.002
+
+
+class Appetite:
+    def __init__(self) -> None:
+        self.next_look = 0.0
+        self._pause = _LONGEST_LOOK
+        self._backlog: Sequence[int] = [0 for _ in LANES]
+        self._blocked_lane: int | None = None
+        self._alone = False
+
+    def noticed(self, now: float, busy: bool) -> None:
+        self.next_look = min(self.next_look, now + _COURTESY * busy)
+
+    def wanted(self, room: list[int], in_hand: int, now: float) -> list[int] | None:
+        """What to ask of each lane now, if anything. A request that has killed workers is held all alone."""
+        if in_hand and (self._alone or self._blocked_lane is not None):
+            return None
+        if self._blocked_lane is not None:
+            return [int(lane == self._blocked_lane) for lane in LANES]
+        worthwhile = any(room[lane] and (self._backlog[lane] or now >= self.next_look) for lane in LANES)
+        return room if worthwhile else None
+
+    def fed(self, haul: Haul, now: float, *, stock: bool) -> None:
+        self._alone = any(claim.alone for claim in haul.claims)
+        self._backlog, self._blocked_lane = haul.left, haul.blocked_lane
+        self._pause = _FIRST_LOOK if stock else min(self._pause * 2, _LONGEST_LOOK)
+        self.next_look = now + self._pause

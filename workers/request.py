@@ -1,0 +1,65 @@
+"""A request while a worker holds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from busload.errors import BusloadError, ItemError
+from busload.store.leases import Claim
+from busload.wire.bodies import Body
+from busload.wire.messages import Message
+from busload.workers.engines.protocol import Item
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Request:
+    """Its times are on the monotonic clock."""
+
+    claim: Claim
+    message: Message | None = None  # None if it could not be read
+    body: Body | None = None
+    items: Sequence[Item | ItemError] = ()
+    # One for each item: the engine's answer or an ItemError. None until then.
+    values: list[Any] = field(default_factory=list)
+    unanswered: int = 0
+    error: BusloadError | None = None  # why the request as a whole ends without a result
+    eta: float | None = None  # it was claimed too early, and must be set aside until then
+    dropped: bool = False  # it is no longer this worker's to run
+
+    # A generation's events: how many Redis has, and those that it has not yet.
+    stored_events: int = 0
+    new_events: list[bytes] = field(default_factory=list)
+
+    started: float | None = None
+    first_token: float | None = None
+    compute: float = 0.0  # seconds in the model calls that it rode in
+    batch_size: int = 0  # of the largest of them
+
+    @property
+    def id(self) -> str:
+        return self.claim.id
+
+    @property
+    def done(self) -> bool:
+        return self.error is not None or self.unanswered == 0
+
+    def wanted(self, now: float) -> bool:
+        """Whether model time may still be spent on it."""
+        return not self.dropped and now < self.claim.deadline
+
+    def rode(self, started: float, seconds: float, batch_size: int) -> None:
+        self.compute += seconds
+        self.batch_size = max(self.batch_size, batch_size)
+        if self.started is None:
+            self.started = started
+
+
+@dataclass(slots=True)
+class Answer:
+    """A generated item, as far as it has come."""
+
+    pieces: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] | None = None
+    finish_reason: str | None = None
+    usage: dict[str, int] = field(default_factory=dict)
