@@ -6,16 +6,17 @@ Threads that outnumber cores wait for one another at every operator, and every w
 import contextlib
 import math
 import os
-import tempfile
+import socket
 import time
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from busload.workers.engines import cgroup
+from busload.workers.engines.neighbours import common_folder
 
 # By default torch takes the physical cores, or OMP_NUM_THREADS; a share is never larger than that.
 _TORCH_THREADS = torch.get_num_threads()
@@ -27,13 +28,13 @@ _FORGET_AFTER = 3600.0
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's CPU quota."""
-    return max(1, math.floor(min(_TORCH_THREADS, len(_affinity()) or math.inf, cgroup.cpu_quota())))
+    return max(1, math.floor(min(_host_cores(), cgroup.cpu_quota())))
 
 
 class CoreShare:
     """Keeps torch's thread count at this worker's share of the cores, or at `threads` if that is given.
 
-    A busy worker keeps touching a file in a folder that is common to all the workers on the same cores.
+    A busy worker keeps touching a file, named after its container, in a folder common to those on its cores.
     """
 
     def __init__(
@@ -41,9 +42,11 @@ class CoreShare:
     ) -> None:
         self.most = self.threads = threads or usable_cores()
         self._fixed = threads is not None
+        self._host_cores = _host_cores()
         self._clock = clock
         self._looked = -math.inf
-        self._mark = (folder or _common_folder()) / uuid.uuid4().hex
+        folder = folder or common_folder() / f"cores-{hash(tuple(_affinity())) % 2**32:08x}"
+        self._mark = folder / f"{socket.gethostname()}.{uuid.uuid4().hex}"
         torch.set_num_threads(self.threads)
         weakref.finalize(self, _remove, self._mark)
 
@@ -57,15 +60,22 @@ class CoreShare:
         now = self._clock()
         if abs(now - self._looked) >= _LOOK_EVERY:
             self._looked = now
-            busy = self._busy_workers(now)
-            each, spare = divmod(self.most, len(busy))
-            self.threads = self.most if self._fixed else max(1, each + (busy.index(self._mark) < spare))
+            on_host = self._busy_workers(now)
+            in_container = [mark for mark in on_host if mark.stem == self._mark.stem]
+            if not self._fixed:
+                self.threads = min(
+                    self._share(self._host_cores, on_host), self._share(self.most, in_container)
+                )
         return self.threads
+
+    def _share(self, cores: int, among: Sequence[Path]) -> int:
+        each, spare = divmod(cores, len(among))
+        return max(1, each + (among.index(self._mark) < spare))
 
     def _busy_workers(self, now: float) -> list[Path]:
         busy = {self._mark}
         with contextlib.suppress(OSError):  # Without a folder to write in, a worker takes itself to be alone.
-            self._mark.parent.mkdir(mode=0o700, exist_ok=True)
+            self._mark.parent.mkdir(exist_ok=True)
             self._mark.touch()
             os.utime(self._mark, (now, now))
             for mark in self._mark.parent.iterdir():
@@ -78,13 +88,12 @@ class CoreShare:
         return sorted(busy)
 
 
+def _host_cores() -> int:
+    return min(_TORCH_THREADS, len(_affinity()) or _TORCH_THREADS)
+
+
 def _affinity() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-
-
-def _common_folder() -> Path:
-    cores = hash(tuple(_affinity())) % 2**32
-    return Path(tempfile.gettempdir()) / f"busload-cores-{os.getuid()}-{cores:08x}"
 
 
 def _remove(mark: Path) -> None:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from busload.errors import InvalidRequest, ItemError
 from busload.wire.bodies import EmbedBody
-from busload.workers.engines.encoder import Encoder, Task, load_model
+from busload.workers.engines.encoder import Encoder, load_model
 from busload.workers.engines.encoder_row import PackedRow
 from busload.workers.engines.encoder_tokens import Tokenized
+from busload.workers.engines.encoder_trial import Task
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
 
@@ -82,7 +83,7 @@ class _PoolingHead:
         if type(pooling) is not Pooling:
             raise NotImplementedError(f"{type(pooling).__name__} cannot read a packed row")
         self._pooling = pooling
-        self.reads_first_token_only = pooling.pooling_mode == "cls" and pooling.include_prompt
+        self.reads_first_token_only = bool(pooling.pooling_mode == "cls" and pooling.include_prompt)
 
     def __call__(self, states: Tensor, row: PackedRow, prompt_length: int) -> Tensor:
         features: dict[str, Any] = {"sentence_embedding": states}

@@ -47,8 +47,7 @@ _FAMILY = {
 # Without VNNI, x86 adds pairs of 8-bit products in 16 bits. Weights of 7 bits cannot overflow that.
 _WEIGHT_STEPS = 63
 _INPUT_STEPS = 127
-_INPUT_ZERO = np.array(128, np.uint8)
-_ONE = np.array(1, np.float32)
+_INPUT_ZERO = np.uint8(128)
 
 
 def write_graph(backbone: PreTrainedModel, *, int8: bool, first_token_only: bool) -> bytes:
@@ -56,6 +55,8 @@ def write_graph(backbone: PreTrainedModel, *, int8: bool, first_token_only: bool
     layers = _layers(backbone)
     graph = _Graph()
     multiply = graph.multiply_int8 if int8 else graph.multiply
+    # The tanh approximation is faster, and its error is lost in int8's own.
+    gelu = "com.microsoft.FastGelu" if int8 else "com.microsoft.BiasGelu"
 
     def linear(rows: str, *parts: Any) -> str:
         weight = torch.cat([part.weight for part in parts])
@@ -73,7 +74,7 @@ def write_graph(backbone: PreTrainedModel, *, int8: bool, first_token_only: bool
         if first_token_only and layer is layers[-1]:
             attended, states = (graph.add("Gather", rows, "starts", axis=1) for rows in (attended, states))
         states = add_and_norm(linear(attended, layer.merge), states, layer.attention_norm)
-        wide = graph.add("com.microsoft.BiasGelu", multiply(states, layer.widen.weight), layer.widen.bias)
+        wide = graph.add(gelu, multiply(states, layer.widen.weight), layer.widen.bias)
         states = add_and_norm(linear(wide, layer.narrow), states, layer.output_norm)
     return graph.serialize(states, backbone.config.hidden_size)
 
@@ -117,11 +118,12 @@ class _Graph:
         """Each output has a scale of its own, and so has each token: no item can coarsen its batch-mates."""
         weight_step = weight.abs().amax(dim=1).clamp(min=1e-12) / _WEIGHT_STEPS
         whole_weight = (weight.T / weight_step).round().to(torch.int8)
-        peak = self.add("Max", self.add("ReduceMax", self.add("Abs", rows), [-1]), _ONE * 1e-12)
-        whole_rows = self.add("QuantizeLinear", self.add("Div", rows, peak), _ONE / _INPUT_STEPS, _INPUT_ZERO)
-        scales = (_ONE / _INPUT_STEPS, weight_step, _INPUT_ZERO)
-        product = self.add("com.microsoft.MatMulIntegerToFloat", whole_rows, whole_weight, *scales)
-        return self.add("Mul", product, peak)
+        peak = self.add("Squeeze", self.add("ReduceMax", self.add("Abs", rows), [2]), [0, 2])
+        step = self.add("Max", self.add("Div", peak, np.float32(_INPUT_STEPS)), np.float32(1e-12))
+        zeros = self.add("Expand", _INPUT_ZERO, self.add("Shape", step))
+        whole_rows = self.add("QuantizeLinear", rows, step, zeros, axis=1)
+        scales = (self.add("Unsqueeze", step, [1]), weight_step, _INPUT_ZERO)
+        return self.add("com.microsoft.MatMulIntegerToFloat", whole_rows, whole_weight, *scales)
 
     def attend(self, projected: str, heads: int, bias: str | None) -> str:
         """Attention within each item: cut the row up, map a subgraph over the pieces, and join them."""

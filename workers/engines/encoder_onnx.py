@@ -18,12 +18,14 @@ from busload.workers.engines.encoder_tokens import Tokenized
 
 # Each of the two sessions holds a copy of the layers. Past this size torch is about as fast, with no copy.
 _MOST_BYTES = 2**29
+# A split that keeps the cores less busy than this loses to sharing each operator.
+_LEAST_BUSY = 2 / 3
 
 
 class OnnxPath:
     """Each core takes a part of the batch through all the layers alone, so no core waits for another.
 
-    Only a batch with too few items for that has all the cores work on each operator together.
+    Only a batch that splits badly, such as a single text, has all the cores share each operator.
     """
 
     name = "packed on ONNX Runtime"
@@ -45,9 +47,11 @@ class OnnxPath:
         if torch.get_num_threads() > 1:
             torch.set_num_threads(1)
         threads = self._cores.claim()
-        if threads == self._cores.most and 2 * len(batch) <= threads:
+        lengths = [len(item.ids) for item in batch]
+        first, *others = parts = even_parts(lengths, threads)
+        slowest = max(sum(lengths[index] for index in part) for part in parts)
+        if threads == self._cores.most and sum(lengths) < _LEAST_BUSY * threads * slowest:
             return Answers(self._forward(self._together, batch).numpy())
-        first, *others = parts = even_parts([len(item.ids) for item in batch], threads)
         forward = partial(self._forward, self._alone)
         elsewhere = self._pool.map(forward, [[batch[index] for index in part] for part in others])
         return Answers(in_item_order([forward([batch[index] for index in first]), *elsewhere], parts))

@@ -34,22 +34,24 @@ class EncoderPath(Protocol):
 
 
 class PaddedPath:
-    """The model's own forward pass, on groups of similar length."""
+    """The model's own forward pass, on groups of similar length; without `pad`, of equal length."""
 
-    name = "padded"
-
-    def __init__(self, model: BaseModel, output: str, tokenizer: EncoderTokenizer, cores: CoreShare) -> None:
+    def __init__(
+        self, model: BaseModel, output: str, tokenizer: EncoderTokenizer, cores: CoreShare, *, pad: bool
+    ) -> None:
+        self.name = "padded" if pad else "equal lengths only"
         self._model = model
         self._output = output
         self._tokenizer = tokenizer
         self._cores = cores
         self._device = model.device
+        self._allowance = _PADDING_ALLOWANCE[self._device.type] if pad else 0
 
     @torch.inference_mode()
     def answer(self, batch: Sequence[Tokenized]) -> Answers:
         self._cores.adjust()
         lengths = [len(item.ids) for item in batch]
-        groups = padded_groups(lengths, _PADDING_ALLOWANCE[self._device.type])
+        groups = padded_groups(lengths, self._allowance)
         inputs = [batch_to_device(self._tokenizer.pad([batch[i] for i in g]), self._device) for g in groups]
         padding = sum(features["input_ids"].numel() for features in inputs) - sum(lengths)
         outputs = [self._model(inputs.pop(0))[self._output].reshape(len(group), -1) for group in groups]

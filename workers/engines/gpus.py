@@ -1,39 +1,47 @@
 """Spread replicas with identical settings over a host's GPUs.
 
-Replicas in containers share nothing but the GPUs, so the driver's list of processes is the record of claims.
+The driver's own view of each GPU is the record of claims, so a dead replica leaves none behind.
 """
 
 import contextlib
 import logging
 import random
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from filelock import FileLock
+
+from busload.workers.engines.neighbours import common_folder
 
 log = logging.getLogger(__name__)
 
-# Replicas start together, and each would find the same GPU empty. Each looks after a pause of its own.
-_STAGGER_SECONDS = 3.0
+_TURN_SECONDS = 60
+_MEMORY_STEP = 2**27  # finer than one CUDA context, and coarser than the differences between idle GPUs
 
 
 class GpuUse(NamedTuple):
     processes: int
-    gibibytes: int
+    memory_steps: int
 
 
-def least_used(uses: Sequence[GpuUse], choose: Callable[[Sequence[int]], int] = random.choice) -> int:
+def least_used(uses: Sequence[GpuUse]) -> int:
     """The GPU with the fewest processes, then the least memory in use; a tie is drawn by lot."""
-    return choose([index for index, use in enumerate(uses) if use == min(uses)])
+    return random.choice([index for index, use in enumerate(uses) if use == min(uses)])
 
 
 def claim_gpu(count: int) -> int:
-    """Pick one of `count` visible GPUs, and show up on it at once for the next replica to see."""
-    time.sleep(random.uniform(0, _STAGGER_SECONDS))
-    index = least_used(_survey(count))
-    torch.zeros(1, device=torch.device("cuda", index))
+    """Pick one of `count` visible GPUs. Replicas take turns, or all would find the same one empty."""
+    with contextlib.ExitStack() as turn:
+        with contextlib.suppress(OSError):
+            turn.enter_context(FileLock(common_folder() / "gpus.lock", timeout=_TURN_SECONDS))
+        index = least_used(_survey(count))
+        _occupy(index)
     return index
+
+
+def _occupy(index: int) -> None:
+    torch.zeros(1, device=torch.device("cuda", index))
 
 
 def _survey(count: int) -> list[GpuUse]:
@@ -47,7 +55,7 @@ def _survey(count: int) -> list[GpuUse]:
         return [
             GpuUse(
                 len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)),
-                pynvml.nvmlDeviceGetMemoryInfo(handle).used // 2**30,
+                pynvml.nvmlDeviceGetMemoryInfo(handle).used // _MEMORY_STEP,
             )
             for handle in map(pynvml.nvmlDeviceGetHandleByUUID, names)
         ]

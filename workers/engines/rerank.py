@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from busload.errors import InvalidRequest, ItemError, ModelLoadError
 from busload.wire.bodies import RerankBody
-from busload.workers.engines.encoder import Encoder, Task, load_model
+from busload.workers.engines.encoder import Encoder, load_model
 from busload.workers.engines.encoder_row import PackedRow
+from busload.workers.engines.encoder_trial import Task
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
 

@@ -1,0 +1,151 @@
+import math
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from busload.errors import ConfigurationError
+from busload.workers.engines import cgroup, cores, gpus
+from busload.workers.engines.cores import CoreShare, usable_cores
+from busload.workers.engines.devices import free_memory, pick_device, pick_dtype
+from busload.workers.engines.gpus import GpuUse, least_used
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def container(tmp_path, monkeypatch):
+    """Lays out a cgroup tree in place of the kernel's."""
+    monkeypatch.setattr(cgroup, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroup, "MOUNT", tmp_path)
+
+    def lay_out(membership, files):
+        for name, content in {"membership": membership, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(content)
+
+    return lay_out
+
+
+@pytest.fixture
+def five_cores(container, monkeypatch):
+    monkeypatch.setattr(cores, "_TORCH_THREADS", 5)
+    monkeypatch.setattr(cores, "_affinity", lambda: list(range(5)))
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("requested", "cause"), [("gpu", "not a device"), ("cuda:99", "there is no cuda:99")]
+)
+def test_a_device_that_is_not_there_is_refused(requested, cause):
+    with pytest.raises(ConfigurationError, match=cause):
+        pick_device(requested)
+
+
+def test_an_unknown_dtype_is_refused_with_the_known_ones():
+    with pytest.raises(ConfigurationError, match="float32, bfloat16, float16"):
+        pick_dtype("fp16", CPU)
+
+
+@pytest.mark.parametrize(("feature", "dtype"), [("avx2", torch.float32), ("amx_bf16", torch.bfloat16)])
+def test_a_cpu_defaults_to_bfloat16_only_if_it_is_fast_at_it(monkeypatch, feature, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
+    assert pick_dtype(None, CPU) == dtype
+    assert pick_dtype("float16", CPU) == torch.float16
+
+
+def test_replicas_that_start_together_spread_evenly_over_the_gpus(tmp_path, monkeypatch):
+    processes = [0] * 4
+
+    def occupy_slowly(index):
+        time.sleep(0.01)
+        processes[index] += 1
+
+    monkeypatch.setattr(gpus, "common_folder", lambda: tmp_path)
+    monkeypatch.setattr(gpus, "_survey", lambda count: [GpuUse(running, 0) for running in processes])
+    monkeypatch.setattr(gpus, "_occupy", occupy_slowly)
+    with ThreadPoolExecutor(8) as replicas:
+        assert sorted(replicas.map(gpus.claim_gpu, [4] * 8)) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_gpus_are_surveyed_by_uuid_since_nvml_numbers_them_differently(monkeypatch):
+    used = {"GPU-b": 30 * 2**30, "GPU-a": 2**20}
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid="ba"[index]))
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", str)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda gpu: [])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda gpu: SimpleNamespace(used=used[gpu]))
+    assert least_used(gpus._survey(2)) == 1
+
+
+@pytest.mark.gpu
+def test_the_default_device_is_a_gpu_with_memory_to_spare():
+    device = pick_device(None)
+    assert (device.type, device.index) == ("cuda", torch.cuda.current_device())
+    assert free_memory(device) > 0
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 5),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/pod/worker", {"pod/cpu.max": "250000 100000", "pod/worker/cpu.max": "max 100000"}, 2),
+        ("3:cpu:/docker/1", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 5),
+    ],
+)
+def test_a_containers_cpu_quota_caps_the_cores(five_cores, container, membership, files, expected):
+    container(membership, files)
+    assert usable_cores() == expected
+
+
+def test_free_memory_is_within_the_containers_limit_and_counts_its_page_cache(container):
+    assert cgroup.memory_left() == math.inf
+    container("0::/", {"memory.max": "1000", "memory.current": "700", "memory.stat": "inactive_file 50"})
+    assert free_memory(CPU) == 350
+
+
+def test_busy_workers_split_the_cores_and_an_idle_one_gives_its_share_back(five_cores, tmp_path):
+    now = 1000.0
+    first, second = (CoreShare(None, folder=tmp_path / "marks", clock=lambda: now) for _ in range(2))
+    assert first.claim() == 5
+    second.claim()
+    now += 1
+    assert sorted([first.claim(), second.claim()]) == [2, 3]
+    first.adjust()
+    assert torch.get_num_threads() == first.threads < 5
+    now += 10
+    first.adjust()
+    assert torch.get_num_threads() == 5
+
+
+@pytest.mark.parametrize(("containers", "shares"), [("ab", [2, 2]), ("aa", [1, 1]), ("abc", [1, 2, 2])])
+def test_a_quota_is_split_within_a_container_and_the_hosts_cores_across_them(
+    five_cores, container, tmp_path, monkeypatch, containers, shares
+):
+    container("0::/", {"cpu.max": "200000 100000"})
+    now, workers = 1000.0, []
+    for name in containers:
+        monkeypatch.setattr(socket, "gethostname", name.__str__)
+        workers.append(CoreShare(None, folder=tmp_path / "marks", clock=lambda: now))
+        workers[-1].claim()
+    now += 1
+    assert sorted(worker.claim() for worker in workers) == shares
+
+
+def test_explicit_threads_win_and_still_count_for_the_neighbours(five_cores, tmp_path):
+    neighbour, fixed, other = (CoreShare(threads, folder=tmp_path / "marks") for threads in (None, 4, None))
+    neighbour.claim()
+    assert fixed.claim() == 4
+    assert other.claim() <= 2
+
+
+def test_a_worker_that_cannot_leave_its_mark_takes_every_core(five_cores, tmp_path):
+    assert CoreShare(None, folder=tmp_path / "no" / "such").claim() == 5

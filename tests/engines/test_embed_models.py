@@ -1,0 +1,159 @@
+"""The embedding engine on tiny random models of many shapes, and the checks that choose its path."""
+
+import logging
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Dense, Normalize
+from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding
+from tokenizers import Tokenizer
+
+from busload.errors import ConfigurationError, ModelLoadError
+from busload.wire.bodies import EmbedBody
+from busload.workers.engines import encoder_attention, linear
+from tests.support.encoders import (
+    TINY_LIMIT,
+    TINY_TEXTS,
+    load,
+    save_tiny_embedder,
+    save_tiny_transformer,
+    stock_model,
+    vectors,
+)
+
+ONNX = "packed on ONNX Runtime"
+MODERNBERT = {"local_attention": 8, "cls_token_id": 0, "sep_token_id": 2}
+QWEN = {"num_key_value_heads": 2, "head_dim": 8}
+
+
+def assert_matches_stock(engine, folder, path, **fields):
+    assert engine.info.description == f"{path}, float32, cpu"
+    expected = stock_model(folder).encode(TINY_TEXTS, batch_size=1, **fields)
+    np.testing.assert_allclose(vectors(engine, TINY_TEXTS, **fields), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "with_onnx", "without"),
+    [
+        ("bert", {}, ONNX, "packed"),
+        ("bert", {"hidden_act": "relu"}, "packed", "packed"),
+        ("xlm-roberta", {}, ONNX, "packed"),
+        ("distilbert", {"hidden_dim": 64}, ONNX, "packed"),
+        ("electra", {"embedding_size": 32}, ONNX, "packed"),
+        ("mpnet", {}, ONNX, "padded"),
+        ("modernbert", MODERNBERT, "packed", "packed"),
+        ("qwen3", QWEN, "packed", "packed"),
+        ("convbert", {"embedding_size": 32}, "equal lengths only", "equal lengths only"),
+    ],
+)
+def test_each_architecture_takes_the_fastest_path_that_is_right(
+    tmp_path, model_type, settings, with_onnx, without
+):
+    folder = save_tiny_embedder(tmp_path, model_type, **settings)
+    assert_matches_stock(load(folder), folder, with_onnx)
+    assert_matches_stock(load(folder, onnx=False), folder, without)
+
+
+@pytest.mark.parametrize("mode", ["cls", "max", "lasttoken", ("weightedmean", "mean_sqrt_len_tokens")])
+def test_the_models_own_pooling_and_dense_layer_apply(tmp_path, mode):
+    pooling = Pooling(32, mode)
+    after = [Dense(pooling.get_embedding_dimension(), 12), Normalize()]
+    folder = save_tiny_embedder(tmp_path, pooling=pooling, after=after)
+    engine = load(folder)
+    assert engine.info.dimensions == 12
+    assert_matches_stock(engine, folder, ONNX)
+    assert_matches_stock(load(folder, onnx=False), folder, "packed")
+
+
+@pytest.mark.parametrize(("model_type", "onnx", "path"), [("bert", True, ONNX), ("mpnet", False, "padded")])
+@pytest.mark.parametrize("pooled", [True, False])
+def test_prompts_apply_and_split_batches_only_if_pooling_skips_them(tmp_path, model_type, onnx, path, pooled):
+    prompts = {"prompts": {"query": "a b c ", "document": "h "}, "default_prompt_name": "document"}
+    pooling = Pooling(32, include_prompt=pooled)
+    folder = save_tiny_embedder(tmp_path, model_type, pooling=pooling, prompts=prompts)
+    engine = load(folder, onnx=onnx)
+    assert_matches_stock(engine, folder, path)
+    assert_matches_stock(engine, folder, path, prompt_name="query")
+    (query,), (plain,) = (engine.prepare(EmbedBody(input="d", prompt_name=name)) for name in ("query", None))
+    assert query.identity != plain.identity
+    assert (query.key == plain.key) is pooled
+
+
+def test_a_model_that_does_not_normalise_is_only_cut_to_fewer_dimensions(tmp_path):
+    engine = load(save_tiny_embedder(tmp_path))
+    assert np.array_equal(vectors(engine, "a b", dimensions=5), vectors(engine, "a b")[:, :5])
+
+
+def test_a_model_without_a_transformer_runs(tmp_path):
+    rust = Tokenizer.from_file(str(save_tiny_transformer(tmp_path / "bare", "bert") / "tokenizer.json"))
+    model = SentenceTransformer(modules=[StaticEmbedding(rust, embedding_dim=8)], device="cpu")
+    model.save(str(tmp_path / "static"), create_model_card=False)
+    assert_matches_stock(load(tmp_path / "static"), tmp_path / "static", "padded")
+
+
+def test_a_model_with_a_chat_template_keeps_its_own_preprocessing(tmp_path):
+    folder = save_tiny_transformer(tmp_path, "qwen3", **QWEN)
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}h g {{ m.content }}{% endfor %}")
+    engine = load(folder)
+    assert_matches_stock(engine, folder, "padded")
+    (long,) = engine.prepare(EmbedBody(input="a " * 100, truncate=False))
+    assert f"102 tokens and the model takes {TINY_LIMIT}" in long.message
+
+
+def test_a_fast_path_that_answers_wrongly_is_dropped_with_the_reason(tmp_path, monkeypatch, caplog):
+    folder = save_tiny_embedder(tmp_path)
+    monkeypatch.setattr(encoder_attention, "attend_by_runs", lambda query, key, value, *_: value)
+    with caplog.at_level(logging.WARNING):
+        engine = load(folder, onnx=False)
+    assert "without the packed path: its answers differ from the stock forward pass" in caplog.text
+    assert_matches_stock(engine, folder, "padded")
+    assert engine.run(engine.prepare(EmbedBody(input=["a", "a b c"]))).padding == 2
+
+
+def test_linear_layers_that_break_the_model_are_put_back(tmp_path, monkeypatch):
+    folder = save_tiny_embedder(tmp_path)
+    monkeypatch.setattr(linear, "onednn_wins", lambda *_: True)
+    monkeypatch.setattr(linear.OneDnnLinear, "forward", lambda self, rows: torch.empty(0))
+    assert_matches_stock(load(folder, onnx=False), folder, "packed")
+
+
+def test_a_folders_fingerprint_follows_its_content_and_not_its_place(tmp_path):
+    folder = save_tiny_embedder(tmp_path / "first")
+    moved = shutil.copytree(folder, tmp_path / "moved")
+    (moved / "README.md").write_text("A model card.")
+    others = [
+        save_tiny_embedder(tmp_path / "retrained", seed=1),
+        save_tiny_embedder(tmp_path / "repooled", pooling=Pooling(32, "cls")),
+    ]
+    first, same, *different = (load(model).info.fingerprint for model in (folder, moved, *others))
+    assert first == same
+    assert len({first, *different}) == 3
+
+
+def test_explicit_budgets_win(tmp_path):
+    info = load(save_tiny_embedder(tmp_path), max_batch_size=3, max_batch_tokens=48).info
+    assert (info.max_batch_size, info.max_batch_tokens, info.max_tokens) == (3, 48, TINY_LIMIT)
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [({}, "drop --dtype int8"), ({"onnx": False}, "pip install"), ({"device": "cuda"}, "CPU only")],
+)
+def test_int8_is_refused_and_never_quietly_replaced(tmp_path, options, advice):
+    with pytest.raises(ConfigurationError, match=advice):
+        load(save_tiny_embedder(tmp_path, "qwen3", **QWEN), dtype="int8", **options)
+
+
+@pytest.mark.parametrize("damage", ["no folder", "empty folder", "torn weights", "no such name"])
+def test_a_model_that_cannot_load_gives_one_line(tmp_path, damage):
+    model = {"no folder": tmp_path / "missing", "no such name": "not a/valid/name"}.get(damage, tmp_path)
+    if damage == "torn weights":
+        model = save_tiny_embedder(tmp_path)
+        (model / "model.safetensors").write_bytes(b"torn")
+    with pytest.raises(ModelLoadError) as failure:
+        load(model)
+    assert failure.value.message.startswith(f"cannot load {model}: ")
+    assert "\n" not in failure.value.message

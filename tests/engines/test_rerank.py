@@ -1,0 +1,110 @@
+import functools
+
+import pytest
+from sentence_transformers import CrossEncoder
+from transformers import AutoModelForSequenceClassification
+
+from busload.errors import InvalidRequest, ModelLoadError
+from busload.wire.bodies import RerankBody
+from busload.workers.engines import rerank
+from tests.support.encoders import TINY_TEXTS, load, passages, save_tiny_transformer, shared
+
+MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "How do I check that a condition holds?"
+DOCUMENTS = [*passages(5), "Tea", "assert " * 600]
+
+
+def scores(engine, query, documents):
+    return engine.run(engine.prepare(RerankBody(query=query, documents=documents))).values
+
+
+def predict(model, query, documents):
+    pairs = [(query, document) for document in documents]
+    return CrossEncoder(str(model), device="cpu").predict(pairs, batch_size=1).tolist()
+
+
+@functools.cache
+def expected():
+    return predict(MODEL, QUERY, DOCUMENTS)
+
+
+def save_tiny_reranker(folder, model_type, **settings):
+    auto = AutoModelForSequenceClassification
+    return save_tiny_transformer(folder, model_type, auto=auto, **{"num_labels": 1, **settings})
+
+
+@pytest.fixture
+def engine():
+    return shared(MODEL, engine=rerank)
+
+
+@pytest.mark.parametrize(
+    ("options", "description", "tolerance"),
+    [
+        ({}, "packed on ONNX Runtime, float32, cpu", 1e-4),
+        ({"onnx": False}, "packed, float32, cpu", 1e-4),
+        ({"dtype": "int8"}, "packed on ONNX Runtime, int8, cpu", 0.5),
+    ],
+)
+def test_scores_equal_the_cross_encoders(options, description, tolerance):
+    engine = shared(MODEL, engine=rerank, **options)
+    found = scores(engine, QUERY, DOCUMENTS)
+    assert engine.info.description == description
+    assert {type(score) for score in found} == {float}
+    assert found == pytest.approx(expected(), abs=tolerance)
+
+
+@pytest.mark.gpu
+def test_a_gpu_scores_packed_pairs():
+    engine = load(MODEL, engine=rerank, device="cuda", dtype="float16")
+    assert engine.info.description.startswith("packed, float16, cuda")
+    assert scores(engine, QUERY, DOCUMENTS) == pytest.approx(expected(), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "path"),
+    [
+        ("xlm-roberta", {}, "packed on ONNX Runtime"),
+        ("distilbert", {"hidden_dim": 64}, "packed on ONNX Runtime"),
+        ("modernbert", {"classifier_pooling": "cls"}, "packed"),
+        ("modernbert", {"classifier_pooling": "mean"}, "padded"),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}, "padded"),
+    ],
+)
+def test_other_classifiers_keep_their_own_head_and_activation(tmp_path, model_type, settings, path):
+    folder = save_tiny_reranker(tmp_path, model_type, **settings)
+    engine = load(folder, engine=rerank)
+    assert engine.info.description == f"{path}, float32, cpu"
+    assert scores(engine, "a b", TINY_TEXTS) == pytest.approx(predict(folder, "a b", TINY_TEXTS), abs=1e-4)
+
+
+def test_an_empty_or_overlong_document_fails_alone(engine):
+    body = RerankBody(query="tea", documents=["pot", "", "word " * 600], truncate=False)
+    fine, empty, long = engine.prepare(body)
+    assert (fine.tokens, empty.code, long.code) == (5, "empty_input", "input_too_long")
+    assert "604 tokens and the model takes 512" in long.message
+
+
+def test_a_huge_query_and_document_are_both_cut(engine):
+    (pair,) = engine.prepare(RerankBody(query="tea " * 50_000, documents=["pot " * 50_000]))
+    assert (pair.tokens, pair.truncated) == (512, True)
+
+
+def test_an_empty_query_fails_the_request(engine):
+    with pytest.raises(InvalidRequest, match="query is empty"):
+        engine.prepare(RerankBody(query="", documents=["pot"]))
+
+
+def test_a_pairs_identity_includes_its_query(engine):
+    (first, again), (other, _) = (engine.prepare(RerankBody(query=q, documents=["c", "c"])) for q in "ab")
+    assert first.identity == again.identity != other.identity
+
+
+def test_a_model_with_no_trained_classifier_is_refused(tmp_path):
+    with pytest.raises(ModelLoadError, match="--embed"):
+        load(save_tiny_transformer(tmp_path, "bert"), engine=rerank)
+
+
+def test_a_model_with_several_labels_is_refused(tmp_path):
+    with pytest.raises(ModelLoadError, match="3 scores a pair"):
+        load(save_tiny_reranker(tmp_path, "bert", num_labels=3), engine=rerank)
