@@ -1,0 +1,113 @@
+"""A loopback TCP proxy to put in front of Redis, for cutting connections at a chosen moment."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class _Pair:
+    """A caller's connection, and the one that carries it on to the target."""
+
+    def __init__(self, caller, target):
+        self.caller, self.target = caller, target
+        self.doomed = None  # the trap that it sprang, once its next reply is to be lost
+
+    def drop(self):
+        for end in (self.caller, self.target):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+class Proxy:
+    def __init__(self, target_port):
+        self._target = ("127.0.0.1", target_port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._lock = threading.Lock()
+        self._pairs = set()
+        self._traps = []
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()
+        self.cut()
+
+    def cut(self):
+        """Drop every open connection now."""
+        with self._lock:
+            pairs = list(self._pairs)
+        for pair in pairs:
+            pair.drop()
+
+    def cut_reply_to(self, marker):
+        """Let the next command that contains `marker` reach Redis, then drop its connection instead of replying.
+
+        The Event is set once that has happened. A NOSCRIPT reply does not count: that command did nothing.
+        """
+        happened = threading.Event()
+        with self._lock:
+            self._traps.append((marker, happened))
+        return happened
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                caller, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=(caller,), daemon=True).start()
+
+    def _serve(self, caller):
+        with caller, suppress(OSError), socket.create_connection(self._target) as target:
+            for end in (caller, target):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            pair = _Pair(caller, target)
+            with self._lock:
+                self._pairs.add(pair)
+            replies = threading.Thread(target=self._relay_replies, args=(pair,), daemon=True)
+            replies.start()
+            self._relay_commands(pair)
+            replies.join()
+            with self._lock:
+                self._pairs.remove(pair)
+                if pair.doomed:  # It ended for another reason before Redis replied.
+                    self._traps.append(pair.doomed)
+
+    def _relay_commands(self, pair):
+        tail = b""
+        with suppress(OSError):
+            while data := pair.caller.recv(65536):
+                if self._traps:
+                    self._spring(pair, tail, data)
+                tail = data[-256:]
+                pair.target.sendall(data)
+        pair.drop()
+
+    def _spring(self, pair, tail, data):
+        with self._lock:
+            for trap in self._traps:
+                # A marker may straddle two reads, but must end in this one.
+                marker = trap[0]
+                if not pair.doomed and marker in tail[max(0, len(tail) - len(marker) + 1) :] + data:
+                    pair.doomed = trap
+                    self._traps.remove(trap)
+                    return
+
+    def _relay_replies(self, pair):
+        with suppress(OSError):
+            while data := pair.target.recv(65536):
+                if pair.doomed:
+                    with self._lock:
+                        trap, pair.doomed = pair.doomed, None
+                        if data.startswith(b"-NOSCRIPT"):
+                            self._traps.append(trap)
+                        else:
+                            pair.drop()
+                            trap[1].set()
+                            return
+                pair.caller.sendall(data)
+        pair.drop()
