@@ -1,0 +1,50 @@
+"""`busload flower`."""
+
+from ipaddress import ip_address
+from typing import Annotated
+
+import typer
+
+from busload.cli import RedisUrl
+from busload.cli.extras import require
+from busload.errors import ConfigurationError
+
+
+def flower(
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 5555,
+    redis_url: RedisUrl = None,
+    flower_login: Annotated[
+        str | None, typer.Option(metavar="USER:PASSWORD", help="Ask for this login.")
+    ] = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Allow listening beyond loopback without a login.")
+    ] = False,
+    max_tasks: Annotated[int, typer.Option(min=1, help="How many of the latest requests to list.")] = 10_000,
+) -> None:
+    """Watch workers, queues and requests in Flower."""
+    if flower_login:
+        _check_login(flower_login)
+    elif not (no_auth or _is_loopback(host)):
+        raise ConfigurationError(
+            f"anyone who can reach {host or 'this machine'} could read results and stop workers; "
+            "set BUSLOAD_FLOWER_LOGIN=USER:PASSWORD, or pass --no-auth"
+        )
+    require("flower", "flower")
+    from busload.store.address import Address
+    from busload.workers.flower import serve
+
+    serve(Address.parse(redis_url), host=host, port=port, login=flower_login, max_tasks=max_tasks)
+
+
+def _check_login(login: str) -> None:
+    user, _, password = login.partition(":")
+    if not (user and password and login.isascii()):
+        raise ConfigurationError("--flower-login: write it as USER:PASSWORD, in ASCII")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
