@@ -35,6 +35,7 @@ def container(tmp_path, monkeypatch):
 def five_cores(container, monkeypatch):
     monkeypatch.setattr(cores, "_TORCH_THREADS", 5)
     monkeypatch.setattr(cores, "_affinity", lambda: list(range(5)))
+    monkeypatch.setattr(cores, "_others_seconds", lambda: 0.0)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
@@ -138,6 +139,21 @@ def test_a_quota_is_split_within_a_container_and_the_hosts_cores_across_them(
         workers[-1].claim()
     now += 1
     assert sorted(worker.claim() for worker in workers) == shares
+
+
+@pytest.mark.parametrize(
+    ("threads", "taken", "expected"), [(None, 0.2, 5), (None, 1.9, 3), (None, 5, 1), (4, 5, 4)]
+)
+def test_torch_keeps_off_the_cores_that_other_programs_use(
+    five_cores, tmp_path, monkeypatch, threads, taken, expected
+):
+    now = 1000.0
+    monkeypatch.setattr(cores, "_others_seconds", lambda: now * taken)
+    share = CoreShare(threads, folder=tmp_path / "marks", clock=lambda: now)
+    share.adjust()
+    now += 1
+    share.adjust()
+    assert torch.get_num_threads() == expected
 
 
 def test_explicit_threads_win_and_still_count_for_the_neighbours(five_cores, tmp_path):

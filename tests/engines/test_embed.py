@@ -71,8 +71,10 @@ def test_int8_stays_close_and_finds_the_same_neighbours(engine):
     assert np.mean([len(set(left) & set(right)) for left, right in zip(*nearest, strict=True)]) >= 9
 
 
-def test_a_batch_split_over_more_threads_keeps_its_order():
-    assert cosines(vectors(load(MINILM, threads=3), MIXED), expected(MINILM)).min() >= 0.99999
+def test_several_threads_give_the_same_vectors_whether_a_batch_is_split_or_shared():
+    engine = load(MINILM, threads=3)
+    assert cosines(vectors(engine, MIXED * 3), np.tile(expected(MINILM), (3, 1))).min() >= 0.99999
+    assert cosines(vectors(engine, MIXED[:1]), expected(MINILM)[:1]).min() >= 0.99999
 
 
 def test_an_empty_text_fails_alone(engine):

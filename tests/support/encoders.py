@@ -30,9 +30,11 @@ def passages(count):
 
 
 def load(model, *, engine=embed, onnx=True, **options):
-    """An engine, by default in float32 on the CPU, as it loads with or without ONNX Runtime installed."""
+    """An engine, by default in float32 on one core, as it loads with or without ONNX Runtime installed."""
     with contextlib.nullcontext() if onnx else _hidden("onnxruntime"):
-        return engine.load(EngineOptions(str(model), **{"device": "cpu", "dtype": "float32", **options}))
+        return engine.load(
+            EngineOptions(str(model), **{"device": "cpu", "dtype": "float32", "threads": 1, **options})
+        )
 
 
 shared = functools.cache(load)

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import psutil
 import torch
 
 from busload.workers.engines import cgroup
@@ -45,20 +46,31 @@ class CoreShare:
         self._host_cores = _host_cores()
         self._clock = clock
         self._looked = -math.inf
+        self._others_seconds = _others_seconds()
+        self._unused = self._host_cores
         folder = folder or common_folder() / f"cores-{hash(tuple(_affinity())) % 2**32:08x}"
         self._mark = folder / f"{socket.gethostname()}.{uuid.uuid4().hex}"
         torch.set_num_threads(self.threads)
         weakref.finalize(self, _remove, self._mark)
 
     def adjust(self) -> None:
-        """Call on the engine's thread before each model call."""
-        if self.claim() != torch.get_num_threads():
-            torch.set_num_threads(self.threads)
+        """Call on the engine's thread before each model call.
+
+        torch's threads spin while they wait for one that has lost its core, so they also keep off the cores
+        that any other program is using, such as the gateway or Redis.
+        """
+        share = self.claim()
+        threads = share if self._fixed else min(share, self._unused)
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
 
     def claim(self) -> int:
         """Show the others that this worker is busy, and return its share."""
         now = self._clock()
         if abs(now - self._looked) >= _LOOK_EVERY:
+            before, self._others_seconds = self._others_seconds, _others_seconds()
+            taken = (self._others_seconds - before) / abs(now - self._looked)
+            self._unused = max(1, round((len(_affinity()) or self._host_cores) - taken))
             self._looked = now
             on_host = self._busy_workers(now)
             in_container = [mark for mark in on_host if mark.stem == self._mark.stem]
@@ -86,6 +98,13 @@ class CoreShare:
                     elif idle > _FORGET_AFTER:
                         mark.unlink()
         return sorted(busy)
+
+
+def _others_seconds() -> float:
+    """A running total of the time that other processes have had on this one's cores."""
+    mine = set(_affinity())
+    cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in mine or not mine]
+    return sum(times.user + times.system for times in cores) - time.process_time()
 
 
 def _host_cores() -> int:
