@@ -1,10 +1,8 @@
 """The window: which items make the next batch, and when it leaves."""
 
 import math
-from bisect import insort
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from busload.batching.pace import Limits, Pace
@@ -21,10 +19,14 @@ Reason = Literal["size", "tokens", "time", "priority"]
 URGENCY_SECONDS = 2.0
 SLICES_PER_BATCH = 8
 
+# Nearer deadlines go first, but only past requests that were claimed less than this long ago. Otherwise
+# steady traffic with deadlines would starve a request that has none.
+OVERTAKING_SECONDS = 5.0
+
 
 @dataclass(slots=True, eq=False)
 class Ticket(Generic[T]):
-    """A request's place in line."""
+    """A request's place in line. It has at least one item."""
 
     request: T
     tokens: Sequence[int]  # of each of its items
@@ -33,6 +35,10 @@ class Ticket(Generic[T]):
     deadline: float = math.inf
     key: Hashable = None
     taken: int = 0  # how many of its items have left
+    added: float = 0.0
+
+    def yields_to(self, newcomer: "Ticket[T]") -> bool:
+        return newcomer.deadline < self.deadline and newcomer.added - self.added < OVERTAKING_SECONDS
 
 
 class Span(NamedTuple, Generic[T]):
@@ -73,11 +79,11 @@ class Window(Generic[T]):
 
     def add(self, ticket: Ticket[T], now: float) -> None:
         lane, items, tokens = ticket.lane, len(ticket.tokens), sum(ticket.tokens)
-        line = self._lines[lane]
-        if line and line[-1].deadline > ticket.deadline:
-            insort(line, ticket, key=attrgetter("deadline"))
-        else:
-            line.append(ticket)
+        line, ticket.added = self._lines[lane], now
+        place = len(line)
+        while place and line[place - 1].yields_to(ticket):
+            place -= 1
+        line.insert(place, ticket)
         self._items[lane] += items
         self._tokens[lane] += tokens
         self._last_used[lane] = now

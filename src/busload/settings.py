@@ -1,5 +1,7 @@
 """A worker's settings. Each is a flag of `busload worker`, and a BUSLOAD_* variable."""
 
+import os
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import ByteSize, Field, SecretStr, ValidationError, model_validator
@@ -7,6 +9,10 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from busload.errors import ConfigurationError
 from busload.wire.models import KINDS, Kind
+
+
+def default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "busload"
 
 
 class WorkerSettings(BaseSettings):

@@ -136,8 +136,9 @@ class Stack:
     def env(self):
         return {"BUSLOAD_REDIS_URL": self.url, "CHEAP_FOLDER": str(self.folder)}
 
-    def spawn(self, command, env=None):
-        process = Process(command, self.folder / f"process-{len(self.processes)}.log", self.env | (env or {}))
+    def spawn(self, command, env=None, cwd=ROOT):
+        log_path = self.folder / f"process-{len(self.processes)}.log"
+        process = Process(command, log_path, self.env | (env or {}), cwd)
         self.processes.append(process)
         return process
 

@@ -28,6 +28,10 @@ def kind_of_queue(queue: str) -> Kind:
     return cast(Kind, queue.split(".", 2)[1])
 
 
+def name_of_queue(queue: str) -> str:
+    return queue.split(".", 2)[2]
+
+
 def task_name(kind: Kind, name: str) -> str:
     """The name under which Celery and Flower know a request."""
     return name if kind == "task" else f"busload.{kind}"

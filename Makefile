@@ -1,0 +1,40 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test test-slow lint chaos bench install redis tools
+
+demo: install redis  ## Start a stack, and send real text through it
+	.venv/bin/python examples/demo.py
+
+test: install redis tools  ## ARGS="tests/queue -k cancel" picks some
+	.venv/bin/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: install redis tools  ## The tests that install a whole environment
+	.venv/bin/pytest -m slow $(ARGS)
+
+lint: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	PYTHONPATH=src .venv/bin/lint-imports
+
+chaos: install redis  ## 100,000 requests under 50 faults, and then memory under load
+	.venv/bin/python -m tests.chaos $(ARGS)
+	.venv/bin/python -m tests.chaos.memory
+
+bench: install redis  ## ARGS="--help" lists the benchmarks
+	.venv/bin/python -m benchmarks $(ARGS)
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "busload needs Python 3.11 or later; try make PYTHON=python3.11")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+redis:
+	@scripts/ensure-redis.sh
+
+tools:
+	@scripts/ensure-tools.sh

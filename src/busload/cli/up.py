@@ -1,0 +1,111 @@
+"""`busload up`: Redis, workers, the gateway and Flower on this machine."""
+
+import signal
+import sys
+import time
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from busload.cli import RedisUrl
+from busload.cli.extras import require
+from busload.cli.local_stack import LocalStack, is_listening
+from busload.errors import ConfigurationError
+from busload.settings import default_data_dir
+from busload.store.address import DEFAULT_PORT, DEFAULT_URL, Address
+from busload.store.connection import Connection
+from busload.store.registry import Registry
+from busload.wire.models import DEFAULT_MODELS, Kind
+
+Models = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="A hub id or a folder. Repeatable.")]
+
+
+def up(
+    embed: Models = None,
+    generate: Models = None,
+    rerank: Models = None,
+    task: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE:FUNCTION", help="A batched function. Repeatable.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Workers for each model.")] = 1,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's port.")] = 8000,
+    flower_port: Annotated[int, typer.Option(min=1, max=65535, help="Flower's port.")] = 5555,
+    data_dir: Annotated[
+        Path | None, typer.Option(help="Where Redis's data and batch files are kept.")
+    ] = None,
+    redis_url: RedisUrl = None,
+) -> None:
+    """Run the whole stack on this machine, and restart whatever dies. Ctrl-C stops it all.
+
+    With no model named, it serves the three default ones. Workers take their other settings from BUSLOAD_*
+    variables. With a Redis URL set, it starts no Redis.
+    """
+    named: dict[Kind, list[str] | None] = {
+        "embed": embed,
+        "generate": generate,
+        "rerank": rerank,
+        "task": task,
+    }
+    served = [(kind, source) for kind, sources in named.items() for source in sources or ()]
+    served = served or list(DEFAULT_MODELS.items())
+    require("all", "prometheus_client", *(["sentence_transformers"] if served[0][0] != "task" else []))
+    folder = (data_dir or default_data_dir()).absolute()
+    servers = _servers(port, flower_port, folder)
+
+    interrupts: list[int] = []
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, lambda received, _: interrupts.append(received))
+
+    with closing(LocalStack(redis_url or DEFAULT_URL)) as stack:
+        stack.hurry = lambda: len(interrupts) > 1
+        _provide_redis(stack, folder / "redis", given=bool(redis_url))
+        for name, (its_port, arguments) in servers.items():
+            stack.start_server(name, its_port, *arguments)
+        for kind, source in served:
+            # The first model of a kind to register becomes its default, so they must do so in order.
+            while stack.unregistered(kind) and stack.starting() and not interrupts:
+                time.sleep(0.05)
+            for _ in range(workers):
+                stack.start_worker(kind, source)
+        while stack.starting() and not interrupts:
+            time.sleep(0.2)
+            stack.revive()
+        if not interrupts:
+            lines = [f"  {name:<9}http://127.0.0.1:{its_port}" for name, (its_port, _) in servers.items()]
+            print(
+                "busload is ready.", f"  {'redis':<9}{Address.parse(stack.url)}", *lines, sep="\n", flush=True
+            )
+        while not interrupts:
+            time.sleep(0.1)
+            stack.revive()
+        print("Stopping. Ctrl-C again does not wait for running requests.", file=sys.stderr, flush=True)
+
+
+def _servers(port: int, flower_port: int, folder: Path) -> dict[str, tuple[int, list[str]]]:
+    servers = {}
+    for name, module, flag, its_port, arguments in (
+        ("gateway", "fastapi", "--port", port, [f"--data-dir={folder}"]),
+        ("flower", "flower", "--flower-port", flower_port, []),
+    ):
+        if find_spec(module) is None:
+            print(f"Going on without the {name}: busload's [{name}] extra is not installed.", file=sys.stderr)
+        elif is_listening(its_port):
+            raise ConfigurationError(f"port {its_port} is in use; pass another {flag}")
+        else:
+            servers[name] = its_port, arguments
+    return servers
+
+
+def _provide_redis(stack: LocalStack, folder: Path, *, given: bool) -> None:
+    if given or is_listening(DEFAULT_PORT):
+        with closing(Connection(Address.parse(stack.url))) as connection:
+            Registry.read(connection)  # one error from us, in place of one from each child
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigurationError(f"cannot use {folder} ({error.strerror}); pass another --data-dir") from None
+    stack.start_redis(folder, "--bind", "127.0.0.1", "--port", str(DEFAULT_PORT), "--appendonly", "yes")
