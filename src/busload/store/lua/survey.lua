@@ -19,6 +19,22 @@ local function lane_of(queue, lane, quota)
   }
 end
 
+-- By queue, the work that is in no lane and yet needs a worker: a due eta or callback, or a lapsed lease's hand.
+local function unattended()
+  local counts = {}
+  for _, key in ipairs({ DELAYED, OUTBOX }) do
+    for _, id in ipairs(call('ZRANGE', key, '-inf', now, 'BYSCORE', 'LIMIT', 0, 1000)) do
+      local queue = call('HGET', record_key(id), 'queue')
+      if queue then counts[queue] = (counts[queue] or 0) + 1 end
+    end
+  end
+  for _, owner in ipairs(call('ZRANGE', LEASES, '-inf', '(' .. now, 'BYSCORE', 'LIMIT', 0, 1000)) do
+    local queue = cjson.decode(call('HGET', WORKERS, owner) or '{}').queue
+    if queue then counts[queue] = (counts[queue] or 0) + call('SCARD', held_key(owner)) end
+  end
+  return counts
+end
+
 local function queue_of(model)
   local queue = 'busload.' .. model.kind .. '.' .. model.name
   local quota, recent, lanes = numbers(quota_key(queue), {}), {}, {}
@@ -49,6 +65,9 @@ expire_overdue()
 local queues, workers = {}, live_workers()
 local entries = call('HGETALL', MODELS)
 for i = 1, #entries, 2 do queues[entries[i]] = queue_of(cjson.decode(entries[i + 1])) end
+for queue, count in pairs(unattended()) do
+  if queues[queue] then queues[queue].unattended = count end
+end
 for owner, worker in pairs(workers) do worker.held = call('SCARD', held_key(owner)) end
 return cjson.encode({
   queues = queues, workers = workers, recent_seconds = (now - (bucket - args.buckets + 1) * BUCKET_MS) / 1000,
