@@ -1,0 +1,148 @@
+"""A survey, summed up by model. Its JSON is the public format of `busload status --json`."""
+
+from collections import Counter
+from contextlib import closing
+from typing import Literal
+
+from pydantic import BaseModel
+
+from busload.store.address import Address
+from busload.store.connection import Connection
+from busload.store.sizing import Demand, workers_wanted
+from busload.store.survey import QueueSurvey, Survey, WorkerSurvey, survey
+from busload.wire import recent
+from busload.wire.models import Kind
+
+FINAL_STATES = ("succeeded", "failed", "cancelled", "expired")
+_TOTALS = ("accepted", "refused", "redone", "dead_lettered", *FINAL_STATES)
+
+
+class LaneStatus(BaseModel):
+    priority: int
+    length: int
+    items: int
+    bytes: int
+    usage: float  # the part of its limit, in items or in bytes, whichever is larger
+    oldest_seconds: float | None
+
+
+class WorkerStatus(BaseModel):
+    name: str
+    state: Literal["loading", "ready", "stopping"]
+    host: str
+    pid: int
+    engine: str
+    metrics_port: int | None
+    held: int
+
+
+class Activity(BaseModel):
+    """The last minute. None stands for what it gave no chance to measure."""
+
+    arrived_items_per_second: float
+    items_per_second: float
+    requests_per_second: float
+    failed_requests_per_second: float
+    worker_capacity: float | None  # items a second from one worker whose batches are full
+    busy_workers: float
+    batch_size: float | None
+    batch_fill: float | None
+    p50_ms: float | None
+    p90_ms: float | None
+    p99_ms: float | None
+
+
+class ModelStatus(BaseModel):
+    kind: Kind
+    name: str
+    default: bool
+    fingerprint: str | None
+    workers_wanted: int
+    workers: list[WorkerStatus]
+    lanes: list[LaneStatus]
+    recent: Activity
+    totals: dict[str, int]
+
+
+class Status(BaseModel):
+    version: int = 1
+    recent_seconds: float
+    models: list[ModelStatus]
+    delayed: int
+    callbacks: int
+    dead_letters: int
+    stranded: int
+
+
+def read_status(address: Address, timeout: float = 5.0) -> Status:
+    with closing(Connection(address, timeout)) as connection:
+        return summarise(survey(connection))
+
+
+def summarise(seen: Survey) -> Status:
+    workers = sorted(seen.workers.values(), key=lambda worker: worker.name)
+    return Status(
+        recent_seconds=seen.recent_seconds,
+        models=[
+            _model(queue, [worker for worker in workers if worker.queue == name], seen.recent_seconds)
+            for name, queue in sorted(seen.queues.items())
+        ],
+        delayed=seen.delayed,
+        callbacks=seen.callbacks,
+        dead_letters=seen.dead_letters,
+        stranded=seen.stranded,
+    )
+
+
+def _model(queue: QueueSurvey, workers: list[WorkerSurvey], seconds: float) -> ModelStatus:
+    model, activity = queue.model, _activity(Counter(queue.recent), seconds)
+    return ModelStatus(
+        kind=model.kind,
+        name=model.name,
+        default=queue.default,
+        fingerprint=model.fingerprint,
+        workers_wanted=workers_wanted(_demand(queue, workers, activity, seconds)),
+        workers=[WorkerStatus.model_validate(worker, from_attributes=True) for worker in workers],
+        lanes=[
+            LaneStatus(
+                **lane.model_dump(),
+                usage=max(lane.items / model.max_queued_items, lane.bytes / model.max_queued_bytes),
+            )
+            for lane in queue.lanes
+        ],
+        recent=activity,
+        totals={name: queue.counters.get(name, 0) for name in _TOTALS},
+    )
+
+
+def _activity(counts: Counter[str], seconds: float) -> Activity:
+    def ratio(amount: float, per: float) -> float | None:
+        return amount / per if amount and per else None
+
+    def milliseconds(percent: int) -> float | None:
+        latency = recent.latency_percentile(counts, percent)
+        return None if latency is None else round(latency * 1000, 2)
+
+    return Activity(
+        arrived_items_per_second=counts[recent.ARRIVED] / seconds,
+        items_per_second=counts[recent.ITEMS] / seconds,
+        requests_per_second=counts[recent.REQUESTS] / seconds,
+        failed_requests_per_second=counts[recent.FAILED] / seconds,
+        worker_capacity=ratio(counts[recent.ITEMS], counts[recent.WORK_US] / 1e6),
+        busy_workers=counts[recent.BUSY_US] / 1e6 / seconds,
+        batch_size=ratio(counts[recent.BATCH_ITEMS], counts[recent.BATCHES]),
+        batch_fill=ratio(counts[recent.FILL_PPM] / 1e6, counts[recent.BATCHES]),
+        p50_ms=milliseconds(50),
+        p90_ms=milliseconds(90),
+        p99_ms=milliseconds(99),
+    )
+
+
+def _demand(queue: QueueSurvey, workers: list[WorkerSurvey], activity: Activity, seconds: float) -> Demand:
+    waiting = sum(lane.length for lane in queue.lanes) + queue.unattended
+    in_hand = sum(worker.held for worker in workers)
+    # Redis counts the items of all open requests together, so the waiting ones get their share.
+    items = sum(lane.items for lane in queue.lanes) * waiting / max(waiting + in_hand, 1)
+    # A call is counted when it ends, so one that took minutes would pass for several workers.
+    load = min(queue.recent.get(recent.WORK_US, 0) / 1e6 / seconds, len(workers))
+    return Demand(waiting, items, in_hand, activity.arrived_items_per_second, activity.worker_capacity, load)
