@@ -28,6 +28,8 @@ PAGED = {
 WINDOWED = {
     "bloom": ({}, "attention cannot be replaced"),
     "lfm2": ({**GROUPED, "layer_types": ["conv", "full_attention"]}, "conv layers"),
+    "llama": ({**GROUPED, "sliding_window": 30}, "as its configuration says"),
+    "rwkv": ({"attention_hidden_size": 32, "intermediate_size": 48}, "equal length"),
     "mamba": ({"state_size": 4}, "layers"),
     "gpt_oss": ({**ALTERNATING, "num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
 }

@@ -39,6 +39,7 @@ class Answer:
         # Replaying the earlier worker's tokens restores whatever it was holding back.
         self._unsent = ""
         self._sent_ahead = len(progress.text)
+        self._max_tokens = max(prompt.max_tokens, len(progress.token_ids))  # it may have had a larger cache
         for token in progress.token_ids:
             self._append(token)
 
@@ -79,7 +80,7 @@ class Answer:
         ended = token in self._checkpoint.end_tokens and not self.prompt.body.ignore_eos
         if not ended:
             self._unsent += self._stops.feed(self._text.feed(token))
-        if ended or self._stops.stopped or len(self.tokens) >= self.prompt.max_tokens:
+        if ended or self._stops.stopped or len(self.tokens) >= self._max_tokens:
             self._unsent += self._stops.feed(self._text.flush()) + self._stops.flush()
             self.finish_reason = "stop" if ended or self._stops.stopped else "length"
 

@@ -20,6 +20,8 @@ def is_llama(model: Any) -> bool:
         type(model).__name__ in _FAMILY
         and type(model).__module__.startswith("transformers.models.")
         and model.config.hidden_act == "silu"
+        # A Llama converted from another model may state a window that its own forward pass ignores.
+        and not (model.config.model_type == "llama" and any(layer_windows(model.config)))
         and all(type(layer) is nn.Linear for name, layer in model.named_modules() if name.endswith("_proj"))
     )
 

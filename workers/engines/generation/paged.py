@@ -123,10 +123,8 @@ class PagedEngine:
         else:
             sequence = chunks[0].sequence
             self._settle(sequence, self._answers[sequence.number][0].fail(failures.blame(error)), step)
-            if failures.is_out_of_memory(error):
-                self._scheduler.max_tokens = (
-                    self.info.max_batch_tokens
-                )  # the sequence was at fault, not the budget
+            if failures.is_out_of_memory(error):  # the sequence was at fault, not the budget
+                self._scheduler.max_tokens = self.info.max_batch_tokens
 
     def _regrow(self) -> None:
         """Memory that another process took may have come back."""
@@ -154,12 +152,10 @@ def _allocate(checkpoint: Checkpoint, runner: Runner, max_batch_size: int) -> KV
         )
     elif asked > free:
         raise ConfigurationError(
-            f"a KV cache of {asked:,} bytes does not fit: {free:,} are free; ask for less"
+            f"a KV cache of {asked:,} bytes does not fit: {free:,} are free; lower --kv-cache-bytes"
         )
     else:
         blocks = asked // block_bytes
     if blocks < 1:
-        raise ConfigurationError(
-            f"the KV cache is too small: this model needs at least {block_bytes:,} bytes"
-        )
+        raise ConfigurationError(f"the KV cache needs at least {block_bytes:,} bytes; raise --kv-cache-bytes")
     return KVCache(runner.layers, blocks, block_size, checkpoint.dtype, checkpoint.device)

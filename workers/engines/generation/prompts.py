@@ -60,7 +60,7 @@ def _seed(body: GenerateBody, index: int) -> int:
 def _too_long(tokens: int, limit: int, context: int) -> ItemError:
     what, remedy = "the model's context", "shorten it"
     if limit < context:
-        what, remedy = "the worker's KV cache", "shorten it, or give the worker a larger KV cache"
+        what, remedy = "the worker's KV cache", "shorten it, or raise --kv-cache-bytes"
     message = f"the prompt has {tokens} tokens, but {what} holds {limit}, the answer included; {remedy}"
     return ItemError(message, code="prompt_too_long")
 

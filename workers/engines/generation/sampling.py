@@ -83,7 +83,8 @@ def _exponentials(answers: Sequence[Answer], count: int) -> Tensor:
     """SplitMix64, entered at the answer's position: the same numbers on any worker and any device."""
     seeds = np.array([[answer.prompt.seed] for answer in answers], np.uint64)
     starts = np.array([[len(answer.tokens) * count] for answer in answers], np.uint64)
-    bits = seeds + (starts + np.arange(1, count + 1, dtype=np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+    counters = starts + np.arange(1, count + 1, dtype=np.uint64)
+    bits = (seeds + counters * np.uint64(0x9E3779B97F4A7C15)).astype(np.uint64)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     uniform = (((bits ^ (bits >> np.uint64(31))) >> np.uint64(12)) + 0.5) / 2**52

@@ -46,15 +46,16 @@ class _InPlace(Part):
         self._rows, self._starts = torch.from_numpy(rows), bounds[:-1]
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # "sparse tensors are in beta"
             shape = (len(lengths), slots * kv_heads)
-            self._pattern = torch.sparse_csr_tensor(
+            self._scores = torch.sparse_csr_tensor(
                 bounds, self._rows, torch.zeros(len(rows)), shape, check_invariants=False
             )
         self._padded = torch.full((len(lengths), lengths.max()), -torch.inf)
         self._places = torch.from_numpy(np.flatnonzero(np.arange(lengths.max()) < lengths[:, None]))
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        scores = torch.sparse.sampled_addmm(
-            self._pattern, query.flatten(0, 1), keys.flatten(0, 1).T, beta=0.0, alpha=scoring.scale
+        scores = self._scores
+        torch.sparse.sampled_addmm(
+            scores, query.flatten(0, 1), keys.flatten(0, 1).T, beta=0.0, alpha=scoring.scale, out=scores
         )
         self._padded.view(-1).scatter_(0, self._places, scores.values())
         weights = self._padded.softmax(-1).view(-1).index_select(0, self._places)

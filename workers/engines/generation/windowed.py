@@ -186,6 +186,8 @@ class WindowedEngine:
         if alone:
             step.deltas.append(riders[0].answer.fail(failures.blame(error)))
             self.abort(riders[0].answer.number)
+            if failures.is_out_of_memory(error):  # the sequence was at fault, not the budget
+                self._max_tokens = self.info.max_batch_tokens
             return
         step.retries += 1
         for entry in riders:
