@@ -1,0 +1,48 @@
+"""The gateway, put together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+
+from busload.gateway import errors, health, metrics, openai_routes, request_routes
+from busload.gateway.calls import Calls
+from busload.gateway.guard import Guard
+from busload.gateway.settings import GatewaySettings
+from busload.gateway.waits import Waits
+from busload.producers.session import Session
+
+# A call gives up on Redis within one and a half times this, which keeps a 503 inside two seconds.
+REDIS_PATIENCE_SECONDS = 1.2
+
+# The paths that take a larger body than one request's.
+BODY_LIMITS: dict[str, int] = {}
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    yield
+    await app.state.session.close()
+
+
+def create_app(settings: GatewaySettings) -> FastAPI:
+    session, waits = Session(settings.address, REDIS_PATIENCE_SECONDS), Waits()
+    app = FastAPI(
+        title="busload",
+        summary="Durable, batched embedding, generation and rerank.",
+        version="1",
+        lifespan=_lifespan,
+        redoc_url=None,
+        exception_handlers=dict.fromkeys(errors.HANDLED, errors.handle),
+    )
+    app.state.settings, app.state.session, app.state.waits = settings, session, waits
+    app.add_middleware(Guard, settings.api_key, BODY_LIMITS, metrics.count)
+
+    # Routes are tried in order, so the busiest go first.
+    calls = Calls(session, waits, settings.request_timeout)
+    app.router.routes[:0] = openai_routes.inference_router(calls).routes
+    app.include_router(request_routes.router(session, waits))
+    app.include_router(openai_routes.models_router(session))
+    app.include_router(health.router(session))
+    app.include_router(metrics.router(settings.address))
+    return app
