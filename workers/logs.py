@@ -1,8 +1,15 @@
-"""Logging. Lines carry request and batch ids, and never a caller's text."""
+"""What a worker logs of its batches and requests: ids, sizes and codes, and never a caller's text."""
 
 import logging
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
+
+from busload.store.leases import Verdict
+from busload.workers.observer import Call, Observer
+from busload.workers.request import Request
+
+log = logging.getLogger(__name__)
 
 
 def without_text(error: BaseException) -> str:
@@ -12,9 +19,29 @@ def without_text(error: BaseException) -> str:
     return type(error).__name__ + place
 
 
-def configure(level: str, log_format: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("busload").setLevel(level.upper())
-    # Celery logs a traceback at each failed reconnect, and the drain loop has already said so in a line.
-    for name in ("celery", "kombu"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+class Logs(Observer):
+    """Failures at the level `info`; every batch and request at `debug`."""
+
+    def __init__(self) -> None:
+        self._everything = log.isEnabledFor(logging.DEBUG)
+
+    def called(self, call: Call) -> None:
+        if call.error or (self._everything and call.size):
+            log.log(
+                logging.INFO if call.error else logging.DEBUG,
+                "batch %s: %d items, %d tokens, %.1f ms%s",
+                f"failed with {call.error}" if call.error else "ran",
+                call.size,
+                call.tokens,
+                call.seconds * 1000,
+                f", closed by {call.closed_by}" if call.closed_by else "",
+                extra={"batch_id": call.id, "request_ids": [request.id for request in call.requests]},
+            )
+
+    def settled(self, outcomes: Sequence[tuple[Request, Verdict]]) -> None:
+        for request, verdict in outcomes:
+            if verdict == "failed":
+                code = request.error.code if request.error else "failed"
+                log.info("request failed with %.40r", code, extra={"request_id": request.id})
+            elif self._everything:
+                log.debug("request %s", verdict, extra={"request_id": request.id})

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from busload import logs
 from busload.errors import BusloadError, ModelLoadError
 from busload.settings import WorkerSettings
 from busload.store import registry
@@ -21,7 +22,6 @@ from busload.store.address import Address
 from busload.store.connection import Connection
 from busload.store.leases import Chores, Lease
 from busload.wire.models import ModelInfo, task_name
-from busload.workers import logs
 from busload.workers.app import create_app
 from busload.workers.assembly import make_runner
 from busload.workers.canvas import Canvas
@@ -71,7 +71,7 @@ class Worker:
         app = create_app(self._address, settings.result_ttl)
         self._node = Node(app, self._identity, self)
         self._canvas = Canvas(app, self._connect())
-        self._monitoring = Monitoring(settings, self._model)
+        self._monitoring = Monitoring(self._model)
         self._events = Events(app, self._identity, settings.events)
         self._observer = Observers(self._monitoring, self._node, self._events)
         interval = renewal_interval(settings.lease)

@@ -6,10 +6,10 @@ All are whole numbers that add up across workers. A reader ignores the names tha
 import math
 from collections.abc import Mapping
 
-ARRIVED = "arrived"  # items; the store counts these itself
+ARRIVED = "arrived"  # items; the store counts admitted ones, and a worker a stock message's
 REQUESTS = "requests"  # that a worker answered, well or badly
 FAILED = "failed"  # of those requests
-ITEMS = "items"  # in those requests
+ITEMS = "items"  # in those of them that reached the model
 BATCHES = "batches"
 BATCH_ITEMS = "batch_items"
 FILL_PPM = "fill_ppm"  # each batch's part of its limit, in millionths
@@ -22,7 +22,7 @@ _BUCKETS_PER_DOUBLING = 8
 
 
 def latency_bucket(seconds: float) -> int:
-    return int(math.log2(seconds * 1e6 + 1) * _BUCKETS_PER_DOUBLING)
+    return int(math.log2(seconds * 1e6 + 1) * _BUCKETS_PER_DOUBLING) if seconds > 0 else 0
 
 
 def latency_name(bucket: int) -> str:

@@ -14,7 +14,6 @@ local function adopt(id, lane, items, message)
   local revoked = call('DEL', key) == 1 or string.find(call('GET', result_key(id)) or '', '^{"status": ?"REVOKED"')
   call('HSET', key, 'v', 1, 'state', 'queued', 'queue', queue, 'lane', lane, 'items', items, 'arrived', now,
     'ttl', args.ttl, 'message', message)
-  tally_recent(queue, 'arrived', items)
   local record = load(id)
   record.state = 'popped'
   if not revoked then return record end

@@ -1,0 +1,78 @@
+"""`busload status`: models, workers, queues and latency, read from Redis alone."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from busload.cli import RedisUrl
+from busload.errors import RedisUnavailable
+
+if TYPE_CHECKING:
+    from busload.store.address import Address
+    from busload.store.status import Status
+
+_WATCH_SECONDS = 1
+
+
+def status(
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON; with --watch, a line each time.")
+    ] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
+    redis_url: RedisUrl = None,
+) -> None:
+    """Show models, workers, queues, rates and latency, and how many workers the load calls for."""
+    from rich.console import Console
+
+    from busload.cli.status_view import view
+    from busload.store.address import Address
+    from busload.store.status import read_status
+
+    address = Address.parse(redis_url)
+    if watch:
+        with suppress(KeyboardInterrupt):
+            (_watch_json if as_json else _watch)(address)
+    elif as_json:
+        typer.echo(read_status(address).model_dump_json(indent=2))
+    else:
+        console = Console()
+        # Rich would squeeze a pipe's output into 80 columns, and cut up the names that a reader greps for.
+        (console if console.is_terminal else Console(width=1000)).print(view(read_status(address)))
+
+
+def _watch(address: "Address") -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    from busload.cli.status_view import view
+
+    with Live(auto_refresh=False) as live:
+        for reading in _readings(address):
+            screen = Text(reading.message, "red") if isinstance(reading, RedisUnavailable) else view(reading)
+            if live.console.is_interactive:
+                live.update(screen, refresh=True)
+            else:
+                live.console.print(screen, "")
+
+
+def _watch_json(address: "Address") -> None:
+    for reading in _readings(address):
+        if isinstance(reading, RedisUnavailable):
+            typer.echo(f"busload: {reading.message}", err=True)
+        else:
+            typer.echo(reading.model_dump_json())
+
+
+def _readings(address: "Address") -> Iterator["Status | RedisUnavailable"]:
+    """An outage is when an operator most wants to keep watching."""
+    from busload.store.status import read_status
+
+    while True:
+        try:
+            yield read_status(address)
+        except RedisUnavailable as error:
+            yield error
+        time.sleep(_WATCH_SECONDS)

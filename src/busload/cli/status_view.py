@@ -1,0 +1,115 @@
+"""What `busload status` prints. Names are users' text, so all of it is `Text`, and none is markup."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from busload.store.status import LaneStatus, ModelStatus, Status, WorkerStatus
+
+
+def view(status: Status) -> RenderableType:
+    parts: list[RenderableType] = []
+    for model in status.models:
+        parts += [_title(model), Padding.indent(Group(*_details(model)), 2), Text()]
+    if status.models:
+        parts.append(Text("Rates and latency cover the last minute.", "dim"))
+    else:
+        parts.append(Text("No model is registered; start one with `busload up` or `busload worker`."))
+    return Group(*parts, *_notes(status))
+
+
+def _title(model: ModelStatus) -> Text:
+    return Text.assemble(f"{model.kind} ", (_printable(model.name), "bold"), " (default)" * model.default)
+
+
+def _details(model: ModelStatus) -> Iterator[RenderableType]:
+    yield _summary(model)
+    if lanes := [_lane(lane) for lane in model.lanes if lane.length or lane.items]:
+        yield _table(("lane", "in line", "open items", "size", "of limit", "oldest"), lanes)
+    if model.workers:
+        yield _table(("worker", "state", "pid", "in hand", "engine"), map(_worker, model.workers))
+
+
+def _summary(model: ModelStatus) -> Table:
+    recent = model.recent
+    ready = sum(worker.state == "ready" for worker in model.workers)
+    workers = f"{ready} ready, {model.workers_wanted} wanted, {recent.busy_workers:.2f} busy"
+    in_line = sum(lane.length for lane in model.lanes)
+    in_hand = sum(worker.held for worker in model.workers)
+    rates = f"{_number(recent.arrived_items_per_second)} in, {_number(recent.items_per_second)} out"
+    if recent.worker_capacity:
+        rates += f"; one worker could do {_number(recent.worker_capacity)}"
+    requests = (
+        f"{_number(recent.requests_per_second)} done, {_number(recent.failed_requests_per_second)} failed"
+    )
+    totals = ", ".join(
+        f"{number:,} {name.replace('_', '-')}" for name, number in model.totals.items() if number
+    )
+
+    rows = {
+        "workers": Text(workers, "yellow" if ready < model.workers_wanted else ""),
+        "queue": Text(f"{in_line:,} requests in line, {in_hand:,} in hand"),
+        "items/s": Text(rates),
+        "requests/s": Text(requests, "red" if recent.failed_requests_per_second else ""),
+    }
+    if recent.batch_size and recent.batch_fill:
+        rows["batches"] = Text(f"{recent.batch_size:.1f} items, {recent.batch_fill:.0%} full")
+    latencies = {"p50": recent.p50_ms, "p90": recent.p90_ms, "p99": recent.p99_ms}
+    if said := [f"{name} {_duration(ms / 1000)}" for name, ms in latencies.items() if ms is not None]:
+        rows["latency"] = Text(", ".join(said))
+    if totals:
+        rows["in all"] = Text(totals)
+    grid = Table.grid(Column(style="dim"), Column(), padding=(0, 2))
+    for heading, text in rows.items():
+        grid.add_row(heading, text)
+    return grid
+
+
+def _lane(lane: LaneStatus) -> Sequence[str]:
+    oldest = "-" if lane.oldest_seconds is None else _duration(lane.oldest_seconds)
+    length, items = f"{lane.length:,}", f"{lane.items:,}"
+    return str(lane.priority), length, items, decimal(lane.bytes), f"{lane.usage:.0%}", oldest
+
+
+def _worker(worker: WorkerStatus) -> Sequence[str]:
+    return worker.name, worker.state, str(worker.pid), f"{worker.held:,}", worker.engine
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    table = Table(*columns, box=None, pad_edge=False, header_style="dim")
+    for row in rows:
+        table.add_row(*(Text(_printable(cell)) for cell in row))
+    return table
+
+
+def _notes(status: Status) -> Iterator[Text]:
+    if status.stranded:
+        yield Text(
+            f"Stranded messages: {status.stranded:,}. Sent without a queue, they lie in `celery`, "
+            "where no busload worker looks. Give send_task its queue, or set task_routes.",
+            "red",
+        )
+    if status.dead_letters:
+        yield Text(f"Dead letters: {status.dead_letters:,}. See `busload dead list`.", "yellow")
+    if status.delayed:
+        yield Text(f"Requests waiting for their eta: {status.delayed:,}.")
+    if status.callbacks:
+        yield Text(f"Celery callbacks not yet sent: {status.callbacks:,}.")
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{_number(seconds * 1000)} ms" if seconds < 1 else f"{_number(seconds)} s"
+
+
+def _printable(text: str) -> str:
+    """Spell out whatever a terminal would obey instead of showing."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
