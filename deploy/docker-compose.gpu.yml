@@ -1,0 +1,29 @@
+# docker compose -f docker-compose.yml -f deploy/docker-compose.gpu.yml up --scale embed-worker=2
+#
+# Needs the NVIDIA Container Toolkit. Replicas have identical settings, so each sees every GPU, and takes the
+# least used one when it starts.
+
+x-gpu-worker: &gpu-worker
+  build:
+    args:
+      TORCH_INDEX: "" # pip's own index, whose torch for Linux is the CUDA build
+  environment:
+    BUSLOAD_DEVICE: cuda # so that a missing driver is an error, not a slow worker
+  deploy:
+    resources:
+      reservations:
+        devices:
+          - { driver: nvidia, count: all, capabilities: [gpu] }
+
+services:
+  embed-worker:
+    <<: *gpu-worker
+    image: busload-embed-worker-gpu
+    pull_policy: build
+    command: [worker, --embed, "${EMBED_MODEL:-BAAI/bge-large-en-v1.5}"]
+
+  generate-worker:
+    <<: *gpu-worker
+    image: busload-generate-worker-gpu
+    pull_policy: build
+    command: [worker, --generate, "${GENERATE_MODEL:-Qwen/Qwen3-4B-Instruct-2507}"]

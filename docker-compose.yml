@@ -1,0 +1,150 @@
+# docker compose up --scale embed-worker=4
+#
+# Every port is published on loopback only, so this starts with no secrets set. Settings are in .env.example,
+# and the manual is docs/deployment.md.
+name: busload
+
+x-redis-url: &redis-url
+  BUSLOAD_REDIS_URL: redis://:${REDIS_PASSWORD_IN_URL:-${REDIS_PASSWORD:-}}@redis:6379/0
+
+x-service: &service
+  restart: unless-stopped
+  logging:
+    driver: local # it rotates
+
+x-busload: &busload
+  <<: *service
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  depends_on:
+    redis: { condition: service_healthy }
+
+x-check: &check
+  interval: 10s
+  timeout: 5s
+  retries: 3
+  start_period: 30s
+
+# No names and no host ports here, so that there can be any number of replicas.
+x-worker: &worker
+  <<: *busload
+  build: { context: ., dockerfile: deploy/Dockerfile, target: worker }
+  environment:
+    <<: *redis-url
+    BUSLOAD_METRICS_HOST: 0.0.0.0
+    BUSLOAD_METRICS_PORT: 9400
+    BUSLOAD_EVENTS: ${BUSLOAD_EVENTS:-}
+    BUSLOAD_LOG_FORMAT: ${BUSLOAD_LOG_FORMAT:-}
+    HF_TOKEN: ${HF_TOKEN:-}
+  cpus: ${WORKER_CPUS:-0}
+  volumes:
+    - models:/models
+  stop_grace_period: 40s # a worker finishes its running requests for 20 s, and then hands the rest back
+  healthcheck:
+    <<: *check
+    test: [CMD, probe, "http://127.0.0.1:9400/ready"]
+    start_period: 20m # the first start downloads the model
+
+services:
+  redis:
+    <<: *service
+    image: redis:7.4-alpine
+    command:
+      - redis-server
+      - /etc/redis/redis.conf
+      - --maxmemory
+      - ${REDIS_MAXMEMORY:-2gb}
+      - --requirepass
+      - ${REDIS_PASSWORD:-}
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:-}
+    ports:
+      - 127.0.0.1:${REDIS_PORT:-6390}:6379
+    volumes:
+      - ./deploy/redis.conf:/etc/redis/redis.conf:ro
+      - redis:/data
+    stop_grace_period: 30s
+    healthcheck:
+      <<: *check
+      test: [CMD-SHELL, redis-cli -p 6379 ping | grep -q PONG]
+      interval: 2s
+      start_period: 5m # it replays its log first
+
+  gateway:
+    <<: *busload
+    build: { context: ., dockerfile: deploy/Dockerfile, target: gateway }
+    # A key, once set, is enforced in spite of --no-auth.
+    command: [gateway, --host, 0.0.0.0, --port, "8000", --data-dir, /data, --no-auth]
+    environment:
+      <<: *redis-url
+      BUSLOAD_API_KEY: ${BUSLOAD_API_KEY:-}
+      BUSLOAD_LOG_FORMAT: ${BUSLOAD_LOG_FORMAT:-}
+    ports:
+      - 127.0.0.1:${GATEWAY_PORT:-8000}:8000
+    volumes:
+      - files:/data
+    stop_grace_period: 40s
+    healthcheck:
+      <<: *check
+      test: [CMD, probe, "http://127.0.0.1:8000/ready"]
+
+  embed-worker:
+    <<: *worker
+    command: [worker, --embed, "${EMBED_MODEL:-sentence-transformers/all-MiniLM-L6-v2}"]
+
+  generate-worker:
+    <<: *worker
+    command: [worker, --generate, "${GENERATE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+
+  flower:
+    <<: *busload
+    build: { context: ., dockerfile: deploy/Dockerfile, target: gateway }
+    command: [flower, --host, 0.0.0.0, --port, "5555", --no-auth]
+    environment:
+      <<: *redis-url
+      BUSLOAD_FLOWER_LOGIN: ${BUSLOAD_FLOWER_LOGIN:-}
+    ports:
+      - 127.0.0.1:${FLOWER_PORT:-5555}:5555
+    healthcheck:
+      <<: *check
+      test: [CMD, probe, "http://127.0.0.1:5555/healthcheck"]
+
+  prometheus:
+    <<: *service
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    ports:
+      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
+    volumes:
+      - ./deploy/prometheus:/etc/prometheus:ro
+      - prometheus:/prometheus
+    healthcheck:
+      <<: *check
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:9090/-/ready"]
+
+  grafana:
+    <<: *service
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-admin}
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+    depends_on:
+      prometheus: { condition: service_healthy }
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    volumes:
+      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+    healthcheck:
+      <<: *check
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:3000/api/health"]
+
+volumes:
+  redis:
+  models:
+  files:
+  prometheus:
+  grafana:
