@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
-from busload.gateway import errors, health, metrics, openai_routes, request_routes
+from busload.gateway import errors, health, metrics, openai_routes, openapi, request_routes
 from busload.gateway.calls import Calls
 from busload.gateway.guard import Guard
 from busload.gateway.settings import GatewaySettings
@@ -45,4 +45,5 @@ def create_app(settings: GatewaySettings) -> FastAPI:
     app.include_router(openai_routes.models_router(session))
     app.include_router(health.router(session))
     app.include_router(metrics.router(settings.address))
+    openapi.document(app, keyed=settings.api_key is not None)
     return app

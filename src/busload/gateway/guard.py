@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import logging
 import os
-import traceback
 from collections.abc import Callable, Mapping
 from urllib.parse import quote
 
@@ -75,10 +74,8 @@ class Guard:
         refusal = self._refusal(scope["path"], headers, limit)
         try:
             await (error_reply(refusal) if refusal else self._app)(scope, receive, send_tagged)
-        except Exception as error:
-            # The exception's message is left out, since it can quote the caller's text.
-            places = "".join(traceback.format_tb(error.__traceback__))
-            log.error("%s while serving a call:\n%s", type(error).__name__, places)
+        except Exception:
+            log.exception("a call failed", extra={"request_id": tags.get(REQUEST_ID, b"").decode() or None})
             if not started:
                 bug = BusloadError("the gateway failed; its log says where", code="internal_error")
                 await error_reply(bug)(scope, receive, send_tagged)

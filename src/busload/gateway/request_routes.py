@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from busload.errors import BusloadError, InvalidRequest, RequestFailed, ResultTimeout
 from busload.gateway.calls import sized
@@ -25,17 +25,18 @@ from busload.wire.results import Snapshot
 
 MAX_WAIT_SECONDS = 600
 
+# `Submission` checks it, in plainer words than a pattern.
+_RequestId = Annotated[
+    str, WithJsonSchema({"type": "string", "pattern": f"^{submission.REQUEST_ID.pattern}$"})
+]
+
 
 class NewRequest(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     kind: str = Field(min_length=1, description="`embed`, `generate`, `rerank`, or a task's name.")
     body: dict[str, Any] = Field(description='As for that kind\'s own route; for a task, {"input": ...}.')
-    request_id: str | None = Field(
-        None,
-        description="The idempotency key, and the id to poll.",
-        json_schema_extra={"pattern": f"^{submission.REQUEST_ID.pattern}$"},
-    )
+    request_id: _RequestId | None = Field(None, description="The idempotency key, and the id to poll.")
     priority: int | None = Field(None, ge=0, le=9, description="0 goes first, and is the default.")
     expires: float | None = Field(None, gt=0, le=MAX_EXPIRES_SECONDS, description="Seconds to finish in.")
 
