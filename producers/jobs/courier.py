@@ -1,0 +1,96 @@
+"""Gets a job's requests answered, through full lanes and a Redis that restarts or forgets."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from busload.errors import (
+    Conflict,
+    JobError,
+    Overloaded,
+    RedisUnavailable,
+    RequestCancelled,
+    RequestExpired,
+    RequestFailed,
+    UnknownModel,
+    UnknownRequest,
+)
+from busload.producers.session import Session
+from busload.producers.submission import Submission
+from busload.store.address import Address
+from busload.wire.bodies import Body
+from busload.wire.lanes import BULK_PRIORITY
+from busload.wire.models import Kind, ModelInfo
+from busload.wire.results import Snapshot
+
+# What a killed job left in the queue goes away by itself. A live job just sends it again.
+_EXPIRES_SECONDS = 3600
+# Workers register again within seconds of finding Redis empty.
+_REGISTRY_PATIENCE_SECONDS = 60
+_PAUSE_SECONDS = 0.25
+_FAREWELL_SECONDS = 3
+# Failures that are no row's fault, and that every later row would meet too.
+_MODEL_GONE = {"fingerprint_mismatch", "model_not_found", "model_load_failed"}
+
+
+class Courier:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._door = asyncio.Lock()
+
+    async def model(self, kind: Kind, name: str | None) -> ModelInfo:
+        """The model, once it has loaded and so has a fingerprint. Raises `UnknownModel`."""
+        while (model := await self._session.model(kind, name)).fingerprint is None:  # noqa: ASYNC110
+            await asyncio.sleep(_PAUSE_SECONDS)
+        return model
+
+    async def deliver(self, body: Body, model: str) -> dict[str, Any]:
+        """A request's result. Raises `RequestFailed` if its own content failed it, or else `JobError`."""
+        while True:
+            submission = Submission.of(body, model=model, priority=BULK_PRIORITY, expires=_EXPIRES_SECONDS)
+            try:
+                snapshot = await self._until_final(submission)
+                self._session.release(submission.id)
+                return snapshot.result()
+            except (UnknownRequest, RequestExpired, RequestCancelled):
+                continue
+            except (Conflict, UnknownModel, RequestFailed) as error:
+                if error.code not in _MODEL_GONE:
+                    raise
+                raise JobError(f"the model changed under the job: {error.message}", code=error.code) from None
+            except asyncio.CancelledError:
+                self._session.abandon(submission.id)
+                raise
+
+    async def _until_final(self, submission: Submission) -> Snapshot:
+        give_up = None
+        while True:
+            try:
+                with suppress(Overloaded):
+                    if not self._door.locked():
+                        return await self._session.call(submission)
+                # One request knocks at a full lane, and the rest stand in line behind it.
+                async with self._door:
+                    await self._session.submit(submission, block=math.inf)
+                return await self._session.wait(submission.id)
+            except RedisUnavailable:
+                give_up = None
+            except UnknownModel:
+                give_up = give_up or time.monotonic() + _REGISTRY_PATIENCE_SECONDS
+                if time.monotonic() > give_up:
+                    raise
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+
+@asynccontextmanager
+async def courier_to(address: Address) -> AsyncIterator[Courier]:
+    session = Session(address)
+    try:
+        yield Courier(session)
+    finally:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await session.close()

@@ -1,0 +1,109 @@
+"""Where a job's files go: a locked folder beside the output while it runs, and their own names at the end."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from busload.errors import JobError
+from busload.producers.jobs.ledger import Checkpoint, sync
+from busload.producers.jobs.outputs import IDS, OUTPUT
+
+META, HASHES, ERRORS = "meta.json", "hashes", "errors.jsonl"
+SIDE_FILES = (META, HASHES, ERRORS, IDS)
+VERSION = 1
+_LOCK = "lock"
+
+
+def beside(output: Path, name: str) -> Path:
+    return output.with_name(f"{output.name}.{name}")
+
+
+class Meta(BaseModel):
+    """What made an output. Its version covers the other side files too."""
+
+    v: int = VERSION
+    kind: str
+    model: str
+    fingerprint: str
+    dimensions: int | None
+    options: dict[str, Any]
+    input_sha256: str
+    rows: int
+    failed: int
+    truncated: int
+    reused: int
+
+    @classmethod
+    def read(cls, output: Path) -> Self:
+        path = beside(output, META)
+        try:
+            meta = cls.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            raise JobError(f"{path} is missing or damaged, so the model of {output} is unknown") from None
+        if meta.v > VERSION:
+            raise JobError(f"{output} is from a newer busload; upgrade to read it")
+        return meta
+
+
+class Destination:
+    """Entering it takes the lock. A folder that holds no work is not left behind."""
+
+    def __init__(self, output: Path, *, overwrite: bool) -> None:
+        self.output, self.folder = output, beside(output, "partial")
+        self._overwrite = overwrite
+        self._lock = FileLock(self.folder / _LOCK, timeout=0, thread_local=False)
+
+    def __enter__(self) -> Self:
+        if self.output.is_dir():
+            raise JobError(f"{self.output} is a folder; name a file")
+        if not self.output.parent.is_dir():
+            raise JobError(f"there is no folder {self.output.parent} to write {self.output.name} in")
+        self.folder.mkdir(exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise JobError(f"another job is writing {self.output}; wait for it, or stop it") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(JobError, OSError):
+            checkpoint = Checkpoint.read(self.folder)
+            if not (checkpoint.counts.get("rows") or checkpoint.finished):
+                shutil.rmtree(self.folder)
+        self._lock.release()
+
+    def check_free(self) -> None:
+        if not self._overwrite and os.path.lexists(self.output):
+            raise JobError(f"{self.output} exists; pass --overwrite to replace it")
+
+    def check_apart_from(self, source: str) -> None:
+        for path in (self.output, *(beside(self.output, name) for name in SIDE_FILES)):
+            with suppress(OSError):
+                if path.samefile(source):
+                    raise JobError(f"the job would write over its input, {path}; choose another output")
+
+    def clear(self) -> None:
+        # The checkpoint goes first: without it, the rest counts for nothing.
+        (self.folder / "checkpoint.json").unlink(missing_ok=True)
+        for path in self.folder.iterdir():
+            if path.name != _LOCK:
+                path.unlink()
+
+    def publish(self) -> None:
+        """Move the files into place, the output last. After a crash, a second call moves the rest."""
+        if (self.folder / OUTPUT).exists():
+            self.check_free()
+            for name in SIDE_FILES:
+                made, target = self.folder / name, beside(self.output, name)
+                if made.exists() and not made.stat().st_size and name == ERRORS:
+                    target.unlink(missing_ok=True)  # those were an earlier output's errors
+                elif made.exists():
+                    made.replace(target)
+            (self.folder / OUTPUT).replace(self.output)
+            sync(self.output.parent)
+        self.clear()

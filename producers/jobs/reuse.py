@@ -1,0 +1,86 @@
+"""`--reuse`: the vectors of an earlier output, found by their texts' hashes in an index on disk."""
+
+import hashlib
+import os
+import sqlite3
+import struct
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import IO
+
+from busload.errors import JobError
+from busload.producers.jobs.destination import HASHES, Meta, beside
+from busload.producers.jobs.outputs import Answer, format_of
+from busload.producers.jobs.rows import Row
+
+# One for each row of an output: its text's hash, its vector's CRC-32, and whether the text was truncated.
+# The CRC ties the two files together, so an output that was sorted or edited never yields another's vector.
+_RECORD = struct.Struct("<16sI?")
+
+
+def hash_record(row: Row, answer: Answer) -> bytes:
+    if not isinstance(answer.value, bytes):
+        return bytes(_RECORD.size)
+    return _RECORD.pack(_hash(row.text), zlib.crc32(answer.value), answer.truncated)
+
+
+class OldOutput:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._format = format_of(path)
+        for needed in (path, beside(path, HASHES)):
+            if not needed.is_file():
+                raise JobError(f"--reuse: there is no {needed}; it takes an output of `busload embed`, whole")
+        self.meta = Meta.read(path)
+
+    def index(self, scratch: Path, cleanup: ExitStack, *, truncated_too: bool) -> "Index":
+        """Copy the vectors into one flat file, since neither JSON Lines nor Parquet can be read at random."""
+        vectors = cleanup.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
+        path = scratch / "reuse.sqlite"
+        path.unlink(missing_ok=True)
+        cleanup.callback(path.unlink, missing_ok=True)
+        database = cleanup.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
+        try:
+            database.executescript(
+                "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE;"
+                "CREATE TABLE old (hash BLOB, start INTEGER, truncated INTEGER)"
+            )
+            database.executemany("INSERT INTO old VALUES (?, ?, ?)", self._copy(vectors, truncated_too))
+            database.executescript("CREATE INDEX by_hash ON old (hash, start, truncated)")
+        except sqlite3.OperationalError as error:
+            raise JobError(f"--reuse: cannot index {self.path}: {error}") from None
+        except (ValueError, LookupError, TypeError, EOFError):
+            raise JobError(f"--reuse: {self.path} is not as `busload embed` wrote it") from None
+        vectors.flush()
+        return Index(database, vectors, 4 * (self.meta.dimensions or 0))
+
+    def _copy(self, target: IO[bytes], truncated_too: bool) -> Iterator[tuple[bytes, int, bool]]:
+        start = 0
+        with beside(self.path, HASHES).open("rb") as records:
+            for vector in self._format.read_vectors(self.path):
+                if len(record := records.read(_RECORD.size)) < _RECORD.size:
+                    return
+                text_hash, check, truncated = _RECORD.unpack(record)
+                if check == zlib.crc32(vector) and (truncated_too or not truncated):
+                    yield text_hash, start, truncated
+                    start += target.write(vector)
+
+
+class Index:
+    def __init__(self, database: sqlite3.Connection, vectors: IO[bytes], vector_bytes: int) -> None:
+        self._database, self._vectors, self._vector_bytes = database, vectors, vector_bytes
+
+    def find(self, row: Row) -> Answer | None:
+        query = "SELECT start, truncated FROM old WHERE hash = ? LIMIT 1"
+        if found := self._database.execute(query, [_hash(row.text)]).fetchone():
+            return Answer(
+                row.id, os.pread(self._vectors.fileno(), self._vector_bytes, found[0]), bool(found[1])
+            )
+        return None
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()[:16]

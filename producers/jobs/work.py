@@ -1,0 +1,122 @@
+"""What a file job asks of the model, and how it reads the replies."""
+
+import asyncio
+from binascii import a2b_base64
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from busload.errors import InvalidRequest, ItemError, JobError, RequestFailed
+from busload.producers.jobs.courier import Courier
+from busload.producers.jobs.outputs import Answer
+from busload.producers.jobs.rows import Row
+from busload.wire.bodies import Body, parse_body
+from busload.wire.models import Kind, ModelInfo
+from busload.wire.results import decode_item_error
+
+
+class Work:
+    """`options` are fields of the request's body. They are checked at once, and stored with the output."""
+
+    kind: ClassVar[Kind]
+    max_rows_in_request: ClassVar[int]
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = {name: value for name, value in options.items() if value is not None}
+        self.width: int | None = None  # of a vector
+        self._fingerprint: str | None = None
+        self._body(["a text"])
+
+    async def begin(self, courier: Courier, model: ModelInfo) -> None:
+        self._courier, self._model, self._fingerprint = courier, model.name, model.fingerprint
+
+    async def answer(self, rows: Sequence[Row]) -> list[Answer | ItemError]:
+        try:
+            result = await self._courier.deliver(self._body([row.text for row in rows]), self._model)
+        except RequestFailed as failure:
+            if len(failure.items) == len(rows):
+                return list(failure.items)
+            if failure.param in self.options:
+                raise JobError(f"the model refuses this job's {failure.param}: {failure.message}") from None
+            if len(rows) == 1:
+                return [ItemError(failure.message, code=failure.code)]
+            return await self._one_by_one(rows)
+        return [
+            decode_item_error(slot["error"]) if "error" in slot else self._read(row, slot)
+            for row, slot in zip(rows, result["items"], strict=True)
+        ]
+
+    async def _one_by_one(self, rows: Sequence[Row]) -> list[Answer | ItemError]:
+        """Not by halves: if a row kills workers, every halving would cost three more."""
+        alone = [asyncio.create_task(self.answer([row])) for row in rows]
+        try:
+            return [answers[0] for answers in await asyncio.gather(*alone)]
+        finally:
+            for task in alone:
+                task.cancel()
+
+    def _body(self, texts: list[str]) -> Body:
+        raise NotImplementedError
+
+    def _read(self, row: Row, slot: dict[str, Any]) -> Answer:
+        raise NotImplementedError
+
+
+class EmbedWork(Work):
+    kind = "embed"
+    max_rows_in_request = 256
+
+    async def begin(self, courier: Courier, model: ModelInfo) -> None:
+        await super().begin(courier, model)
+        self.width = self.options.get("dimensions", model.dimensions)
+        if self.width is None:
+            result = await courier.deliver(self._body(["a text"]), model.name)
+            self.width = len(a2b_base64(result["items"][0]["embedding"])) // 4
+        elif self.width > (model.dimensions or self.width):
+            raise JobError(f"--dimensions: {model.name!r} has only {model.dimensions}")
+
+    def _body(self, texts: list[str]) -> Body:
+        fields = {"input": texts, "encoding_format": "base64", "fingerprint": self._fingerprint}
+        return parse_body("embed", self.options | fields)
+
+    def _read(self, row: Row, slot: dict[str, Any]) -> Answer:
+        vector = a2b_base64(slot["embedding"])
+        if len(vector) != 4 * (self.width or 0):
+            raise JobError(f"the model gave {len(vector) // 4} dimensions where {self.width} were expected")
+        return Answer(row.id, vector, slot["truncated"])
+
+
+class GenerateWork(Work):
+    """Besides a body's fields, it takes `chat` and `system`."""
+
+    kind = "generate"
+    max_rows_in_request = 1  # a chat is a request of its own
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        if options["system"] is not None and options["chat"] is False:
+            raise InvalidRequest("a system message needs a chat; drop --system or --no-chat", param="system")
+        super().__init__(options)
+
+    async def begin(self, courier: Courier, model: ModelInfo) -> None:
+        await super().begin(courier, model)
+        if self.options.get("chat") is False:
+            return
+        try:
+            await courier.deliver(self._body(["Hello"]).model_copy(update={"max_tokens": 1}), model.name)
+        except RequestFailed as failure:
+            if failure.param != "messages" or "chat" in self.options or "system" in self.options:
+                raise JobError(f"{model.name!r} cannot answer this job's chats: {failure.message}") from None
+            self.options["chat"] = False
+        self.options.setdefault("chat", True)
+
+    def _body(self, texts: list[str]) -> Body:
+        fields = self.options | {"fingerprint": self._fingerprint}
+        system = fields.pop("system", None)
+        if not fields.pop("chat", True):
+            return parse_body("generate", fields | {"prompt": texts})
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        return parse_body(
+            "generate", fields | {"messages": [*opening, {"role": "user", "content": texts[0]}]}
+        )
+
+    def _read(self, row: Row, slot: dict[str, Any]) -> Answer:
+        return Answer(row.id, slot["text"], slot["finish_reason"] == "length")
