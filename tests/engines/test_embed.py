@@ -133,6 +133,10 @@ def test_preparing_is_safe_beside_a_running_batch(engine):
         assert cosines(running.result(), expected(MINILM)).min() >= 0.99999
 
 
+def test_a_short_name_is_the_same_model(engine):
+    assert load("all-MiniLM-L6-v2").info.fingerprint == engine.info.fingerprint
+
+
 def test_the_fingerprint_follows_quantisation_but_not_the_path_or_float_dtype(engine):
     assert shared(MINILM, onnx=False).info.fingerprint == engine.info.fingerprint
     assert shared(MINILM, dtype="bfloat16").info.fingerprint == engine.info.fingerprint

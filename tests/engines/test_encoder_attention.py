@@ -4,12 +4,15 @@ from itertools import pairwise
 
 import pytest
 import torch
+from sentence_transformers.base.modules import Normalize
 
 from busload.workers.engines import encoder_attention
+from busload.workers.engines.embed import _PoolingHead
 from busload.workers.engines.encoder import gpu_token_budget
 from busload.workers.engines.encoder_attention import attend_at_once, attend_by_runs
 from busload.workers.engines.encoder_row import PackedRow
 from busload.workers.engines.encoder_tokens import Tokenized
+from tests.support.encoders import save_tiny_embedder, stock_model
 
 LENGTHS = [9, 4, 4, 1]
 reaches = pytest.mark.parametrize("reach", [(-1, -1), (-1, 0), (2, 2), (2, 0)])
@@ -58,3 +61,12 @@ def test_the_cuda_kernel_agrees_with_the_cpu(reach):
 @pytest.mark.parametrize(("gibibytes", "tokens"), [(0, 1024), (3, 8192), (70, 32768)])
 def test_the_token_budget_grows_with_the_gpus_free_memory(gibibytes, tokens):
     assert gpu_token_budget(gibibytes * 2**30, state_bytes=2048) == tokens
+
+
+@torch.inference_mode()
+def test_a_packed_forward_pass_and_its_pooling_read_no_value_back_from_the_device(tmp_path):
+    model = stock_model(save_tiny_embedder(tmp_path, after=[Normalize()])).to("meta")
+    model.transformers_model.set_attn_implementation(encoder_attention.PACKED_ATTENTION)
+    row = inputs("meta")[3]
+    states = model.transformers_model(**row.inputs, packed_row=row).last_hidden_state[0]
+    assert _PoolingHead(model)(states, row, 0).shape == (len(LENGTHS), 32)

@@ -1,6 +1,8 @@
 """What the embedding and rerank engines share: a model on the fastest path that gives its own answers."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -42,6 +44,7 @@ def load_model(kind: type[Model], options: EngineOptions) -> Model:
 class Encoder:
     def __init__(self, model: BaseModel, task: Task, options: EngineOptions) -> None:
         self._options = options
+        self._weights = weights_revision(replace(options, model=_full_name(model, options.model)))
         self._device = model.device
         self._limit = longest_input(model)
         self._precision = "int8" if options.dtype == "int8" else dtype_name(next(model.parameters()).dtype)
@@ -63,7 +66,7 @@ class Encoder:
         quantisation = "int8" if self._precision == "int8" else None
         return EngineInfo(
             fingerprint=fingerprint(
-                weights=weights_revision(options), max_tokens=self._limit, quantisation=quantisation, **facts
+                weights=self._weights, max_tokens=self._limit, quantisation=quantisation, **facts
             ),
             max_batch_size=options.max_batch_size or items,
             max_batch_tokens=options.max_batch_tokens or tokens,
@@ -94,6 +97,14 @@ def gpu_token_budget(free_bytes: int, state_bytes: int) -> int:
     """The largest power of two from 1,024 to 32,768 whose activations fit; `state_bytes` is one token's."""
     fitting = max(free_bytes // (_ACTIVATION_WIDTHS * state_bytes), 1024)
     return min(1 << fitting.bit_length() - 1, 32768)
+
+
+def _full_name(model: BaseModel, name: str) -> str:
+    """sentence-transformers also takes its own models by a short name, such as all-MiniLM-L6-v2."""
+    if "/" in name or Path(name).is_dir():
+        return name
+    loaded: str | None = getattr(model.transformers_model, "name_or_path", None)
+    return loaded or f"{model.default_huggingface_organization}/{name}"
 
 
 def _slot(item: Tokenized, truncate: bool, key: Hashable) -> Item | ItemError:
