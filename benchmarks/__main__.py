@@ -1,0 +1,106 @@
+"""`python -m benchmarks [NAME...]` measures; `python -m benchmarks report` prints what was measured."""
+
+import argparse
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.figures import Results
+from benchmarks.plan import BUILD, Plan, progress
+from benchmarks.suite import BENCHMARKS, measure
+from busload.errors import BusloadError
+
+
+def main() -> int:
+    arguments = _parse()
+    path = arguments.results or BUILD / ("quick.json" if arguments.quick else "results.json")
+    if arguments.names == ["report"]:
+        return _report(path, arguments.images)
+    for name in [name for name in os.environ if name.startswith("BUSLOAD_")]:
+        del os.environ[name]  # "default settings" must mean the same on every machine
+    os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    plan = Plan(
+        folder=BUILD / "logs",
+        rounds=arguments.rounds or (1 if arguments.quick else 3),
+        quick=arguments.quick,
+        peer_urls=tuple(url.rstrip("/") for url in arguments.peer_url),
+        peer_model=arguments.peer_model,
+    )
+    finished, failed = {}, []
+    for name in arguments.names or BENCHMARKS:
+        print(f"{name}: {BENCHMARKS[name][0]}", file=sys.stderr, flush=True)
+        # A process each: engines change torch's threads and hold memory, and that must not reach the next.
+        with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+            outcome = pool.submit(measure, name, replace(plan, folder=plan.folder / name))
+            if error := outcome.exception():
+                failed.append(name)
+                progress(f"FAILED: {error if isinstance(error, BusloadError) else error.__cause__ or error}")
+                continue
+        finished[name] = result = outcome.result()
+        Results.merge(path, name, result)
+        print(report.section(name, BENCHMARKS[name][0], result), flush=True)
+    print(report.summary(finished))
+    if failed:
+        print(f"No figures for: {', '.join(failed)}. The logs are in {plan.folder}.", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def _report(path: Path, images: Path) -> int:
+    from benchmarks.charts import draw
+
+    kept = Results.read(path).benchmarks
+    results = {name: kept[name] for name in BENCHMARKS if name in kept}
+    if not results:
+        print(f"{path} holds no results; run `make bench` first", file=sys.stderr)
+        return 1
+    print(report.summary(results))
+    for name, result in results.items():
+        print(report.section(name, BENCHMARKS[name][0], result, draw(name, result, images)))
+    return 0
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Run the named benchmarks, or all. `report` prints the kept results and draws them.\n"
+        "A wrong answer or a crash gives exit status 1. A missed target is only printed.",
+        epilog="\n".join(f"  {name:17}{summary}" for name, (summary, _) in BENCHMARKS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME")
+    add("--quick", action="store_true", help="tiny sizes: shows that a benchmark works, not how fast")
+    add("--rounds", type=int, help="how many times each side runs (default: 3)")
+    add(
+        "--peer-url",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="add the OpenAI-compatible server "
+        "at this base URL, such as http://127.0.0.1:8080/v1, to embed-http and generate",
+    )
+    add("--peer-model", metavar="NAME", help="that server's name for the model (default: its hub id)")
+    add("--results", type=Path, metavar="FILE", help="the results (default: build/benchmarks/results.json)")
+    add(
+        "--images",
+        type=Path,
+        default=Path(__file__).parents[1] / "docs/images",
+        metavar="DIR",
+        help="where `report` draws (default: docs/images)",
+    )
+    arguments = parser.parse_args()
+    if arguments.names != ["report"] and (unknown := set(arguments.names) - set(BENCHMARKS)):
+        parser.error(f"no benchmark is named {min(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if not all(url.startswith(("http://", "https://")) for url in arguments.peer_url):
+        parser.error("--peer-url must begin with http:// or https://")
+    return arguments
+
+
+if __name__ == "__main__":
+    sys.exit(main())

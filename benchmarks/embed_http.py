@@ -1,0 +1,154 @@
+"""The whole stack against Infinity: one text a request, over HTTP, on the same cores."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from benchmarks import texts
+from benchmarks.checks import LOWEST_COSINE, check_vectors
+from benchmarks.endpoint import accepts, embeddings, vectors_in
+from benchmarks.figures import Table, Target
+from benchmarks.load import Round, closed_loop, open_loop, percentile_ms
+from benchmarks.machine import default_dtype, dtype_note
+from benchmarks.ours import start_gateway
+from benchmarks.peers.infinity import DEFAULTS, Infinity, Setting, candidates
+from benchmarks.plan import Plan, sweep
+from benchmarks.texts import EMBEDDER
+from tests.support.processes import Stack
+
+CLIENTS = 64
+WORKLOADS: dict[str, Callable[[], Iterator[str]]] = {"passages": texts.passages, "queries": texts.queries}
+# Against Infinity's defaults, and against it tuned.
+TARGETS = {"passages": (4, 2.5), "queries": (3, 2)}
+BATCH_SIZES = (4, 8, 16)
+
+OURS, OURS_INT8 = "busload", "busload int8"
+STOCK, TUNED, TUNED_INT8 = "Infinity, defaults", "Infinity, tuned", "Infinity int8, tuned"
+
+
+class Server:
+    """An embedding server, with its place in each stream of texts and its worst answer so far."""
+
+    def __init__(self, url: str, model: str, dtype: str, setting: object = "") -> None:
+        self._endpoint = embeddings(url, model)
+        self._dtype = dtype
+        self._streams = {name: texts.ahead(make, 8192) for name, make in WORKLOADS.items()}
+        self.setting = str(setting or dtype)
+        self.cosine = dict.fromkeys(WORKLOADS, 1.0)
+        self.trial("queries", 16)  # to warm it up
+
+    def trial(self, workload: str, count: int) -> float:
+        stream = islice(self._streams[workload], count)
+        return self._checked(workload, closed_loop(self._endpoint.connect, stream, CLIENTS)).rate
+
+    def throughput(self, workload: str, seconds: float) -> float:
+        measured = closed_loop(self._endpoint.connect, self._streams[workload], CLIENTS, seconds)
+        return self._checked(workload, measured).rate
+
+    def idle_p50(self, seconds: float) -> float:
+        measured = closed_loop(self._endpoint.connect, self._streams["queries"], 1, seconds, pause=0.02)
+        return percentile_ms(self._checked("queries", measured).latencies, 50)
+
+    def latencies(self, rate: float, seconds: float) -> list[float]:
+        measured = open_loop(self._endpoint.connect, self._streams["queries"], rate, lambda at: at > seconds)
+        return self._checked("queries", measured).latencies
+
+    def _checked(self, workload: str, measured: Round[str, bytes]) -> Round[str, bytes]:
+        cosine = check_vectors(f"{self._endpoint.url} ({self.setting})", vectors_in(measured), self._dtype)
+        self.cosine[workload] = min(self.cosine[workload], cosine)
+        return measured
+
+
+def run(plan: Plan) -> list[Table]:
+    dtype = default_dtype()
+    sizes = plan.size(BATCH_SIZES, (8,))
+    with Stack(plan.folder) as stack:
+        exact = [setting for each in dict.fromkeys((dtype, "float32")) for setting in candidates(each, sizes)]
+        tuned, tuned_int8 = _tune(plan, stack, exact), _tune(plan, stack, candidates("int8", sizes))
+        stock = Infinity(stack, EMBEDDER, DEFAULTS)
+        workers = [stack.worker(embed=EMBEDDER, wait=False)]
+        workers.append(stack.worker(embed=EMBEDDER, name="int8", dtype="int8", wait=False))
+        _, url = start_gateway(stack)
+        stock.wait()
+        for worker in workers:
+            stack.ready(worker)
+        fixed = {
+            OURS: Server(url, EMBEDDER, dtype),
+            OURS_INT8: Server(url, "int8", "int8"),
+            STOCK: Server(stock.url, EMBEDDER, "float32", DEFAULTS),
+            **_named_peers(plan),
+        }
+        tables, sides = [], {}
+        for workload in WORKLOADS:
+            (best, note), (best_int8, note_int8) = tuned[workload], tuned_int8[workload]
+            sides = {**fixed, TUNED: best, TUNED_INT8: best_int8}
+            tables.append(_throughput(plan, workload, sides, dtype_note(), note, note_int8))
+        floats = {
+            name: server for name, server in sides.items() if name not in (OURS_INT8, TUNED_INT8, STOCK)
+        }
+        return [*tables, _idle(plan, floats), _under_load(plan, floats, 0.7 * tables[-1][TUNED].median)]
+
+
+def _tune(plan: Plan, stack: Stack, settings: list[Setting]) -> dict[str, tuple[Server, str]]:
+    """Infinity at the best of these settings for each workload, and a note on the sweep."""
+    peers = {setting: Infinity(stack, EMBEDDER, setting) for setting in settings}
+    for peer in peers.values():
+        peer.wait()
+    servers = {setting: Server(peer.url, EMBEDDER, setting.dtype, setting) for setting, peer in peers.items()}
+    best = {}
+    for workload, count in zip(WORKLOADS, plan.size((128, 256), (8, 8)), strict=True):
+        trials = {setting: partial(server.trial, workload, count) for setting, server in servers.items()}
+        best[workload] = sweep(f"Infinity setting for {workload}", trials)
+    for setting in peers.keys() - {setting for setting, _ in best.values()}:
+        peers[setting].process.kill()
+    return {workload: (servers[setting], note) for workload, (setting, note) in best.items()}
+
+
+def _named_peers(plan: Plan) -> dict[str, Server]:
+    """Their precision is unknown, so they are held to the lowest floor, and their cosine is shown."""
+    model = plan.peer_model or EMBEDDER
+    serving = [url for url in plan.peer_urls if accepts(embeddings(url, model), "Do you embed?")]
+    return {url: Server(url, model, "int8", "as found") for url in serving}
+
+
+def _throughput(plan: Plan, workload: str, sides: dict[str, Server], *notes: str) -> Table:
+    seconds = plan.seconds(3 if workload == "passages" else 2)
+    samples = plan.alternate(
+        {name: partial(side.throughput, workload, seconds) for name, side in sides.items()}
+    )
+    table = Table.of(f"{workload.capitalize()}, {CLIENTS} clients", f"{workload}/s", samples, *notes)
+    cosine = {name: side.cosine[workload] for name, side in sides.items()}
+    for row in table.rows:
+        row.note = f"{sides[row.side].setting}; lowest cosine {cosine[row.side]:.5f}"
+    table.rows.sort(key=lambda row: "int8" in row.side)
+    table.compare(OURS, STOCK, TARGETS[workload][0])
+    table.compare(OURS, TUNED, TARGETS[workload][1])
+    table.compare(OURS_INT8, TUNED_INT8, 1.25)
+    floors = {OURS: LOWEST_COSINE["bfloat16"], OURS_INT8: cosine[TUNED_INT8]}
+    for side, floor in floors.items():
+        table.targets.append(
+            Target(claim=f"{side}, lowest cosine", value=cosine[side], bound=floor, style="plain")
+        )
+    return table
+
+
+def _idle(plan: Plan, sides: dict[str, Server]) -> Table:
+    samples = plan.alternate(
+        {name: partial(side.idle_p50, plan.seconds(1.2)) for name, side in sides.items()}
+    )
+    table = Table.of("Idle p50 for one query", "ms", samples)
+    table.compare(OURS, TUNED, 0.7, at_most=True)
+    return table
+
+
+def _under_load(plan: Plan, sides: dict[str, Server], rate: float) -> Table:
+    rounds = plan.alternate(
+        {name: partial(side.latencies, rate, plan.seconds(2)) for name, side in sides.items()}
+    )
+    samples = {
+        f"{name}, p{percent}": [percentile_ms(latencies, percent) for latencies in rounds[name]]
+        for percent in (50, 99)
+        for name in sides
+    }
+    note = f"Open-loop arrivals of {rate:,.0f} queries/s, which is 70% of what tuned Infinity can take."
+    return Table.of("Latency under load", "ms", samples, note)

@@ -1,0 +1,122 @@
+"""A bare HTTP/1.1 client. It shares its cores with the servers, and a full client would slow them."""
+
+import asyncio
+import base64
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+from urllib.parse import urlsplit
+
+import httptools
+import numpy as np
+import orjson
+
+from benchmarks.checks import Vector
+from benchmarks.load import Round, Send, closed_loop
+from benchmarks.plan import progress
+from busload.errors import BusloadError
+
+
+class Refused(BusloadError):
+    code = "refused"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    body: Callable[[Any], dict[str, Any]]  # the JSON to post for one request
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Send[Any, bytes]]:
+        """Keeps connections alive, and opens another whenever all are busy."""
+        url = urlsplit(self.url)
+        secure = url.scheme == "https"
+        address = str(url.hostname), url.port or (443 if secure else 80)
+        head = (
+            f"POST {url.path} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n".encode()
+        )
+        opened: list[_Connection] = []
+        idle: list[_Connection] = []
+
+        async def connection() -> _Connection:
+            while idle:
+                if not (found := idle.pop()).transport.is_closing():
+                    return found
+            _, made = await asyncio.get_running_loop().create_connection(_Connection, *address, ssl=secure)
+            opened.append(made)
+            return made
+
+        async def send(request: Any) -> bytes:
+            body, line = orjson.dumps(self.body(request)), await connection()
+            status, reply = await line.ask(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
+            idle.append(line)
+            if status != 200:
+                raise Refused(f"{self.url} answered {status}: {reply[:300].decode(errors='replace')}")
+            return reply
+
+        try:
+            yield send
+        except OSError as error:
+            raise BusloadError(f"cannot reach {self.url}: {error}") from None
+        finally:
+            for line in opened:
+                line.transport.abort()
+
+
+def accepts(endpoint: Endpoint, request: Any) -> bool:
+    """Whether a server that the user named takes this kind of request; if not, it sits the benchmark out."""
+    try:
+        closed_loop(endpoint.connect, iter([request]), clients=1)
+    except Refused as refusal:
+        progress(f"left out: {refusal.message}")
+        return False
+    return True
+
+
+def embeddings(base_url: str, model: str) -> Endpoint:
+    return Endpoint(
+        f"{base_url}/embeddings", lambda text: {"model": model, "input": text, "encoding_format": "base64"}
+    )
+
+
+def vector_in(reply: bytes) -> Vector:
+    (entry,) = orjson.loads(reply)["data"]
+    if isinstance(entry["embedding"], str):
+        return np.frombuffer(base64.b64decode(entry["embedding"]), "<f4")
+    return np.array(entry["embedding"], np.float32)  # some servers ignore encoding_format
+
+
+def vectors_in(measured: Round[str, bytes]) -> list[tuple[str, Vector]]:
+    return [(text, vector_in(reply)) for text, reply in measured.answers]
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self) -> None:
+        self._parser = httptools.HttpResponseParser(self)
+        self._parts: list[bytes] = []
+        self._reply: asyncio.Future[tuple[int, bytes]] | None = None
+
+    def ask(self, message: bytes) -> asyncio.Future[tuple[int, bytes]]:
+        self._parts, self._reply = [], asyncio.get_running_loop().create_future()
+        self.transport.write(message)
+        return self._reply
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def on_body(self, part: bytes) -> None:
+        self._parts.append(part)
+
+    def on_message_complete(self) -> None:
+        if not self._parser.should_keep_alive():
+            self.transport.close()
+        if self._reply and not self._reply.done():
+            self._reply.set_result((self._parser.get_status_code(), b"".join(self._parts)))
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(error or ConnectionResetError("it hung up without an answer"))

@@ -1,0 +1,68 @@
+"""The hardware and the software that a figure was taken on."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+_PACKAGES = ("torch", "transformers", "sentence-transformers", "onnxruntime", "celery", "fastapi")
+_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def hardware() -> str:
+    facts = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", facts)
+    features = ", ".join(feature for feature in _FEATURES if feature in facts.split())
+    cpu = (name[1] if name else platform.machine()) + (f" ({features})" if features else "")
+    return f"{cores()} cores of {cpu}, {psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}"
+
+
+def versions() -> dict[str, str]:
+    server = shutil.which("redis-server") or shutil.which("valkey-server")
+    banner = subprocess.check_output([server, "--version"], text=True) if server else ""
+    redis = re.search(r"v=(\S+)", banner)
+    packages = {name: version(name) for name in _PACKAGES}
+    return {
+        "busload": _commit(),
+        "Python": platform.python_version(),
+        "Redis": redis[1] if redis else "missing",
+        **packages,
+    }
+
+
+def default_dtype() -> str:
+    """What a worker picks on this CPU: bfloat16 where that is fast, else float32."""
+    import torch
+
+    from busload.workers.engines.devices import dtype_name, pick_dtype
+
+    return dtype_name(pick_dtype(None, torch.device("cpu")))
+
+
+def dtype_note() -> str:
+    if default_dtype() == "bfloat16":
+        return "This CPU has fast bfloat16, which is busload's default on it."
+    return "This CPU has no fast bfloat16, so float32 is compared with float32."
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of a process and of its live children."""
+    parent = psutil.Process(pid)
+    return sum(sum(process.cpu_times()[:2]) for process in (parent, *parent.children(recursive=True)))
+
+
+def _commit() -> str:
+    describe = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.check_output(describe, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "outside git"

@@ -1,0 +1,111 @@
+"""busload's side: real processes at their default settings, and the ways to call them."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from urllib.request import urlopen
+
+import uvloop
+
+from benchmarks.checks import DIMENSIONS, Vector
+from benchmarks.load import Round, Send
+from benchmarks.prompts import Prompt
+from busload import AsyncClient
+from tests.support.processes import Process, Stack
+from tests.support.waiting import free_port
+
+FULL_SIZE_VECTORS = {"CHEAP_DIMENSIONS": str(DIMENSIONS)}
+# More than all the workers hold at once, so the last request to finish is among these.
+_TAIL = 1024
+
+
+def start_gateway(stack: Stack) -> tuple[Process, str]:
+    """The process, and its OpenAI base URL."""
+    port = free_port()
+    process = stack.start("gateway", port=port, data_dir=stack.folder / "data")
+    wait_for_http(process, f"http://127.0.0.1:{port}/ready")
+    return process, f"http://127.0.0.1:{port}/v1"
+
+
+def wait_for_http(process: Process, url: str) -> None:
+    def answers() -> bool:
+        with suppress(OSError), urlopen(url, timeout=5):
+            return True
+        return False
+
+    process.wait_for(answers, timeout=300)
+
+
+@dataclass(frozen=True)
+class Stream:
+    tokens: list[int]
+    times: list[float]  # when each token arrived
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Queue:
+    """A model, called through the Python client."""
+
+    url: str
+    model: str
+
+    @asynccontextmanager
+    async def embed(self) -> AsyncIterator[Send[str, Vector]]:
+        async def send(text: str) -> Vector:
+            handle = await client.embed(text, model=self.model)
+            return (await handle.result()).vectors[0]
+
+        async with AsyncClient(self.url) as client:
+            yield send
+
+    @asynccontextmanager
+    async def generate(self) -> AsyncIterator[Send[Prompt, Stream]]:
+        async def send(prompt: Prompt) -> Stream:
+            handle = await client.generate(
+                prompt.text, model=self.model, max_tokens=prompt.answer_tokens, temperature=0, ignore_eos=True
+            )
+            tokens, times = [], []
+            async for chunk in handle.stream():
+                tokens += chunk.token_ids
+                times += [time.perf_counter()] * len(chunk.token_ids)
+            return Stream(tokens, times, (await handle.result()).usage.cached_tokens)
+
+        async with AsyncClient(self.url) as client:
+            yield send
+
+    def drain(self, workers: Sequence[Process], texts: Sequence[str]) -> Round[str, Vector]:
+        """Time the workers on a backlog of one-text requests, so that no producer competes for the cores."""
+
+        async def main() -> Round[str, Vector]:
+            async with AsyncClient(self.url) as client:
+                with paused(workers):
+                    handles = []
+                    for first in range(0, len(texts), _TAIL):
+                        part = texts[first : first + _TAIL]
+                        handles += await asyncio.gather(
+                            *(client.embed(text, model=self.model) for text in part)
+                        )
+                start = time.perf_counter()
+                await asyncio.gather(*(handle.result(300) for handle in handles[-_TAIL:]))
+                seconds = time.perf_counter() - start
+                results = await asyncio.gather(*(handle.result(300) for handle in handles))
+            vectors = (result.vectors[0] for result in results)
+            return Round(list(zip(texts, vectors, strict=True)), seconds=seconds)
+
+        return uvloop.run(main())
+
+
+@contextmanager
+def paused(processes: Sequence[Process]) -> Iterator[None]:
+    for process in processes:
+        os.killpg(process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for process in processes:
+            os.killpg(process.pid, signal.SIGCONT)

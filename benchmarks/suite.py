@@ -1,0 +1,48 @@
+"""The list of benchmarks, and how one is run."""
+
+import shutil
+import time
+from datetime import UTC, datetime
+from importlib import import_module
+
+from benchmarks import machine
+from benchmarks.figures import Result
+from benchmarks.peers import venvs
+from benchmarks.plan import Plan
+
+# name: (summary, the peers that it installs). Each is a module with a function `run(plan) -> list[Table]`.
+BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "embed-http": ("Embedding over HTTP, against Infinity", ("infinity",)),
+    "embed-offline": ("Embedding through the queue, against sentence-transformers", ()),
+    "embed-engine": ("The embedding engine, against the GEMM ceiling", ()),
+    "rerank": ("Rerank over HTTP, beside Infinity", ("infinity",)),
+    "generate": ("Generation through the queue, against transformers and CTranslate2", ("ctranslate2",)),
+    "generate-engine": ("The generation engine, against its weight GEMMs", ()),
+    "generate-prefix": ("Time to the first token with a shared prefix", ()),
+    "worker-cpu": ("A worker's CPU per request, against a plain Celery task", ()),
+    "scaling": ("Throughput with 1 to 8 workers", ()),
+    "redis-limit": ("The request rate at which one Redis becomes the limit", ()),
+    "gateway": ("The gateway's CPU per request, and its Redis connections", ()),
+    "redis-memory": ("Redis's memory under steady synchronous load", ()),
+    "job": ("A file job, alone and beside live queries", ()),
+    "job-memory": ("A file job's memory, and Redis's, as the file grows", ()),
+    "simulation": ("The self-tuning window against fixed ones, on a simulated clock", ()),
+}
+
+
+def measure(name: str, plan: Plan) -> Result:
+    versions = machine.versions()
+    for peer in BENCHMARKS[name][1]:
+        versions[peer] = venvs.version(peer)
+    shutil.rmtree(plan.folder, ignore_errors=True)
+    plan.folder.mkdir(parents=True)
+    start = time.monotonic()
+    tables = import_module(f"benchmarks.{name.replace('-', '_')}").run(plan)
+    return Result(
+        date=datetime.now(UTC).date().isoformat(),
+        seconds=time.monotonic() - start,
+        quick=plan.quick,
+        hardware=machine.hardware(),
+        versions=versions,
+        tables=tables,
+    )

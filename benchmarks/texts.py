@@ -1,0 +1,99 @@
+"""Endless texts made from the prose of Python's own manual.
+
+Each stream is seeded and never repeats itself. Every server reads a stream of its own from the start, so all
+see the same texts, none sees a text twice, and one reference answer serves them all.
+"""
+
+import itertools
+import random
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_NOT_PROSE = re.compile(r">>>|::=|---|\*\*\*|===")
+_STRATA = 32
+
+
+@cache
+def tokenizer(model: str) -> Tokenizer:
+    loaded = Tokenizer.from_pretrained(model)
+    loaded.no_padding()
+    loaded.no_truncation()
+    return loaded
+
+
+def count_tokens(text: str) -> int:
+    return len(tokenizer(EMBEDDER).encode(text))
+
+
+@cache
+def paragraphs() -> list[str]:
+    """Those of 10 to 256 tokens, shortest first."""
+    blocks = {" ".join(block.split()) for topic in topics.values() for block in re.split(r"\n\s*\n", topic)}
+    prose = [text for text in blocks if text.endswith((".", ":")) and not _NOT_PROSE.search(text)]
+    counted = sorted((count_tokens(text), text) for text in prose if text.count(" ") >= 5)
+    return [text for tokens, text in counted if 10 <= tokens <= 256]
+
+
+def passages() -> Iterator[str]:
+    """Paragraphs, with words swapped once they have been used, which keeps their length in tokens.
+
+    Every 32 in a row hold the whole range of lengths, so that even a short round does typical work.
+    """
+    rng, pool = random.Random(1), paragraphs()
+    seen: set[str] = set()
+    while True:
+        for stratum in rng.sample(range(_STRATA), _STRATA):
+            words = pool[int((stratum + rng.random()) * len(pool) / _STRATA)].split()
+            while (text := " ".join(words)).lower() in seen:
+                first, second = rng.sample(range(len(words)), 2)
+                words[first], words[second] = words[second], words[first]
+            seen.add(text.lower())
+            yield text
+
+
+def queries() -> Iterator[str]:
+    """Runs of words of 5 to 20 tokens, each length equally often."""
+    rng, words = random.Random(2), " ".join(paragraphs()).split()
+    seen: set[str] = set()
+    for wanted in itertools.cycle(rng.sample(range(5, 21), 16)):
+        text = ""
+        while not text or text.lower() in seen:
+            # The first word comes from elsewhere, or the shortest queries would soon run out.
+            start = rng.randrange(len(words) - wanted)
+            text = _run_of(wanted, [rng.choice(words), *words[start : start + wanted]])
+        seen.add(text.lower())
+        yield text
+
+
+def numbered() -> Iterator[str]:
+    """For engines that never read their input."""
+    return (f"request number {number} of the benchmark" for number in itertools.count())
+
+
+def take(stream: Iterator[str], count: int) -> list[str]:
+    return list(itertools.islice(stream, count))
+
+
+def ahead(make: Callable[[], Iterator[str]], count: int) -> Iterator[str]:
+    """A stream whose first texts are ready, so that making them is not timed."""
+    stream = make()
+    return itertools.chain(take(stream, count), stream)
+
+
+def _run_of(tokens: int, words: list[str]) -> str:
+    """The first words, if they make exactly this many tokens with the two that frame a text."""
+    lengths = list(itertools.accumulate(map(_word_tokens, words), initial=2))
+    return " ".join(words[: lengths.index(tokens)]) if tokens in lengths else ""
+
+
+@cache
+def _word_tokens(word: str) -> int:
+    return count_tokens(word) - 2
