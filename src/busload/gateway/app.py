@@ -5,10 +5,11 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
-from busload.gateway import errors, health, metrics, openai_routes, openapi, request_routes
+from busload.gateway import batches, errors, files, health, metrics, openai_routes, openapi, request_routes
 from busload.gateway.calls import Calls
 from busload.gateway.guard import Guard
 from busload.gateway.settings import GatewaySettings
+from busload.gateway.shortcut import Shortcut
 from busload.gateway.waits import Waits
 from busload.producers.session import Session
 
@@ -16,7 +17,7 @@ from busload.producers.session import Session
 REDIS_PATIENCE_SECONDS = 1.2
 
 # The paths that take a larger body than one request's.
-BODY_LIMITS: dict[str, int] = {}
+BODY_LIMITS = {"/v1/files": files.MAX_UPLOAD_BYTES}
 
 
 @asynccontextmanager
@@ -33,16 +34,20 @@ def create_app(settings: GatewaySettings) -> FastAPI:
         version="1",
         lifespan=_lifespan,
         redoc_url=None,
+        # FastAPI's own would export exceptions' messages, which can quote a caller's text.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         exception_handlers=dict.fromkeys(errors.HANDLED, errors.handle),
     )
     app.state.settings, app.state.session, app.state.waits = settings, session, waits
+    inference = openai_routes.inference_router(Calls(session, waits, settings.request_timeout))
+    app.add_middleware(Shortcut, inference)
+    # The last to be added is the first to run.
     app.add_middleware(Guard, settings.api_key, BODY_LIMITS, metrics.count)
 
-    # Routes are tried in order, so the busiest go first.
-    calls = Calls(session, waits, settings.request_timeout)
-    app.router.routes[:0] = openai_routes.inference_router(calls).routes
+    app.include_router(inference)
     app.include_router(request_routes.router(session, waits))
     app.include_router(openai_routes.models_router(session))
+    app.include_router(batches.router(settings))
     app.include_router(health.router(session))
     app.include_router(metrics.router(settings.address))
     openapi.document(app, keyed=settings.api_key is not None)

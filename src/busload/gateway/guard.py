@@ -4,8 +4,8 @@ import hashlib
 import hmac
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
-from urllib.parse import quote
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 REQUEST_ID = b"x-request-id"
 FINGERPRINT = b"x-busload-fingerprint"
 
+_UNSAFE = re.compile(r"[^!-~]")
 _HEADERS, _TAGS = "busload.headers", "busload.tags"
 
 
@@ -32,7 +33,7 @@ def headers_of(request: Request) -> dict[bytes, bytes]:
 def tag(request: Request, header: bytes, value: str | None) -> None:
     """Put a header on the reply, whether that turns out to be an answer or an error."""
     if value:
-        request.scope[_TAGS][header] = quote(value, safe=":@=+/").encode()
+        request.scope[_TAGS][header] = _UNSAFE.sub("_", value).encode()
 
 
 class Guard:
@@ -55,7 +56,7 @@ class Guard:
             await self._app(scope, receive, send)
             return
         headers = scope[_HEADERS] = dict(scope["headers"])
-        tags = scope[_TAGS] = dict[bytes, bytes]()
+        tags: dict[bytes, bytes] = scope.setdefault(_TAGS, {})
         started = False
 
         async def send_tagged(message: Message) -> None:

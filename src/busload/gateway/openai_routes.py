@@ -1,10 +1,8 @@
 """OpenAI's API, and rerank."""
 
-from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
 
 from busload.errors import UnknownModel
 from busload.gateway.calls import Calls
@@ -14,15 +12,8 @@ from busload.producers.session import Session
 from busload.wire.models import ModelInfo
 
 
-class DirectRoute(APIRoute):
-    """For a route that takes only the request. FastAPI's dependency solver is the dearest step of a call."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        return self.endpoint
-
-
 def inference_router(calls: Calls) -> APIRouter:
-    router = APIRouter(route_class=DirectRoute, tags=["Inference"])
+    router = APIRouter(tags=["Inference"])
 
     @router.post("/v1/embeddings")
     async def embed(request: Request) -> Response:

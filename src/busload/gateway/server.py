@@ -60,7 +60,9 @@ def serve(settings: GatewaySettings, host: str, port: int, *, no_auth: bool = Fa
     address, port = listener.getsockname()[:2]
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
     log.info("serving %s, %s", url, "with an API key" if settings.api_key else "without an API key")
-    gc.freeze()  # the collector need never look again at what was imported
+    # Waiting calls keep thousands of young objects alive, which the collector would scan again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
     server.run([listener])
 
 

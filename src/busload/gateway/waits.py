@@ -1,16 +1,16 @@
 """A caller's wait, cut short by its timeout, by a hang-up, or by the gateway's shutdown."""
 
 import asyncio
-from contextlib import suppress
 from typing import Any, cast
 
+from starlette.exceptions import HTTPException
 from starlette.types import Receive
 
-from busload.errors import BusloadError, ResultTimeout
+from busload.errors import BusloadError, RequestTooLarge, ResultTimeout
 from busload.gateway.payloads import HungUp
 
 # Listening for a hang-up takes a task. A call that is answered sooner than this never pays for one.
-_UNWATCHED_SECONDS = 0.1
+_UNWATCHED_SECONDS = 0.25
 
 
 class ShuttingDown(BusloadError):
@@ -39,14 +39,15 @@ class Wait:
     def __init__(self, waits: Waits, receive: Receive, seconds: float | None, resumable: bool) -> None:
         self.resumable = resumable
         self._waits, self._receive, self._seconds = waits, receive, seconds
-        self._task = cast(asyncio.Task[Any], asyncio.current_task())
+        self._task = cast("asyncio.Task[Any]", asyncio.current_task())
         self._watcher: asyncio.Task[None] | None = None
         self._cause: BusloadError | None = None
 
     def __enter__(self) -> None:
         loop = self._task.get_loop()
         self._deadline = None if self._seconds is None else loop.time() + self._seconds
-        self._timer = loop.call_later(_UNWATCHED_SECONDS, self._start_watching)
+        unwatched = min(_UNWATCHED_SECONDS, self._seconds or _UNWATCHED_SECONDS)
+        self._timer = loop.call_later(unwatched, self._start_watching)
         self._waits.open.add(self)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -66,15 +67,17 @@ class Wait:
         self._watcher = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout_at(self._deadline):
                 while (await self._receive())["type"] != "http.disconnect":
                     pass
-            self.end(HungUp("the caller hung up"))
-            return
-        self.end(
-            ResultTimeout(
+        except TimeoutError:
+            message = (
                 f"there was no answer within the gateway's --request-timeout of {self._seconds:g} s; "
                 "`busload status` shows whether a worker is running, and /v1/requests has no such limit"
             )
-        )
+            self.end(ResultTimeout(message))
+        except HTTPException as refusal:  # a GET with an endless body
+            self.end(RequestTooLarge(refusal.detail))
+        else:
+            self.end(HungUp("the caller hung up"))
