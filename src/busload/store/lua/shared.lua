@@ -45,8 +45,8 @@ local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local bucket = math.floor(now / BUCKET_MS)
 
--- Counts and notices are gathered, and written once by `flush`.
-local tallies, short_lived, notices = {}, {}, {}
+-- Counts, notices and messages to take out of line are gathered, and dealt with once by `flush`.
+local tallies, short_lived, notices, withdrawn = {}, {}, {}, {}
 
 local function tally(key, field, amount)
   local fields = tallies[key] or {}
@@ -66,7 +66,30 @@ local function notify(record, state)
   end
 end
 
+-- LREM walks a lane for each message, which in a long one would stall Redis for seconds. So mark many in one walk.
+local function remove_from_lane(key, messages)
+  local FEW, PAGE, MARK = 8, 256, 'busload:withdrawn'
+  if #messages <= FEW then
+    for _, message in ipairs(messages) do call('LREM', key, -1, message) end
+    return
+  end
+  local wanted, marked = {}, 0
+  for _, message in ipairs(messages) do wanted[message] = true end
+  for last = -1, -call('LLEN', key), -PAGE do
+    local page = call('LRANGE', key, last - PAGE + 1, last)
+    for i = #page, 1, -1 do
+      if wanted[page[i]] then
+        call('LSET', key, last - #page + i, MARK)
+        wanted[page[i]], marked = nil, marked + 1
+      end
+    end
+    if marked == #messages then break end
+  end
+  call('LREM', key, -#messages, MARK)
+end
+
 local function flush(reply)
+  for key, messages in pairs(withdrawn) do remove_from_lane(key, messages) end
   for key, fields in pairs(tallies) do
     for field, amount in pairs(fields) do
       if amount ~= 0 then call('HINCRBY', key, field, amount) end
@@ -74,7 +97,7 @@ local function flush(reply)
     if short_lived[key] then call('PEXPIRE', key, BUCKET_TTL_MS) end
   end
   for channel, states in pairs(notices) do call('PUBLISH', channel, cjson.encode(states)) end
-  tallies, notices = {}, {}
+  tallies, notices, withdrawn = {}, {}, {}
   return reply
 end
 
@@ -134,7 +157,9 @@ local function finish(record, state, result, canvas)
   if record.state == 'running' then
     call('SREM', held_key(record.owner), id)
   elseif record.state == 'queued' and call('ZREM', DELAYED, id) == 0 then
-    call('LREM', lane_key(record.queue, record.lane), -1, message_of(record))
+    local lane = lane_key(record.queue, record.lane)
+    withdrawn[lane] = withdrawn[lane] or {}
+    table.insert(withdrawn[lane], message_of(record))
     count_listed(record, -1)
   end
   if record.deadline then call('ZREM', DEADLINES, id) end
