@@ -6,6 +6,7 @@ This leans on Celery's result backend for all but the order of the calls; tests/
 import json
 import logging
 import threading
+import traceback
 from contextlib import suppress
 from typing import Any
 
@@ -58,6 +59,8 @@ class Canvas:
         except UnreadableMessage:
             pass
         except Exception as error:
+            if _is_closed_channel(error):
+                return False
             log.error(
                 "its callbacks cannot be sent: %s", without_text(error), extra={"request_id": callback.id}
             )
@@ -92,3 +95,9 @@ class Canvas:
         self._app.backend.mark_as_failure(
             request.id, error, request=request, store_result=False, call_errbacks=failed, state=state
         )
+
+
+def _is_closed_channel(error: Exception) -> bool:
+    """Cut off again while it reconnects, kombu goes on with a channel that it has closed."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, AttributeError) and frame.f_globals["__name__"].startswith("kombu.transport")

@@ -20,6 +20,21 @@ from busload.workers.app import PRIVATE_QUEUE
 from busload.workers.observer import Observer
 from busload.workers.request import Request
 
+# These act on Celery's own consumer and pool, which serve no request. `add_consumer` would do harm as well:
+# Celery would take that queue's messages and discard them as unknown tasks.
+_REFUSED_COMMANDS = (
+    "add_consumer",
+    "cancel_consumer",
+    "pool_grow",
+    "pool_shrink",
+    "pool_restart",
+    "autoscale",
+    "rate_limit",
+    "time_limit",
+    "revoke_by_stamped_headers",
+)
+_REFUSAL = "a busload worker serves one queue with one engine; start or stop workers to change that"
+
 
 class Drainer(Protocol):
     """What the node needs of the rest of the worker."""
@@ -37,10 +52,18 @@ class Identity:
     queue: str
 
 
+@dataclass(eq=False)
+class _Running:
+    """Stands for a request among Celery's active ones. After a reconnect, Celery sets attributes on those."""
+
+    id: str
+
+
 class Node(Observer):
     def __init__(self, app: Celery, identity: Identity, drainer: Drainer) -> None:
         self._app, self._identity, self._drainer = app, identity, drainer
         self._processed = 0
+        self._running: list[_Running] = []  # Celery's own references are weak
         self._listening = threading.Event()
 
     def run(self) -> None:
@@ -57,7 +80,7 @@ class Node(Observer):
         self._app.steps["worker"].add(DrainStep)
         self._replace_commands()
         signals.heartbeat_sent.connect(self._publish_counts, weak=False)
-        self._app.WorkController(
+        controller = self._app.WorkController(
             hostname=self._identity.node,
             queues=[PRIVATE_QUEUE],
             pool_cls="solo",
@@ -65,7 +88,10 @@ class Node(Observer):
             without_gossip=True,
             without_mingle=True,
             ready_callback=lambda consumer: self._listening.set(),
-        ).start()
+        )
+        controller.start()
+        if controller.exitcode:  # Celery has logged why, and would let the worker exit with 0
+            raise RuntimeError("Celery's worker crashed")
 
     def wait_until_listening(self, timeout: float) -> None:
         self._listening.wait(timeout)
@@ -90,7 +116,8 @@ class Node(Observer):
             "terminate": self._revoke,
             "shutdown": self._shutdown,
         }
-        control.Panel.data.update(commands)
+        refusals = dict.fromkeys(_REFUSED_COMMANDS, lambda _, **options: {"error": _REFUSAL})
+        control.Panel.data.update(commands | refusals)
 
     def _active_queues(self, panel: Any, **_: Any) -> list[dict[str, Any]]:
         name = self._identity.queue
@@ -122,10 +149,9 @@ class Node(Observer):
 
     def _publish_counts(self, **_: Any) -> None:
         """Heartbeats and `stats` read these. Setting them just before keeps them off the hot path."""
+        self._running = [_Running(r.id) for r in self._drainer.held() if r.started is not None]
         state.active_requests.clear()
-        state.active_requests.update(
-            request for request in self._drainer.held() if request.started is not None
-        )
+        state.active_requests.update(self._running)
         state.all_total_count[0] = state.total_count[self._identity.task] = self._processed
 
     def _info(self, request: Request) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Proxy:
             pair.drop()
 
     def cut_reply_to(self, marker):
-        """Let the next command that contains `marker` reach Redis, then drop its connection instead of replying.
+        """Let the next command that contains `marker` reach Redis, then drop its connection unanswered.
 
         The Event is set once that has happened. A NOSCRIPT reply does not count: that command did nothing.
         """
