@@ -1,0 +1,125 @@
+"""The workers, and what is done to them and to Redis."""
+
+import random
+import signal
+import time
+from contextlib import suppress
+
+from busload.errors import RedisUnavailable
+from busload.store import scripts
+from tests.support.waiting import wait_until
+
+# Low enough for the callers to meet, in items a lane.
+LIMITS = {"embed": 200, "generate": 24}
+WORKERS_PER_MODEL = 2
+LEASE_SECONDS = 2
+_SCRIPTS = ("CLAIM", "ADMIT", "SETTLE", "READ", "CANCEL", "RENEW", "RECONCILE", "OUTBOX", "PROGRESS")
+
+
+class Faults:
+    def __init__(self, stack, proxy, ledger, seed):
+        self._stack, self._proxy, self._ledger = stack, proxy, ledger
+        self._rng = random.Random(seed)
+        self._workers = {self._start(kind): kind for kind in LIMITS for _ in range(WORKERS_PER_MODEL)}
+        self._served = set()
+        self._traps = {}
+        for kind in LIMITS:
+            self._muster(kind)
+
+    def run(self, traffic, requests, count):
+        """Give each fault an equal stretch of the traffic, and strike in the middle of it."""
+        kinds = [self.kill, self.terminate, self.freeze, self.restart_redis, self.cut_replies, self.cut_all]
+        schedule = [kinds[n % len(kinds)] for n in range(count)]
+        self._rng.shuffle(schedule)
+        for n, fault in enumerate(schedule):
+            kind = self._rng.choice(list(LIMITS))
+            self._muster(kind)
+            traffic.allowed = requests * (n + 1) // count
+            wait_until(lambda n=n: traffic.sent >= int(requests * (n + 0.5) / count), 180, "the traffic")
+            self._check_limits()
+            fault(kind)
+            self._ledger.figures[f"fault: {fault.__name__.replace('_', ' ')}"] += 1
+        traffic.allowed = requests
+        for kind in LIMITS:
+            self._muster(kind)
+
+    def kill(self, kind):
+        _, worker = self._busiest(kind)
+        worker.kill()
+        self._replace(worker)
+
+    def terminate(self, kind):
+        _, worker = self._busiest(kind)
+        status = worker.stop()
+        self._ledger.note("a worker", status and f"exited with {status} on SIGTERM:\n{worker.log[-2000:]}")
+        self._replace(worker)
+
+    def freeze(self, kind):
+        """Until another worker has taken its requests away."""
+        owner, worker = self._busiest(kind)
+        worker.signal(signal.SIGSTOP)
+        wait_until(lambda: self._stack.redis.client.zscore("busload:leases", owner) is None, what="a lapse")
+        time.sleep(self._rng.uniform(0, 0.3))
+        worker.signal(signal.SIGCONT)
+
+    def restart_redis(self, _):
+        self._stack.redis.kill()
+        time.sleep(self._rng.choice([0, 0.3, 1.2 * LEASE_SECONDS]))
+        self._stack.redis.start()
+
+    def cut_replies(self, _):
+        """Lose one reply to each script, and to one of Celery's pushes."""
+        for marker in (*(getattr(scripts, name).sha.encode() for name in _SCRIPTS), b"LPUSH\r\n"):
+            traps = self._traps.setdefault(marker, [])
+            if all(trap.is_set() for trap in traps):
+                traps.append(self._proxy.cut_reply_to(marker))
+        wait_until(self._traps[scripts.CLAIM.sha.encode()][-1].is_set, what="a claim")
+
+    def cut_all(self, _):
+        for _ in range(3):
+            self._proxy.cut()
+            time.sleep(self._rng.uniform(0, 0.1))
+
+    @property
+    def replies_lost(self):
+        return sum(trap.is_set() for traps in self._traps.values() for trap in traps)
+
+    def _start(self, kind):
+        env = {"BUSLOAD_REDIS_URL": f"redis://127.0.0.1:{self._proxy.port}/0", "CHEAP_CALL_MS": "3"}
+        return self._stack.cheap(
+            kind, wait=False, env=env, lease=LEASE_SECONDS, max_queued_items=LIMITS[kind]
+        )
+
+    def _replace(self, worker):
+        kind = self._workers.pop(worker)
+        self._workers[self._start(kind)] = kind
+
+    def _ready(self, kind):
+        """The ready workers of a kind, busiest first, as (owner, process)."""
+        by_pid = {worker.pid: worker for worker, own in self._workers.items() if own == kind}
+        with suppress(RedisUnavailable):
+            entries = sorted(self._stack.survey().workers.items(), key=lambda pair: -pair[1].held)
+            return [(owner, by_pid[w.pid]) for owner, w in entries if w.pid in by_pid and w.state == "ready"]
+        return []
+
+    def _busiest(self, kind):
+        return wait_until(lambda: self._ready(kind), what="a ready worker")[0]
+
+    def _muster(self, kind):
+        def all_ready():
+            for worker in [worker for worker in self._workers if not worker.alive]:
+                # One that finds no Redis as it starts says so and exits. No other may.
+                if worker in self._served or "cannot reach Redis" not in worker.log:
+                    self._ledger.note("a worker", f"exited by itself:\n{worker.log[-2000:]}")
+                self._replace(worker)
+            ready = self._ready(kind)
+            self._served.update(worker for _, worker in ready)
+            return len(ready) == WORKERS_PER_MODEL
+
+        wait_until(all_ready, 120, f"the {kind} workers")
+
+    def _check_limits(self):
+        for kind, limit in LIMITS.items():
+            charged = self._stack.redis.client.hgetall(f"busload:quota:busload.{kind}.cheap")
+            most = max((int(n) for field, n in charged.items() if field.startswith(b"items:")), default=0)
+            self._ledger.note(f"a lane of {kind}", most > limit and f"holds {most} items, past its {limit}")

@@ -1,0 +1,353 @@
+"""The scripts against a model, on a real Redis. Nothing sleeps: time passes by edits to what is stored."""
+
+import json
+import math
+import time
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from busload.store import registry, scripts
+from busload.store.address import Address
+from busload.store.connection import Connection
+from busload.store.leases import Lease, Update
+from busload.wire.messages import encode_message
+from busload.wire.models import ModelInfo
+from tests.store.model import OPEN, Model, Record
+
+HOUR = 3600
+INFO = ModelInfo(
+    kind="generate", name="m", max_queued_items=6, max_queued_bytes=10**9, result_ttl=HOUR, fingerprint="f"
+)
+QUEUE = INFO.queue
+LANE_KEYS = [QUEUE, *(f"{QUEUE}\x06\x16{priority}" for priority in (3, 6, 9))]
+OWNERS = ("a", "b")
+BYTES_PER_ITEM = 100
+
+owners, lanes, picks = st.sampled_from(OWNERS), st.sampled_from([0, 0, 1, 2, 3]), st.integers(0, 99)
+# Twice: the reply was lost, and the caller made the same call again.
+times = st.sampled_from([1, 1, 2])
+
+
+def pick(values, number):
+    """The newest are the likeliest."""
+    return list(values)[-1 - number % len(values)]
+
+
+class Scripts(RuleBasedStateMachine):
+    def __init__(self, redis, connection):
+        super().__init__()
+        redis.flushdb()
+        registry.register(connection, INFO)
+        self.redis, self.connection = redis, connection
+        self.leases = {owner: Lease(connection, QUEUE, owner, HOUR, HOUR) for owner in (*OWNERS, "reaper")}
+        self.model = Model(INFO.max_queued_items)
+        self.ids, self.claims, self.lapsed = [], [], []
+        self.serials, self.first_results = Counter(), {}
+        self.pushes = 0
+
+    @initialize(lane=lanes)
+    def begin(self, lane):
+        self.admit(lane, 1, True, 1)
+        self.push(lane, None)
+        self.claim("a", [1, 1, 1, 1], False)
+
+    @rule(lane=lanes, items=st.sampled_from([1, 1, 2, 7]), dated=st.booleans(), times=times)
+    def admit(self, lane, items, dated, times):
+        id = self._new_id()
+        record = Record(id, lane, self._message(id), items, True, deadline="ahead" if dated else None)
+        verdict = self.model.admit(record)
+        assert self._admit(record, "body") == verdict
+        if times == 2:
+            again = "duplicate" if verdict == "accepted" else self.model.admit(record)
+            assert self._admit(record, "body") == again
+        self._date_arrivals()
+
+    @rule(number=picks, body=st.sampled_from(["body", "another"]))
+    def admit_a_known_id(self, number, body):
+        record = pick(self.model.records.values(), number)
+        self.model.expire_overdue()
+        verdict = self._admit(Record(record.id, message=self._message(record.id)), body)
+        assert verdict == ("duplicate" if record.admitted and body == "body" else "conflict")
+
+    @rule(lane=lanes, repeat=st.none() | picks)
+    def push(self, lane, repeat):
+        """As stock Celery does, perhaps under an id that is already in use."""
+        id = self._new_id() if repeat is None else pick(self.ids, repeat)
+        self.pushes += 1
+        message = json.dumps({"body": "", "headers": {"id": id}, "properties": {"tag": self.pushes}}).encode()
+        self.redis.lpush(LANE_KEYS[lane], message)
+        self.model.lanes[lane].append((id, message))
+
+    @rule(lane=lanes)
+    def push_and_revoke(self, lane):
+        self.push(lane, None)
+        self.revoke(0)
+
+    @rule(lane=lanes)
+    def push_rubbish(self, lane):
+        self.redis.lpush(LANE_KEYS[lane], b"\xff")
+        self.model.lanes[lane].append((None, b"\xff"))
+
+    @rule(owner=owners, room=st.lists(st.sampled_from([3, 1, 0]), min_size=4, max_size=4), lost=st.booleans())
+    def claim(self, owner, room, lost):
+        self.serials[owner] += 1
+        taken, blocked = self.model.claim(owner, self.serials[owner], room)
+        haul = self.leases[owner].claim(room)
+        assert [(c.id, c.lane, c.message, c.alone, c.streamed) for c in haul.claims] == [
+            (r.id, r.lane, r.message, r.deaths >= 2, bool(r.events)) for r in taken
+        ]
+        assert (haul.left, haul.blocked_lane) == ([len(lane) for lane in self.model.lanes], blocked)
+        if taken and owner in self.lapsed:
+            self.lapsed.remove(owner)
+        if not lost:
+            self.claims += [(owner, claim) for claim in haul.claims]
+        self._date_arrivals()
+
+    @rule(owner=owners, number=picks, events=st.integers(1, 3), finish=st.booleans(), times=times)
+    def work(self, owner, number, events, finish, times):
+        """The ordinary turn, which chance alone would seldom put together."""
+        self.claim(owner, [1, 1, 1, 1], False)
+        self.settle(number, True, "succeeded" if finish else None, events, 0, False, times)
+
+    @rule(lane=lanes, owner=owners, dated=st.booleans(), due=st.booleans())
+    def push_with_an_eta(self, lane, owner, dated, due):
+        self.push(lane, None)
+        self.claim(owner, [9 * (other == lane) for other in range(4)], False)
+        self.set_aside(0, dated, 1)
+        if due and any(record.eta for record in self.model.records.values()):
+            self.eta_passes(0)
+
+    @rule(
+        number=picks,
+        live=st.sampled_from([True, True, False]),
+        state=st.sampled_from([None, None, "succeeded", "failed"]),
+        events=st.integers(0, 3),
+        skew=st.sampled_from([0, 0, -1, 1]),
+        canvas=st.booleans(),
+        times=times,
+    )
+    def settle(self, number, live, state, events, skew, canvas, times):
+        """With any claim that a worker ever had, and events that may overlap or leave a gap."""
+        owner, claim = pick((live and self._live_claims()) or self.claims, number)
+        record = self.model.records[claim.id]
+        offset, by = max(0, len(record.events) + skew), f"{owner}{claim.serial}"
+        update = Update(claim, [f"{by}:{offset + n}".encode() for n in range(events)], offset, state)
+        update.result, update.canvas = f"{state} by {by}".encode(), canvas and not record.admitted
+        update.dead = "unreadable" if state == "failed" and canvas else None
+        self._settle(owner, update, times)
+
+    @rule(number=picks, dated=st.booleans(), times=times)
+    def set_aside(self, number, dated, times):
+        owner, claim = pick(self._live_claims() or self.claims, number)
+        record = self.model.records[claim.id]
+        if not record.admitted:
+            claim.deadline = time.monotonic() + HOUR if dated else math.inf
+            if self._settle(owner, Update(claim, eta=time.monotonic() + HOUR), times) == "queued" and dated:
+                record.deadline = "ahead"
+            self._date_arrivals()
+
+    @rule(owner=owners, keep=st.integers(0, 4), leaving=st.booleans(), times=times)
+    def reconcile(self, owner, keep, leaving, times):
+        in_hand = list({claim.id: claim for own, claim in self.claims if own == owner}.values())[::-1][:keep]
+        for _ in range(times):
+            gone = self.model.reconcile(owner, {claim.id: claim.serial for claim in in_hand})
+            assert self.leases[owner].reconcile(in_hand, leaving=leaving) == gone
+        if leaving and self.model.held_by(owner):
+            assert self.redis.zscore("busload:leases", owner) <= time.time() * 1000
+            self.lapse(owner)
+        elif leaving:
+            assert self.redis.zscore("busload:leases", owner) is None
+            self.lapsed = [other for other in self.lapsed if other != owner]
+
+    @rule(number=picks, times=times)
+    def cancel(self, number, times):
+        id = pick(self.ids, number)
+        for _ in range(times):
+            [state] = self.connection.run(scripts.CANCEL, [{"id": id}])
+            assert (state and state.decode()) == self.model.cancel(id, remember=False)
+
+    @rule(number=picks)
+    def revoke(self, number):
+        self.leases["a"].revoke([id := pick(self.ids, number)])
+        self.model.cancel(id, remember=True)
+
+    @rule(number=picks, offset=st.integers(0, 2))
+    def read(self, number, offset):
+        record = self.model.current(id := pick(self.ids, number))
+        [reply] = self.connection.run(scripts.READ, [{"id": id, "offset": offset, "watcher": "inbox"}])
+        assert (reply and (reply[0].decode(), reply[4])) == (
+            (record.state, record.events[offset:]) if record else []
+        )
+
+    @rule(number=picks)
+    def release(self, number):
+        record = pick(self.model.records.values(), number)
+        record.released = record.admitted and record.state not in OPEN
+        assert self.connection.run(scripts.RELEASE, [record.id]) == [record.released]
+        if record.released:
+            record.events = []
+
+    @precondition(lambda self: any(record.callbacks for record in self.model.records.values()))
+    @rule(sent=st.booleans())
+    def send_callbacks(self, sent):
+        waiting = {record.id: record for record in self.model.records.values() if record.callbacks}
+        self.redis.zadd("busload:outbox", dict.fromkeys(waiting, 0), xx=True)
+        due = self.leases["a"].callbacks([], 100)
+        assert {c.id: (c.message, c.result) for c in due} == {
+            id: (record.message, self.first_results[id]) for id, record in waiting.items()
+        }
+        assert self.leases["b"].callbacks(list(waiting) if sent else [], 100) == []
+        for record in waiting.values():
+            record.callbacks = not sent
+
+    @precondition(lambda self: any(record.deadline for record in self.model.records.values()))
+    @rule(number=picks)
+    def deadline_passes(self, number):
+        record = pick([record for record in self.model.records.values() if record.deadline], number)
+        record.deadline = "passed"
+        self.redis.hset(f"busload:request:{record.id}", "deadline", 1)
+        self.redis.zadd("busload:deadlines", {record.id: 1}, xx=True)
+
+    @precondition(lambda self: any(record.eta for record in self.model.records.values()))
+    @rule(number=picks)
+    def eta_passes(self, number):
+        record = pick([record for record in self.model.records.values() if record.eta], number)
+        record.eta = "passed"
+        self.redis.zadd("busload:delayed", {record.id: record.arrived}, xx=True)
+
+    @rule(owner=owners)
+    def lapse(self, owner):
+        self.lapsed = [*(other for other in self.lapsed if other != owner), owner]
+        self.redis.zadd("busload:leases", {other: n for n, other in enumerate(self.lapsed)}, xx=True)
+
+    @rule(outage=st.sampled_from(["none", "just ended", "ended a lease ago"]))
+    def reap(self, outage):
+        """A third worker renews. The lapsed were last heard from before the outage, if there was one."""
+        heard = {"renewed": time.time() * 1000 if outage == "none" else 1, "lease": HOUR * 1000}
+        self.redis.hset("busload:workers", mapping=dict.fromkeys(OWNERS, json.dumps(heard)))
+        self.redis.hdel("busload:workers", "reaper")
+        redone = self.model.counters["redone"]
+        if outage != "just ended":
+            while self.lapsed:
+                self.model.recover(self.lapsed.pop(0), blame=outage == "none")
+        self.model.expire_overdue()
+        self.model.queue_the_due()
+        chores = self.leases["reaper"].renew({}, 0 if outage == "just ended" else HOUR, {})
+        assert chores.redone == self.model.counters["redone"] - redone
+
+    @rule(owner=owners, deaths=st.integers(1, 2), heir=owners, room=st.sampled_from([1, 3]))
+    def die_and_be_replaced(self, owner, deaths, heir, room):
+        """A short cut to the states that take several steps in a row."""
+        for _ in range(deaths):
+            self.claim(owner, [room] * 4, False)
+            self.lapse(owner)
+            self.reap("none")
+        self.claim(heir, [room] * 4, False)
+
+    @invariant()
+    def the_queue_is_as_the_model_says(self):
+        model, records, ask = self.model, self.model.records.values(), self.redis.pipeline(transaction=False)
+        for key in LANE_KEYS:
+            ask.lrange(key, 0, -1)
+        for owner in OWNERS:
+            ask.smembers(f"busload:held:{owner}")
+        for name in ("deadlines", "delayed", "outbox", "leases"):
+            ask.zrange(f"busload:{name}", 0, -1)
+        ask.hgetall(f"busload:quota:{QUEUE}").hgetall(f"busload:counters:{QUEUE}").xrange("busload:dead")
+        *lists, held_a, held_b, deadlines, delayed, outbox, leases, quota, counters, dead = ask.execute()
+
+        assert lists == [[message for _, message in reversed(lane)] for lane in model.lanes]
+        for owner, held in zip(OWNERS, (held_a, held_b), strict=True):
+            assert held == _ids(model.held_by(owner))
+            assert not held or owner.encode() in leases, "nothing would ever recover them"
+        assert set(deadlines) == _ids(record for record in records if record.deadline)
+        assert set(delayed) == _ids(record for record in records if record.eta)
+        assert set(outbox) == _ids(record for record in records if record.callbacks)
+        charges = Counter()
+        for lane in range(4):
+            charges[f"items:{lane}"], charges[f"listed:{lane}"] = model.charged(lane), model.listed(lane)
+            charges[f"bytes:{lane}"] = model.charged(lane) * BYTES_PER_ITEM
+        assert _counts(quota) == charges
+        assert _counts(counters) == model.counters
+        assert [fields[b"id"].decode() for _, fields in dead] == model.dead
+
+    @invariant()
+    def each_request_is_as_the_model_says(self):
+        ask = self.redis.pipeline(transaction=False)
+        for id in self.model.records:
+            keys = f"busload:request:{id}", f"celery-task-meta-{id}", f"busload:stream:{id}"
+            ask.hget(keys[0], "state").get(keys[1]).lrange(keys[2], 0, -1)
+            for key in keys:
+                ask.pttl(key)
+        replies = ask.execute()
+        for n, record in enumerate(self.model.records.values()):
+            state, result, events, record_ttl, result_ttl, stream_ttl = replies[6 * n : 6 * n + 6]
+            assert (state.decode(), events) == (record.state, record.events)
+            if record.state in OPEN:
+                assert result is None and record_ttl == -1 and stream_ttl < 0
+            elif record.released:
+                assert result is None and 0 < record_ttl <= 60_000
+            else:
+                assert result == self.first_results.setdefault(record.id, record.result or result)
+                assert result_ttl > 0 and stream_ttl != -1 and (record_ttl == -1) == record.callbacks
+                assert record.result or json.loads(result)["result"]["error"]["code"] in (
+                    record.state,
+                    "poison",
+                )
+
+    def _live_claims(self):
+        live = {(record.id, *record.claim) for owner in OWNERS for record in self.model.held_by(owner)}
+        return [(owner, claim) for owner, claim in self.claims if (claim.id, owner, claim.serial) in live]
+
+    def _new_id(self):
+        self.ids.append(f"r{len(self.ids)}")
+        return self.ids[-1]
+
+    def _message(self, id):
+        return encode_message(id, "busload.generate", QUEUE, 0, b"{}", {})
+
+    def _admit(self, record, digest):
+        entry = {"id": record.id, "queue": QUEUE, "lane": record.lane, "digest": digest, "fingerprint": "f"}
+        entry |= {"items": record.items, "bytes": record.items * BYTES_PER_ITEM}
+        entry |= {"expires": HOUR * 1000} if record.deadline else {}
+        return self.connection.run(scripts.ADMIT, [entry], [record.message])[0][0].decode()
+
+    def _settle(self, owner, update, times):
+        verdicts = [self.model.settle(owner, update) for _ in range(times)]
+        assert [self.leases[owner].settle([update], "f")[0] for _ in range(times)] == verdicts
+        return verdicts[0]
+
+    def _date_arrivals(self):
+        """Steps take less than a millisecond, and the order of two arrivals within one is not defined."""
+        tell = self.redis.pipeline(transaction=False)
+        for record in self.model.records.values():
+            if record.state in OPEN:
+                tell.hset(f"busload:request:{record.id}", "arrived", record.arrived)
+        tell.execute()
+
+
+def _ids(records):
+    return {record.id.encode() for record in records}
+
+
+def _counts(fields):
+    return Counter({name.decode(): int(count) for name, count in fields.items()})
+
+
+def test_the_scripts_agree_with_a_model_in_any_order(stack):
+    connection = Connection(Address.parse(stack.url), timeout=60)
+    run_state_machine_as_test(
+        lambda: Scripts(stack.redis.client, connection),
+        settings=settings(max_examples=80, stateful_step_count=40),
+    )
+    connection.close()
