@@ -115,7 +115,7 @@ def plan(
 
 
 def run(plan: Plan, stack: AbstractContextManager[str | None], show_progress: bool) -> JobSummary:
-    """`stack` gives the Redis URL. It may take long to, so it is entered only once the plan is found sound."""
+    """`stack` gives the Redis URL. That may be slow, so it waits until the plan is found sound."""
     with explaining_disk_errors(plan.output), ExitStack() as cleanup:
         progress = cleanup.enter_context(closing(progress_for(show_progress)))
         job = FileJob(plan, progress, cleanup)

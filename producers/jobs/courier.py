@@ -41,25 +41,36 @@ class Courier:
         self._session = session
         self._door = asyncio.Lock()
 
-    async def model(self, kind: Kind, name: str | None) -> ModelInfo:
+    async def model(self, kind: Kind, name: str | None, *, endure: bool = False) -> ModelInfo:
         """The model, once it has loaded and so has a fingerprint. Raises `UnknownModel`."""
-        while (model := await self._session.model(kind, name)).fingerprint is None:  # noqa: ASYNC110
+        while True:
+            try:
+                if (model := await self._session.model(kind, name)).fingerprint is not None:
+                    return model
+            except RedisUnavailable:
+                if not endure:
+                    raise
             await asyncio.sleep(_PAUSE_SECONDS)
-        return model
 
     async def deliver(self, body: Body, model: str) -> dict[str, Any]:
         """A request's result. Raises `RequestFailed` if its own content failed it, or else `JobError`."""
+        return (await self.settle(body, model)).result()
+
+    async def settle(self, body: Body, model: str) -> Snapshot:
+        """The request, once it has succeeded or its own content has failed it."""
         while True:
             submission = Submission.of(body, model=model, priority=BULK_PRIORITY, expires=_EXPIRES_SECONDS)
             try:
                 snapshot = await self._until_final(submission)
                 self._session.release(submission.id)
-                return snapshot.result()
+                if snapshot.status != "succeeded" or snapshot.stored is None:
+                    snapshot.result()  # raises what became of it
+                return snapshot
             except (UnknownRequest, RequestExpired, RequestCancelled):
                 continue
             except (Conflict, UnknownModel, RequestFailed) as error:
-                if error.code not in _MODEL_GONE:
-                    raise
+                if isinstance(error, RequestFailed) and error.code not in _MODEL_GONE:
+                    return snapshot
                 raise JobError(f"the model changed under the job: {error.message}", code=error.code) from None
             except asyncio.CancelledError:
                 self._session.abandon(submission.id)

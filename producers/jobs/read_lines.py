@@ -32,7 +32,7 @@ def read_text(source: Source, options: InputOptions) -> Reading:
         raise JobError("text lines have no columns; drop --column and --id-column, or pass --input-format")
 
     def rows() -> Iterator[Row]:
-        for number, line in _filled(source):
+        for number, line in filled_lines(source):
             text = decoded(line)
             yield undecodable(number, None, line) if text is None else good_row(number, None, text)
 
@@ -41,7 +41,7 @@ def read_text(source: Source, options: InputOptions) -> Reading:
 
 def read_jsonl(source: Source, options: InputOptions) -> Reading:
     holds_text: dict[str, bool] = {}
-    sample = [_value(line) for _, line in islice(_filled(source), _SAMPLE_ROWS)]
+    sample = [_value(line) for _, line in islice(filled_lines(source), _SAMPLE_ROWS)]
     if sample and isinstance(sample[0], str) and not (options.column or options.id_column):
         return Reading(_strings(source), {})
     spellings: dict[str, str] = {}
@@ -59,12 +59,12 @@ def read_jsonl(source: Source, options: InputOptions) -> Reading:
             "convert a JSON array with `jq -c '.[]'`, or pass --input-format"
         )
     column, id_column, notes = choose_columns(list(holds_text), holds_text, options)
-    rows = (_json_row(number, line, column, id_column) for number, line in _filled(source))
+    rows = (_json_row(number, line, column, id_column) for number, line in filled_lines(source))
     return Reading(rows, {"column": column, "id_column": id_column}, notes)
 
 
 def looks_like_jsonl(source: Source) -> bool:
-    sample = [_value(line) for _, line in islice(_filled(source), _SAMPLE_ROWS)]
+    sample = [_value(line) for _, line in islice(filled_lines(source), _SAMPLE_ROWS)]
     return 2 * sum(isinstance(value, dict) for value in sample) >= len(sample) > 0
 
 
@@ -80,7 +80,8 @@ def parse_json(line: str | bytes) -> Any:
             raise ValueError("it is nested too deeply") from None
 
 
-def _filled(source: Source) -> Iterator[tuple[int, str]]:
+def filled_lines(source: Source) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
     for number, line in enumerate(source.lines(), 1):
         if line and not line.isspace():
             yield number, line.removesuffix("\n")
@@ -94,7 +95,7 @@ def _value(line: str) -> Any:
 
 
 def _strings(source: Source) -> Iterator[Row]:
-    for number, line in _filled(source):
+    for number, line in filled_lines(source):
         if decoded(line) is None:
             yield undecodable(number, None, line)
         elif isinstance(text := _value(decoded(line) or ""), str):

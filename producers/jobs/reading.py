@@ -6,7 +6,7 @@ from dataclasses import replace
 from busload.errors import JobError
 from busload.producers.jobs.read_lines import looks_like_jsonl, read_jsonl, read_text
 from busload.producers.jobs.read_table import read_table, sample
-from busload.producers.jobs.rows import InputFormat, InputOptions, Reading, Row
+from busload.producers.jobs.rows import InputFormat, InputOptions, Reading, Row, fold
 from busload.producers.jobs.source import Source
 from busload.producers.jobs.table_layout import looks_like_table
 
@@ -72,7 +72,8 @@ def _sniff(source: Source, options: InputOptions) -> InputFormat:
     lines = sample(source)
     if sum(line.count("\0") for line in lines) * 300 > sum(map(len, lines)) > 1000:
         raise JobError("it is not text; if it is UTF-16 or UTF-32, pass --encoding")
-    return "csv" if has_columns or looks_like_table(lines) else "text"
+    is_headed = source.suffix != ".txt" and [fold(line.strip('"\n')) for line in lines[:1]] == ["text"]
+    return "csv" if has_columns or is_headed or looks_like_table(lines) else "text"
 
 
 def _numbered(rows: Iterator[Row]) -> Iterator[Row]:

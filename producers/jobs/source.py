@@ -39,14 +39,17 @@ class Source:
     """Reads the whole input once when it is made, for its digest, its length and its encoding.
 
     A pipe is copied into `scratch` first: a job can only resume an input that it can tell from another.
+    Without `scratch`, the input is an upload whose size was limited, and so may not be gzipped.
     """
 
-    def __init__(self, path: str, scratch: Path, closing: ExitStack, encoding: str | None) -> None:
+    def __init__(self, path: str, scratch: Path | None, closing: ExitStack, encoding: str | None) -> None:
         self.suffix = Path(path.lower().removesuffix(".gz")).suffix
         self._scratch, self._closing = scratch, closing
         self._file = self._open(path)
         self._gzipped = False
         self._gzipped = self._head().startswith(_GZIP)
+        if self._gzipped and scratch is None:
+            raise JobError("it is gzipped")
         try:
             head = self._head()
             for magic, what in _UNREADABLE.items():

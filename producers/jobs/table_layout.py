@@ -93,8 +93,9 @@ def looks_like_table(sample: list[str]) -> bool:
             continue
         for place, record in enumerate(table[:_TITLE_ROWS]):
             cells = record.cells or []
-            is_words = record.filled > 1 and all(re.fullmatch(r"[^\W\d]\w*|", cell) for cell in cells)
-            if is_words and (place == 0 or "text" in map(fold, cells)):
+            if record.filled > 1 and "text" in map(fold, cells) and _could_head(record, len(cells), words=3):
+                return True
+            if place == 0 and record.filled > 1 and all(re.fullmatch(r"[^\W\d]\w*|", cell) for cell in cells):
                 return True
     return False
 
