@@ -38,6 +38,9 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
 }
 
+# The wire contract renames these, but an error should name the field that the caller sent.
+_CHAT_SPELLINGS = {"max_tokens": "max_completion_tokens", "logprobs": "top_logprobs"}
+
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default, for text completions only
 
 
@@ -96,7 +99,13 @@ def generation_body(fields: Fields) -> Body:
         del given["top_k"]
     if isinstance(messages := given.get("messages"), list):
         given["messages"] = [_without_blanks(message) for message in messages]
-    return parse_body("generate", given)
+    try:
+        return parse_body("generate", given)
+    except InvalidRequest as error:
+        spelling = _CHAT_SPELLINGS.get(error.param or "")
+        if not (error.param and spelling and given.get(spelling) is not None):
+            raise
+        raise InvalidRequest(error.message.replace(error.param, spelling, 1), param=spelling) from None
 
 
 def _generation_ask(fields: Fields, source: str, other: str) -> Ask:

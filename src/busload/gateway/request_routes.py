@@ -2,8 +2,10 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Annotated, Any
 
+import orjson
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
@@ -24,6 +26,9 @@ from busload.wire.limits import MAX_EXPIRES_SECONDS
 from busload.wire.results import Snapshot
 
 MAX_WAIT_SECONDS = 600
+
+# What a worker writes on either side of a result's items. A result in any other order is simply parsed.
+_BEFORE_ITEMS, _AFTER_ITEMS = b'{"status":"SUCCESS","result":{"items":[', b'],"model":'
 
 # `Submission` checks it, in plainer words than a pattern.
 _RequestId = Annotated[
@@ -126,12 +131,22 @@ def _view(snapshot: Snapshot) -> dict[str, Any]:
     view: dict[str, Any] = {"id": snapshot.id, "status": snapshot.status}
     if snapshot.final:
         try:
-            view["result"] = snapshot.result()
+            view["result"] = _result(snapshot)
         except BusloadError as error:
             view["error"] = describe(error)
             if isinstance(error, RequestFailed) and error.items:
                 view["error"]["items"] = [item.as_dict() for item in error.items]
     return view
+
+
+def _result(snapshot: Snapshot) -> dict[str, Any]:
+    """The items go out as they were stored: parsing a million floats would hold up every other caller."""
+    stored = snapshot.stored or b""
+    end = stored.rfind(_AFTER_ITEMS) if stored.startswith(_BEFORE_ITEMS) else -1
+    if end < 0:
+        return snapshot.result()
+    rest = replace(snapshot, stored=_BEFORE_ITEMS + stored[end:]).result()
+    return rest | {"items": orjson.Fragment(stored[len(_BEFORE_ITEMS) - 1 : end + 1])}
 
 
 async def _frames(session: Session, request_id: str, seen: int) -> AsyncGenerator[bytes]:
@@ -140,7 +155,8 @@ async def _frames(session: Session, request_id: str, seen: int) -> AsyncGenerato
     async with aclosing(session.follow(request_id, seen)) as snapshots:
         async for snapshot in snapshots:
             frames = []
-            if not snapshot.final and snapshot.status != status:
+            catching_up = snapshot.look_again_in == 0  # such a page says "running" even of a final request
+            if not (snapshot.final or catching_up) and snapshot.status != status:
                 status = snapshot.status
                 frames.append(frame(encode(_view(snapshot)), b"status"))
             frames += [frame(event, b"chunk", seen + n) for n, event in enumerate(snapshot.events, 1)]

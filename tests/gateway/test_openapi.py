@@ -1,0 +1,127 @@
+"""The OpenAPI document, held against what the gateway does."""
+
+import re
+
+import jsonschema
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis import GenerationMode, checks
+
+from tests.support.gateway import KEY
+
+ROUTES = [
+    "POST /v1/embeddings",
+    "POST /v1/chat/completions",
+    "POST /v1/completions",
+    "POST /v1/rerank",
+    "POST /v1/requests",
+    "GET /v1/requests/{id}",
+    "GET /v1/requests/{id}/events",
+    "DELETE /v1/requests/{id}",
+    "GET /v1/models",
+    "GET /v1/models/{model}",
+    "GET /health",
+    "GET /ready",
+]
+
+
+@pytest.fixture(scope="module")
+def document(gateway):
+    return gateway.http.get("/openapi.json").json()
+
+
+@pytest.fixture(scope="module")
+def schema(document):
+    return schemathesis.openapi.from_dict(document)
+
+
+def conform(document, route, reply):
+    """Stricter than the document, which leaves room to grow: a field that it does not list fails here."""
+    method, path = route.split()
+    described = document["paths"][path][method.lower()]["responses"][str(reply.status_code)]
+    shapes = {
+        name: {"additionalProperties": False, **shape} if "properties" in shape else shape
+        for name, shape in document["components"]["schemas"].items()
+    }
+    jsonschema.validate(
+        reply.json(), described["content"]["application/json"]["schema"] | {"components": {"schemas": shapes}}
+    )
+
+
+def test_the_document_is_valid_and_names_the_key_on_every_v1_route(document, schema):
+    schema.validate()
+    assert (
+        set(re.findall(r"#/components/schemas/(\w+)", str(document)))
+        <= document["components"]["schemas"].keys()
+    )
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            assert (
+                bool(operation.get("security")) == ("401" in operation["responses"]) == path.startswith("/v1")
+            )
+
+
+@pytest.mark.parametrize(
+    ("route", "extra"),
+    [
+        (ROUTES[0], {}),
+        (ROUTES[1], {"logprobs": True, "top_logprobs": 1}),
+        (ROUTES[2], {"logprobs": 1}),
+        (ROUTES[3], {"return_documents": True}),
+        (ROUTES[4], {}),
+    ],
+)
+def test_each_example_runs_and_its_reply_is_as_described(gateway, document, route, extra):
+    path = route.split()[1]
+    name = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+    (example,) = document["components"]["schemas"][name.rpartition("/")[2]]["examples"]
+    reply = gateway.http.post(path, json=example | extra)
+    assert reply.is_success
+    conform(document, route, reply)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("rerank", {"query": "a", "documents": ["a", ""]}),
+        ("generate", {"prompt": "a"}),
+        ("embed", {"input": ""}),
+    ],
+)
+def test_a_final_request_is_as_described(gateway, document, kind, body):
+    location = gateway.http.post("/v1/requests", json={"kind": kind, "body": body}).headers["location"]
+    conform(document, "GET /v1/requests/{id}", gateway.http.get(location, params={"wait": 50}))
+    conform(document, "DELETE /v1/requests/{id}", gateway.http.delete(location))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_generated_calls_get_no_5xx_and_only_documented_replies(gateway, schema, route):
+    method, path = route.split()
+    operation = schema[path][method]
+    modes = [GenerationMode.POSITIVE] + [GenerationMode.NEGATIVE] * (method == "POST")
+    rules = [
+        checks.not_a_server_error,
+        checks.status_code_conformance,
+        checks.content_type_conformance,
+        checks.response_schema_conformance,
+    ]
+
+    for mode in modes:
+
+        @settings(max_examples=20, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+        @given(operation.as_strategy(generation_mode=mode))
+        def run(case):
+            shorten(case.body)
+            case.call_and_validate(gateway.url, headers={"Authorization": f"Bearer {KEY}"}, checks=rules)
+
+        run()
+
+
+def shorten(body):
+    """The cheap generator has no context to fill, so it would really write two billion tokens."""
+    if isinstance(body, dict):
+        shorten(body.get("body"))
+        for name in ("max_tokens", "max_completion_tokens", "n"):
+            if type(body.get(name)) is int and 3 < body[name] <= 2**31:
+                body[name] = 3
