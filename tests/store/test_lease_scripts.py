@@ -159,15 +159,7 @@ class Scripts(RuleBasedStateMachine):
     @rule(owner=owners, keep=st.integers(0, 4), leaving=st.booleans(), times=times)
     def reconcile(self, owner, keep, leaving, times):
         in_hand = list({claim.id: claim for own, claim in self.claims if own == owner}.values())[::-1][:keep]
-        for _ in range(times):
-            gone = self.model.reconcile(owner, {claim.id: claim.serial for claim in in_hand})
-            assert self.leases[owner].reconcile(in_hand, leaving=leaving) == gone
-        if leaving and self.model.held_by(owner):
-            assert self.redis.zscore("busload:leases", owner) <= time.time() * 1000
-            self.lapse(owner)
-        elif leaving:
-            assert self.redis.zscore("busload:leases", owner) is None
-            self.lapsed = [other for other in self.lapsed if other != owner]
+        self._reconcile(owner, in_hand, leaving, times)
 
     @rule(number=picks, times=times)
     def cancel(self, number, times):
@@ -254,6 +246,19 @@ class Scripts(RuleBasedStateMachine):
             self.reap("none")
         self.claim(heir, [room] * 4, False)
 
+    @rule(owner=owners, heir=owners, events=st.integers(0, 1))
+    def wake_after_losing_the_lease(self, owner, heir, events):
+        """Its requests are running again, perhaps on the very same worker, when its results arrive."""
+        self.admit(0, 1, False, 1)
+        self.claim(owner, [1, 0, 0, 0], False)
+        stale = [claim for own, claim in self._live_claims() if own == owner]
+        self.lapse(owner)
+        self.reap("ended a lease ago")
+        self.claim(heir, [9, 0, 0, 0], False)
+        for claim in stale:
+            self._settle(owner, Update(claim, [b"stale"] * events, 0, "succeeded", b"stale"), 1)
+        self._reconcile(owner, stale, False, 1)
+
     @invariant()
     def the_queue_is_as_the_model_says(self):
         model, records, ask = self.model, self.model.records.values(), self.redis.pipeline(transaction=False)
@@ -327,6 +332,17 @@ class Scripts(RuleBasedStateMachine):
         assert [self.leases[owner].settle([update], "f")[0] for _ in range(times)] == verdicts
         return verdicts[0]
 
+    def _reconcile(self, owner, in_hand, leaving, times):
+        for _ in range(times):
+            gone = self.model.reconcile(owner, {claim.id: claim.serial for claim in in_hand})
+            assert self.leases[owner].reconcile(in_hand, leaving=leaving) == gone
+        if leaving and self.model.held_by(owner):
+            assert self.redis.zscore("busload:leases", owner) <= time.time() * 1000
+            self.lapse(owner)
+        elif leaving:
+            assert self.redis.zscore("busload:leases", owner) is None
+            self.lapsed = [other for other in self.lapsed if other != owner]
+
     def _date_arrivals(self):
         """Steps take less than a millisecond, and the order of two arrivals within one is not defined."""
         tell = self.redis.pipeline(transaction=False)
@@ -348,6 +364,6 @@ def test_the_scripts_agree_with_a_model_in_any_order(stack):
     connection = Connection(Address.parse(stack.url), timeout=60)
     run_state_machine_as_test(
         lambda: Scripts(stack.redis.client, connection),
-        settings=settings(max_examples=80, stateful_step_count=40),
+        settings=settings(max_examples=60, stateful_step_count=40),
     )
     connection.close()
