@@ -50,3 +50,21 @@ def test_callbacks_are_sent_though_the_connection_is_cut_again_while_kombu_recon
     send("first", "second")
     wait_until(lambda: all(cut.is_set() for cut in cuts) and not stack.survey().callbacks)
     assert stack.redis.client.llen("second") >= 1
+
+
+def test_the_first_revoke_after_a_cut_is_not_lost(stack, client, proxy, worker, app):
+    handle = client.embed("!gate never")
+    worker.wait_for(stack.calls)
+    proxy.cut()
+    worker.wait_for(app.control.inspect([worker.node], limit=1).ping)
+    [replies] = app.control.revoke(handle.id, reply=True, limit=1, timeout=60)
+    assert (list(replies[worker.node]), handle.status()) == (["ok"], "cancelled")
+
+
+def test_a_worker_that_was_once_cut_off_still_hands_its_work_back_on_sigterm(stack, client, proxy):
+    url = f"redis://127.0.0.1:{proxy.port}/0"
+    worker = stack.cheap(redis_url=url, lease=600, grace_period=0, env={"CHEAP_RECORD": "1"})
+    handle = client.embed("!gate never")
+    worker.wait_for(stack.calls)
+    proxy.cut()
+    assert (worker.stop(), handle.status()) == (0, "queued")

@@ -21,6 +21,7 @@ class Connection:
         self.address = address
         self._connection = address.connect(redis, timeout)
         self._lock = threading.Lock()
+        self._open = False
 
     def run(self, script: Script, arguments: Any, values: Sequence[bytes] = ()) -> Any:
         encoded = orjson.dumps(arguments)
@@ -57,14 +58,24 @@ class Connection:
 
     def close(self) -> None:
         self._connection.disconnect()
+        self._open = False
+
+    def _close_if_stale(self) -> None:
+        """Redis may have restarted or hung up since the last call, and that should not fail the next one."""
+        with suppress(*REDIS_ERRORS):
+            if not (self._open and self._connection.can_read(timeout=0)):
+                return
+        self.close()
 
     def _call(self, *command: Any) -> Any:
         self._connection.send_command(*command)
+        self._open = True
         return self._connection.read_response()
 
     @contextmanager
     def _diagnosed(self) -> Iterator[None]:
         with self._lock:
+            self._close_if_stale()
             try:
                 yield
             except REDIS_ERRORS as error:
