@@ -16,6 +16,8 @@ _MARKS = {
 _SAMPLE_BYTES = 2**16
 # With fewer bytes outside ASCII than this, a detector's answer is noise.
 _EVIDENCE_BYTES = 12
+# What another encoding looks like as Windows-1252: no character, a run of accents, or a sign inside a word.
+_GARBLED = re.compile(r"\ufffd|[\xa1-\xff]{4,}|(?<=[a-z])[¡-¬¯±-³¶¸-¿×÷ƒˆ˜†‡‰À-ÞŠŽŸ](?=[a-z])")
 
 
 def known_encoding(name: str) -> str:
@@ -74,13 +76,16 @@ class Evidence:
 
 
 def _likelier_than_1252(sample: bytes) -> str | None:
+    """Among Latin encodings the detector's favourite is near to chance, so it needs a second reason."""
     from charset_normalizer import from_bytes
 
     matches = from_bytes(sample, preemptive_behaviour=False)
-    best = matches.best()
-    if best is None:
+    if (best := matches.best()) is None or "cp1252" in best.could_be_from_charset:
         return None
+    text, foreign = sample.decode("cp1252", "replace"), sum(byte > 127 for byte in sample)
+    if sum(map(len, _GARBLED.findall(text))) > foreign / 10:
+        return best.encoding
     western = next((match for match in matches if "cp1252" in match.could_be_from_charset), None)
-    if western and western.chaos <= best.chaos + 0.05 and western.coherence >= best.coherence - 0.1:
-        return None
-    return best.encoding
+    reads_better = western is None or best.coherence > western.coherence + 0.1
+    differs = sum(ours != theirs for ours, theirs in zip(text, str(best), strict=False)) > foreign / 5
+    return best.encoding if best.encoding.startswith("cp125") and reads_better and differs else None

@@ -104,7 +104,9 @@ class GenerateWork(Work):
             await courier.deliver(self._body(["Hello"]).model_copy(update={"max_tokens": 1}), model.name)
         except RequestFailed as failure:
             if failure.param != "messages" or "chat" in self.options or "system" in self.options:
-                raise JobError(f"{model.name!r} cannot answer this job's chats: {failure.message}") from None
+                raise JobError(
+                    f"{model.name!r} refuses this job's chats (see --no-chat): {failure}"
+                ) from None
             self.options["chat"] = False
         self.options.setdefault("chat", True)
 

@@ -1,0 +1,21 @@
+"""A worker whose model has no chat template."""
+
+import sys
+
+from busload.errors import InvalidRequest
+from busload.settings import WorkerSettings
+from busload.workers.offering import Offering
+from busload.workers.service import serve
+from tests.support.cheap import CheapGenerator
+
+
+class BaseModel(CheapGenerator):
+    def prepare(self, body):
+        if body.messages:
+            raise InvalidRequest("this model has no chat template; send a prompt instead", param="messages")
+        return super().prepare(body)
+
+
+if __name__ == "__main__":
+    settings = WorkerSettings.read()
+    sys.exit(serve(settings, Offering(settings.source, BaseModel)))
