@@ -10,8 +10,9 @@ from benchmarks.endpoint import accepts, embeddings, vectors_in
 from benchmarks.figures import Table, Target
 from benchmarks.load import Round, closed_loop, open_loop, percentile_ms
 from benchmarks.machine import default_dtype, dtype_note
-from benchmarks.ours import start_gateway
-from benchmarks.peers.infinity import DEFAULTS, Infinity, Setting, candidates
+from benchmarks.ours import start_gateway, start_worker
+from benchmarks.peers import infinity
+from benchmarks.peers.infinity import DEFAULTS, Setting, candidates
 from benchmarks.plan import Plan, sweep
 from benchmarks.texts import EMBEDDER
 from tests.support.processes import Stack
@@ -20,7 +21,8 @@ CLIENTS = 64
 WORKLOADS: dict[str, Callable[[], Iterator[str]]] = {"passages": texts.passages, "queries": texts.queries}
 # Against Infinity's defaults, and against it tuned.
 TARGETS = {"passages": (4, 2.5), "queries": (3, 2)}
-BATCH_SIZES = (4, 8, 16)
+BATCH_SIZES = (2, 4, 8, 16)
+TRIAL_TEXTS = {"passages": 128, "queries": 256}
 
 OURS, OURS_INT8 = "busload", "busload int8"
 STOCK, TUNED, TUNED_INT8 = "Infinity, defaults", "Infinity, tuned", "Infinity int8, tuned"
@@ -32,7 +34,7 @@ class Server:
     def __init__(self, url: str, model: str, dtype: str, setting: object = "") -> None:
         self._endpoint = embeddings(url, model)
         self._dtype = dtype
-        self._streams = {name: texts.ahead(make, 8192) for name, make in WORKLOADS.items()}
+        self._streams = {name: texts.ahead(make, 2**15) for name, make in WORKLOADS.items()}
         self.setting = str(setting or dtype)
         self.cosine = dict.fromkeys(WORKLOADS, 1.0)
         self.trial("queries", 16)  # to warm it up
@@ -60,48 +62,36 @@ class Server:
 
 
 def run(plan: Plan) -> list[Table]:
-    dtype = default_dtype()
-    sizes = plan.size(BATCH_SIZES, (8,))
+    dtype, sizes = default_dtype(), plan.size(BATCH_SIZES, (4, 8))
+    floats = [each for precision in {dtype, "float32"} for each in candidates(precision, sizes)]
+    int8s = candidates("int8", sizes)
     with Stack(plan.folder) as stack:
-        exact = [setting for each in dict.fromkeys((dtype, "float32")) for setting in candidates(each, sizes)]
-        tuned, tuned_int8 = _tune(plan, stack, exact), _tune(plan, stack, candidates("int8", sizes))
-        stock = Infinity(stack, EMBEDDER, DEFAULTS)
-        workers = [stack.worker(embed=EMBEDDER, wait=False)]
-        workers.append(stack.worker(embed=EMBEDDER, name="int8", dtype="int8", wait=False))
+        workers = [
+            start_worker(stack, embed=EMBEDDER),
+            start_worker(stack, embed=EMBEDDER, name="int8", dtype="int8"),
+        ]
         _, url = start_gateway(stack)
-        stock.wait()
+        served = infinity.serve(stack, EMBEDDER, [DEFAULTS, *floats, *int8s])
         for worker in workers:
             stack.ready(worker)
-        fixed = {
-            OURS: Server(url, EMBEDDER, dtype),
-            OURS_INT8: Server(url, "int8", "int8"),
-            STOCK: Server(stock.url, EMBEDDER, "float32", DEFAULTS),
-            **_named_peers(plan),
-        }
-        tables, sides = [], {}
+        peers = {setting: Server(*where, setting.dtype, setting) for setting, where in served.items()}
+        sides = {OURS: Server(url, EMBEDDER, dtype), STOCK: peers[DEFAULTS], **_named_peers(plan)}
+        quantised = {OURS_INT8: Server(url, "int8", "int8")}
+
+        def tuned(workload: str, settings: list[Setting]) -> tuple[Server, str]:
+            count = plan.size(TRIAL_TEXTS[workload], 4)
+            trials = {setting: partial(peers[setting].trial, workload, count) for setting in settings}
+            best, note = sweep(f"Infinity setting for {workload}", trials)
+            return peers[best], note
+
+        tables = []
         for workload in WORKLOADS:
-            (best, note), (best_int8, note_int8) = tuned[workload], tuned_int8[workload]
-            sides = {**fixed, TUNED: best, TUNED_INT8: best_int8}
-            tables.append(_throughput(plan, workload, sides, dtype_note(), note, note_int8))
-        floats = {
-            name: server for name, server in sides.items() if name not in (OURS_INT8, TUNED_INT8, STOCK)
-        }
-        return [*tables, _idle(plan, floats), _under_load(plan, floats, 0.7 * tables[-1][TUNED].median)]
-
-
-def _tune(plan: Plan, stack: Stack, settings: list[Setting]) -> dict[str, tuple[Server, str]]:
-    """Infinity at the best of these settings for each workload, and a note on the sweep."""
-    peers = {setting: Infinity(stack, EMBEDDER, setting) for setting in settings}
-    for peer in peers.values():
-        peer.wait()
-    servers = {setting: Server(peer.url, EMBEDDER, setting.dtype, setting) for setting, peer in peers.items()}
-    best = {}
-    for workload, count in zip(WORKLOADS, plan.size((128, 256), (8, 8)), strict=True):
-        trials = {setting: partial(server.trial, workload, count) for setting, server in servers.items()}
-        best[workload] = sweep(f"Infinity setting for {workload}", trials)
-    for setting in peers.keys() - {setting for setting, _ in best.values()}:
-        peers[setting].process.kill()
-    return {workload: (servers[setting], note) for workload, (setting, note) in best.items()}
+            sides[TUNED], note = tuned(workload, floats)
+            quantised[TUNED_INT8], int8_note = tuned(workload, int8s)
+            tables.append(_throughput(plan, workload, sides | quantised, dtype_note(), note, int8_note))
+        # What is left is on queries, which Infinity was tuned for last.
+        del sides[STOCK]
+        return [*tables, _idle(plan, sides), _under_load(plan, sides, 0.7 * tables[-1][TUNED].median)]
 
 
 def _named_peers(plan: Plan) -> dict[str, Server]:
@@ -120,7 +110,6 @@ def _throughput(plan: Plan, workload: str, sides: dict[str, Server], *notes: str
     cosine = {name: side.cosine[workload] for name, side in sides.items()}
     for row in table.rows:
         row.note = f"{sides[row.side].setting}; lowest cosine {cosine[row.side]:.5f}"
-    table.rows.sort(key=lambda row: "int8" in row.side)
     table.compare(OURS, STOCK, TARGETS[workload][0])
     table.compare(OURS, TUNED, TARGETS[workload][1])
     table.compare(OURS_INT8, TUNED_INT8, 1.25)

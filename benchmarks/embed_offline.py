@@ -12,7 +12,7 @@ from benchmarks.checks import check_vectors
 from benchmarks.figures import Table
 from benchmarks.load import closed_loop
 from benchmarks.machine import default_dtype, dtype_note
-from benchmarks.ours import Queue
+from benchmarks.ours import Queue, start_worker
 from benchmarks.plan import Plan, sweep
 from benchmarks.texts import EMBEDDER
 from tests.support.processes import Stack
@@ -27,7 +27,7 @@ def run(plan: Plan) -> list[Table]:
     notes = [f"Each round gives every side the same {count} passages at once.", dtype_note()]
     with Stack(plan.folder) as stack:
         for dtype in dtypes:
-            stack.worker(embed=EMBEDDER, name=dtype, dtype=dtype)
+            stack.ready(start_worker(stack, embed=EMBEDDER, name=dtype, dtype=dtype))
             sides[f"busload {dtype}"] = _queued(Queue(stack.url, dtype), count)
             sides[f"encode() {dtype}"], note = _offline(dtype, count)
             notes.append(note)

@@ -65,9 +65,11 @@ def _cpu(plan: Plan, stack: Stack, gateway: Process, url: str) -> Table:
         if any(answer != reply for _, answer in measured.answers):
             raise WrongAnswer("the bare route's reply is not the gateway's")
 
-    def microseconds(server: Process, base_url: str, check: Callable[[Round[str, bytes]], None]) -> float:
+    def microseconds(
+        server: Process, base_url: str, check: Callable[[Round[str, bytes]], None], seconds: float
+    ) -> float:
         before = cpu_seconds(server.pid)
-        measured = closed_loop(embeddings(base_url, "cheap").connect, stream, CLIENTS, plan.seconds(2))
+        measured = closed_loop(embeddings(base_url, "cheap").connect, stream, CLIENTS, seconds)
         spent = cpu_seconds(server.pid) - before
         check(measured)
         return 1e6 * spent / len(measured.answers)
@@ -77,8 +79,11 @@ def _cpu(plan: Plan, stack: Stack, gateway: Process, url: str) -> Table:
         BARE: partial(microseconds, bare, f"http://127.0.0.1:{port}/bare", check_bare),
         TYPED: partial(microseconds, bare, f"http://127.0.0.1:{port}/typed", check_bare),
     }
+    for warm_up in sides.values():
+        warm_up(0)
+    samples = plan.alternate({name: partial(side, plan.seconds(2)) for name, side in sides.items()})
     note = f"{CLIENTS} clients and an engine that costs nothing. Every side returns 384 dimensions in base64."
-    table = Table.of("Gateway CPU per request", "µs", plan.alternate(sides), note)
+    table = Table.of("Gateway CPU per request", "µs", samples, note)
     table.compare(OURS, BARE, 2, at_most=True)
     return table
 

@@ -5,7 +5,7 @@ from statistics import median
 from benchmarks.checks import WrongAnswer
 from benchmarks.figures import Table
 from benchmarks.load import closed_loop
-from benchmarks.ours import Queue
+from benchmarks.ours import Queue, start_worker
 from benchmarks.plan import Plan
 from benchmarks.prompts import Prompt, Prompts, check_lengths
 from benchmarks.texts import GENERATOR
@@ -21,7 +21,7 @@ def run(plan: Plan) -> list[Table]:
     source = Prompts()
     shared = source.one(SYSTEM_TOKENS, 0)
     with Stack(plan.folder) as stack:
-        stack.worker(generate=GENERATOR, device="cpu")
+        stack.ready(start_worker(stack, generate=GENERATOR))
         queue = Queue(stack.url, GENERATOR)
 
         def first_token_ms(system: Prompt, *, cached: bool) -> float:

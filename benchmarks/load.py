@@ -62,20 +62,24 @@ def closed_loop(
 
 
 def open_loop(
-    connect: Connect[Q, A], requests: Iterator[Q], rate: float, until: Callable[[float], bool]
+    connect: Connect[Q, A],
+    requests: Iterator[Q],
+    rate: float,
+    until: Callable[[float], bool] = lambda _: False,
 ) -> Round[Q, A]:
-    """Poisson arrivals that wait for no answer, `until(seconds since the start)`.
+    """Poisson arrivals that wait for no answer, `until(seconds since the start)` or the requests run out.
 
     Latency runs from when a request was due, so a stall counts against every request that it held up.
     """
 
     async def drive(send: Send[Q, A], measured: Round[Q, A], start: float) -> None:
         rng, sent = random.Random(4), []
-        for due in itertools.accumulate((rng.expovariate(rate) for _ in itertools.count()), initial=0.0):
+        schedule = itertools.accumulate((rng.expovariate(rate) for _ in itertools.count()), initial=0.0)
+        for due, request in zip(schedule, requests, strict=False):
             # The loop's timers are rounded to a millisecond, and may fire early.
             while (wait := start + due - time.perf_counter()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(max(wait, 0.001))
-            sent.append(asyncio.create_task(measured.record(send, next(requests), start + due)))
+            sent.append(asyncio.create_task(measured.record(send, request, start + due)))
             if until(due):
                 break
         await asyncio.gather(*sent)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from urllib.request import urlopen
 
 import uvloop
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from benchmarks.checks import DIMENSIONS, Vector
 from benchmarks.load import Round, Send
@@ -21,6 +22,16 @@ from tests.support.waiting import free_port
 FULL_SIZE_VECTORS = {"CHEAP_DIMENSIONS": str(DIMENSIONS)}
 # More than all the workers hold at once, so the last request to finish is among these.
 _TAIL = 1024
+
+
+def start_worker(stack: Stack, **flags: str) -> Process:
+    """A worker on the CPU, where the peers are too. `stack.ready` waits for it.
+
+    Busy workers find each other under HF_HOME and divide the cores. Sides that take turns must not, so each
+    has an HF_HOME of its own around the common models.
+    """
+    env = {"HF_HOME": str(stack.folder / f"home-{len(stack.processes)}"), "HF_HUB_CACHE": HF_HUB_CACHE}
+    return stack.worker(device="cpu", wait=False, env=env, **flags)
 
 
 def start_gateway(stack: Stack) -> tuple[Process, str]:

@@ -11,35 +11,29 @@ from benchmarks.endpoint import Endpoint
 from benchmarks.figures import Table
 from benchmarks.load import closed_loop
 from benchmarks.machine import default_dtype, dtype_note
-from benchmarks.ours import start_gateway
-from benchmarks.peers.infinity import Infinity, candidates
+from benchmarks.ours import start_gateway, start_worker
+from benchmarks.peers import infinity
 from benchmarks.plan import Plan, sweep
 from benchmarks.texts import RERANKER
 from tests.support.processes import Stack
 
 CLIENTS = 8
 DOCUMENTS = 8
-BATCH_SIZES = (2, 8)
+BATCH_SIZES = (2, 4, 8, 16)
 
 
 def run(plan: Plan) -> list[Table]:
-    dtypes, sizes = dict.fromkeys((default_dtype(), "float32")), plan.size(BATCH_SIZES, (8,))
+    sizes = plan.size(BATCH_SIZES, (8,))
+    settings = [each for dtype in {default_dtype(), "float32"} for each in infinity.candidates(dtype, sizes)]
     trial, count = plan.size((8, 32), (1, 2))
     with Stack(plan.folder) as stack:
-        peers = {
-            each: Infinity(stack, RERANKER, each) for dtype in dtypes for each in candidates(dtype, sizes)
-        }
-        stack.worker(rerank=RERANKER)
+        worker = start_worker(stack, rerank=RERANKER)
         _, url = start_gateway(stack)
-        for peer in peers.values():
-            peer.wait()
-        ours = _side(url, default_dtype())
-        theirs = {setting: _side(peer.url, setting.dtype, raw_scores=True) for setting, peer in peers.items()}
-        best, note = sweep(
-            "Infinity setting", {setting: partial(side, trial) for setting, side in theirs.items()}
-        )
-        for setting in peers.keys() - {best}:
-            peers[setting].process.kill()
+        served = infinity.serve(stack, RERANKER, settings)
+        stack.ready(worker)
+        ours = _side(url, RERANKER, default_dtype())
+        theirs = {each: _side(*where, each.dtype, raw_scores=True) for each, where in served.items()}
+        best, note = sweep("Infinity setting", {each: partial(side, trial) for each, side in theirs.items()})
         ours(trial)  # so that the rounds give both sides the same texts
         samples = plan.alternate(
             {"busload": partial(ours, count), "Infinity, tuned": partial(theirs[best], count)}
@@ -51,9 +45,9 @@ def run(plan: Plan) -> list[Table]:
     return [table]
 
 
-def _side(url: str, dtype: str, **extras: object) -> Callable[[int], float]:
+def _side(url: str, model: str, dtype: str, **extras: object) -> Callable[[int], float]:
     endpoint = Endpoint(
-        f"{url}/rerank", lambda ask: {"model": RERANKER, "query": ask[0], "documents": ask[1], **extras}
+        f"{url}/rerank", lambda ask: {"model": model, "query": ask[0], "documents": ask[1], **extras}
     )
     queries, passages = texts.queries(), texts.passages()
 

@@ -26,7 +26,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "redis-memory": ("Redis's memory under steady synchronous load", ()),
     "job": ("A file job, alone and beside live queries", ()),
     "job-memory": ("A file job's memory, and Redis's, as the file grows", ()),
-    "simulation": ("The self-tuning window against fixed ones, on a simulated clock", ()),
+    "window": ("The self-tuning window against fixed ones, on a simulated clock", ()),
 }
 
 

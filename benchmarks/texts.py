@@ -84,8 +84,12 @@ def take(stream: Iterator[str], count: int) -> list[str]:
 
 def ahead(make: Callable[[], Iterator[str]], count: int) -> Iterator[str]:
     """A stream whose first texts are ready, so that making them is not timed."""
-    stream = make()
-    return itertools.chain(take(stream, count), stream)
+    return itertools.chain(_first(make, count), itertools.islice(make(), count, None))
+
+
+@cache
+def _first(make: Callable[[], Iterator[str]], count: int) -> list[str]:
+    return take(make(), count)
 
 
 def _run_of(tokens: int, words: list[str]) -> str:

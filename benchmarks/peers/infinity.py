@@ -3,8 +3,10 @@
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -14,7 +16,8 @@ from benchmarks.texts import EMBEDDER
 from tests.support.processes import Process, Stack
 from tests.support.waiting import free_port
 
-_QUANTISED = {EMBEDDER: ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")}
+_ONNX_EMBEDDER = "Xenova/all-MiniLM-L6-v2"
+_ONNX_FILES = {"float32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 _OFFLINE = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
 
 
@@ -37,29 +40,41 @@ def candidates(dtype: str, batch_sizes: tuple[int, ...]) -> list[Setting]:
     return [Setting(engine, dtype, size) for engine in engines for size in batch_sizes]
 
 
-class Infinity:
-    def __init__(self, stack: Stack, model: str, setting: Setting) -> None:
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        # It finds a local ONNX file only by a relative path, so it runs in the model's folder.
-        command = [install("infinity") / "infinity_emb", "v2", "--model-id", "."]
-        command += ["--served-model-name", model, "--host", "127.0.0.1", "--port", port, "--device", "cpu"]
-        # Its warm-up is a speed test that takes many seconds; every side is warmed before it is timed.
-        command += ["--no-model-warmup", "--log-level", "warning"]
-        if setting != DEFAULTS:
-            command += ["--engine", setting.engine, "--batch-size", setting.batch_size]
-            if setting.engine == "torch":
-                command += ["--dtype", setting.dtype]
-            else:
-                command += ["--pooling-method", "mean"]
-        # It writes its optimised graph to the hub's cache, where another server would take it for its own.
-        home = stack.folder / f"infinity-{port}"
-        env = _OFFLINE | {"HF_HUB_CACHE": str(home), "INFINITY_HOME": str(home)}
-        self.process = Process(command, home.with_suffix(".log"), env, cwd=_folder(model, setting))
-        stack.processes.append(self.process)
+class Served(NamedTuple):
+    url: str
+    model: str
 
-    def wait(self) -> None:
-        wait_for_http(self.process, f"{self.url}/health")
+
+def serve(stack: Stack, model: str, settings: Sequence[Setting]) -> dict[Setting, Served]:
+    """It is slow to start and its idle models cost no CPU, so one process serves several batch sizes."""
+    groups: dict[object, list[Setting]] = {}
+    for setting in settings:
+        groups.setdefault((setting.engine, setting.dtype, setting == DEFAULTS), []).append(setting)
+    started = [(group, *_start(stack, model, group)) for group in groups.values()]
+    for _, process, url in started:
+        wait_for_http(process, f"{url}/health")
+    return {each: Served(url, f"batch-{each.batch_size}") for group, _, url in started for each in group}
+
+
+def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str]:
+    port, first = free_port(), group[0]
+    command = [install("infinity") / "infinity_emb", "v2", "--host", "127.0.0.1", "--port", port]
+    # Its warm-up is a speed test that takes many seconds; every side is warmed before it is timed.
+    command += ["--device", "cpu", "--no-model-warmup", "--log-level", "warning"]
+    for setting in group:
+        # It finds a local ONNX file only by a relative path, so it runs in the model's folder.
+        command += ["--model-id", ".", "--served-model-name", f"batch-{setting.batch_size}"]
+        if setting != DEFAULTS:
+            command += ["--batch-size", setting.batch_size]
+    if first.engine == "optimum":
+        command += ["--engine", "optimum", "--pooling-method", "mean"]
+    elif first != DEFAULTS:
+        command += ["--dtype", first.dtype]
+    # It writes its optimised graph to the hub's cache, where another server would take it for its own.
+    home = stack.folder / f"infinity-{port}"
+    env = _OFFLINE | {"HF_HUB_CACHE": str(home), "INFINITY_HOME": str(home)}
+    stack.processes.append(Process(command, home.with_suffix(".log"), env, cwd=_folder(model, first)))
+    return stack.processes[-1], f"http://127.0.0.1:{port}"
 
 
 def _folder(model: str, setting: Setting) -> Path:
@@ -72,21 +87,10 @@ def _folder(model: str, setting: Setting) -> Path:
         draft = folder.with_name("draft")
         shutil.rmtree(draft, ignore_errors=True)
         shutil.copytree(weights, draft, ignore=shutil.ignore_patterns("*.safetensors"))
-        if setting.dtype == "int8":
-            shutil.copy(hf_hub_download(*_QUANTISED[model]), draft / "model_quantized.onnx")
+        if model == EMBEDDER:
+            shutil.copy(hf_hub_download(_ONNX_EMBEDDER, _ONNX_FILES[setting.dtype]), draft)
         else:
-            task = "feature-extraction" if model == EMBEDDER else "text-classification"
-            export = [
-                install("infinity") / "optimum-cli",
-                "export",
-                "onnx",
-                "--model",
-                weights,
-                "--task",
-                task,
-            ]
-            subprocess.run(
-                [*export, "--library-name", "transformers", draft], check=True, capture_output=True
-            )
+            export = [install("infinity") / "python", "-P", Path(__file__).with_name("infinity_export.py")]
+            subprocess.run([*export, weights, draft / "model.onnx"], check=True)
         draft.rename(folder)
     return folder
