@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import busload.workers.engines  # noqa: F401  (sets up OpenMP, before any test module imports torch)
 from busload import Client
 from tests.support.processes import Stack
 

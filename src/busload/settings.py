@@ -46,7 +46,6 @@ class WorkerSettings(BaseSettings):
     threads: int | None = Field(
         None, ge=1, description="CPU threads. Unset, this worker's share of the cores."
     )
-    compile: bool = Field(False, description="Compile the model while warming up.")
     kv_cache_bytes: ByteSize | None = Field(None, gt=0, description="KV cache size, such as 2GiB.")
     backend_url: SecretStr | None = Field(
         None, description="Call this OpenAI-compatible server for the model."

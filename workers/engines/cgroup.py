@@ -33,7 +33,7 @@ def _page_cache(group: Path) -> int:
     """Cached files count as used, but the kernel gives these up before it kills anything."""
     words = _words(group / "memory.stat")
     stats = dict(zip(words[::2], words[1::2], strict=False))
-    return int(stats.get("total_inactive_file") or stats.get("inactive_file", 0))
+    return int(stats.get("total_inactive_file") or stats.get("inactive_file") or 0)
 
 
 def _groups(controller: str) -> Iterator[Path]:

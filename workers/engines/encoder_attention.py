@@ -58,11 +58,13 @@ def attend_by_runs(
         mask = None
         if _UNBOUNDED < left < run.length - 1:
             mask = torch.ones(run.length, run.length, dtype=torch.bool).triu(-left).tril(right)
+        queries, keys, values = (
+            heads[run.tokens].unflatten(0, (run.items, -1)).transpose(1, 2) for heads in (query, key, value)
+        )
         result = nn.functional.scaled_dot_product_attention(
-            *(
-                heads[run.tokens].unflatten(0, (run.items, -1)).transpose(1, 2)
-                for heads in (query, key, value)
-            ),
+            queries,
+            keys,
+            values,
             attn_mask=mask,
             is_causal=right == 0 and mask is None,
             scale=scale,

@@ -81,7 +81,7 @@ class DirectTokenizer:
         transformer = model[0]
         if type(transformer) is not Transformer or transformer.processing_kwargs:
             raise NotImplementedError("the model has preprocessing of its own")
-        stock = transformer.tokenizer
+        stock: Any = transformer.tokenizer
         self._rust = Tokenizer.from_str(stock.backend_tokenizer.to_str())
         self._rust.no_padding()
         self._rust.no_truncation()
@@ -124,7 +124,7 @@ class DirectTokenizer:
         return features
 
     def _learn_template(self, texts_per_item: int) -> list[_Slot]:
-        sample = self._rust.encode(*["a"] * texts_per_item)
+        sample = self._rust.encode("a", "a" if texts_per_item == 2 else None)
         slots = [
             _Slot(text, token if text is None else -1, type_id)
             for text, token, type_id in zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +23,10 @@ _EXPORT_FOLDERS = frozenset({"onnx", "openvino"})
 def loading(options: EngineOptions) -> Iterator[None]:
     """Load without progress bars, and turn whatever the loaders raise into one line."""
     transformers.logging.disable_progress_bar()
+    # Their warnings go through the worker's handler, and so follow --log-format.
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()
+    logging.getLogger("huggingface_hub").handlers.clear()
     if options.model.startswith(("/", ".", "~")) and not Path(options.model).is_dir():
         raise ModelLoadError(f"cannot load {options.model}: there is no such folder")
     try:

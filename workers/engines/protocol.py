@@ -29,7 +29,6 @@ class EngineOptions:
     threads: int | None = None
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
-    compile: bool = False
     kv_cache_bytes: int | None = None
     lower_lane_share: float = 0.1
     backend_url: str | None = None

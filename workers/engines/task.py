@@ -52,6 +52,6 @@ class TaskEngine:
         if inspect.iscoroutine(outputs):
             outputs = self._runner.run(outputs)
         if isinstance(outputs, str | bytes | Mapping) or not isinstance(outputs, Iterable):
-            message = f"{self._task.name} returned {type(outputs).__name__}, not a list with an output for each input"
+            message = f"{self._task.name} returned {type(outputs).__name__}, not a list of outputs"
             raise ItemError(message, code="bad_output")
         return BatchOutput(list(outputs))

@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 
 def load(options: EngineOptions) -> StepEngine:
     """The paged engine if it reproduces the stock model, else the windowed one. The checks warm it up."""
-    if options.compile:
-        log.warning("--compile has no effect on generation")
     cores = CoreShare(options.threads)
     cores.adjust()
     with loading(options), torch.no_grad():
