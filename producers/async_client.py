@@ -53,7 +53,7 @@ class AsyncHandle(Generic[R]):
     async def result(self, timeout: float | None = None) -> R:
         """Wait for the result, through any Redis outage.
 
-        Raises `RequestFailed`, `RequestCancelled` or `RequestExpired` as the request ended, or `ResultTimeout`.
+        Raises `RequestFailed`, `RequestCancelled` or `RequestExpired` as it ended, or `ResultTimeout`.
         """
         if timeout == 0 and (await self.status()) not in ("queued", "running"):
             timeout = None

@@ -30,7 +30,7 @@ class Handle(Generic[R]):
     def result(self, timeout: float | None = None) -> R:
         """Wait for the result, through any Redis outage.
 
-        Raises `RequestFailed`, `RequestCancelled` or `RequestExpired` as the request ended, or `ResultTimeout`.
+        Raises `RequestFailed`, `RequestCancelled` or `RequestExpired` as it ended, or `ResultTimeout`.
         """
         return background.run(self._handle.result(timeout))
 

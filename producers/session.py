@@ -60,7 +60,7 @@ class Session:
             return await self._until_final(submission.id, bell, endure)
 
     async def read(self, request_id: str, offset: int | None = None) -> Snapshot:
-        """A request as it is now, with its events after `offset` if that is given. Raises `UnknownRequest`."""
+        """A request as it is now, with its events after `offset` if given. Raises `UnknownRequest`."""
         return await self._requests.read(_checked(request_id), offset=offset)
 
     async def wait(self, request_id: str, *, endure: bool = True) -> Snapshot:

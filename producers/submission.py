@@ -88,7 +88,7 @@ def _check_options(model: Any, request_id: Any, priority: Any, expires: Any) -> 
         raise InvalidRequest(f"model must be a name, not {type(model).__name__}", param="model")
     if not (request_id is None or (isinstance(request_id, str) and REQUEST_ID.fullmatch(request_id))):
         raise InvalidRequest(
-            "request_id must be 1 to 200 letters, digits or _ . : @ = + ~ -, and start with a letter or digit",
+            "request_id must be 1 to 200 letters, digits or _.:@=+~- and start with a letter or digit",
             param="request_id",
         )
     if isinstance(priority, bool) or not (

@@ -88,7 +88,7 @@ class Canvas:
         self._app.backend.mark_as_done(request.id, result, request=request, store_result=False)
 
     def _fail(self, request: Context, state: str, error: BaseException) -> None:
-        # The request's own result is stored already; the rest of its chain must fail too, or their callers hang.
+        # Its own result is stored already. The rest of its chain must end too, or their callers hang.
         chain, request.chain = request.chain, None
         self._app.backend._fail_chain(chain, error, None, state=state)
         failed = state == states.FAILURE

@@ -53,7 +53,7 @@ class Worker:
 
     def __init__(self, settings: WorkerSettings, offering: Offering) -> None:
         self._settings, self._offering = settings, offering
-        self._address = Address.parse(settings.redis_url and settings.redis_url.get_secret_value())
+        self._address = Address.parse(settings.redis_url.get_secret_value() if settings.redis_url else None)
         self._model = ModelInfo(
             kind=settings.kind,
             name=offering.name,
@@ -247,7 +247,7 @@ class Worker:
         return None if self._drain.reachable else "Redis is unreachable"
 
     def _connect(self) -> Lease:
-        # Short enough that, with the wait for another worker's next renewal, a request is redone within the lease.
+        # Less the wait for another worker's next renewal, so that a request is redone within the setting.
         seconds = self._settings.lease - 2 * renewal_interval(self._settings.lease)
         connection = Connection(self._address, timeout=min(5.0, max(1.0, seconds / 3)))
         return Lease(connection, self._model.queue, self._owner, seconds, self._settings.result_ttl)

@@ -60,7 +60,7 @@ def _apply(request: Request, event: Event) -> None:
     if isinstance(answer, ItemError):
         return
     answer.pieces.append(event["text"])
-    answer.token_ids += event["token_ids"]
+    answer.token_ids.extend(event["token_ids"])
     if "logprobs" in event:
         answer.logprobs = answer.logprobs or []
         answer.logprobs += event["logprobs"]

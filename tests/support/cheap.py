@@ -1,16 +1,17 @@
 """Engines that cost nothing, for testing the queue. `python -m tests.support.cheap` serves one.
 
-An answer follows from its text alone (`vector_of`, `score_of`, `answer_of`), and a word is a token. A text that
-starts with "!" misbehaves:
+An answer follows from its text alone (`vector_of`, `score_of`, `answer_of`), and a word is a token. A text
+that starts with "!" misbehaves:
 
     !raise, !nan, !die, !hang    the model raises, gives NaN, kills its process, or never returns
     !gate NAME                   the call waits for `Stack.open_gate(NAME)`; a generation, after three tokens
     !sleep SECONDS               the call takes that long
     !flaky N                     the first N calls that hold this text raise TransientError
     !oom N                       a call with more than N items runs out of memory
+    !exit-while-preparing        ends the thread that tokenises
 
 Variables: CHEAP_RECORD (log each call for `Stack.calls`), CHEAP_CALL_MS (the cost of a call or step),
-CHEAP_DIMENSIONS (8), CHEAP_FINGERPRINT.
+CHEAP_DIMENSIONS (8), CHEAP_FINGERPRINT, CHEAP_HARMLESS (survive !die).
 """
 
 import json
@@ -75,6 +76,8 @@ def _info(options, size, **facts):
 
 def _item(text, payload, truncate=True):
     tokens = text.count(" ") + 1
+    if text == "!exit-while-preparing":
+        raise SystemExit
     if not text:
         return ItemError("the text is empty", code="empty_input")
     if tokens > MAX_TOKENS and not truncate:
@@ -111,7 +114,7 @@ class CheapEmbedder:
         self._tries[text] += 1
         if order == "!raise":
             raise ValueError(f"cannot take {text}")
-        if order == "!die":
+        if order == "!die" and "CHEAP_HARMLESS" not in os.environ:
             os.kill(os.getpid(), signal.SIGKILL)
         if order == "!flaky" and self._tries[text] <= int(amount):
             raise TransientError("try again")
@@ -136,7 +139,7 @@ class CheapReranker(CheapEmbedder):
 
 
 class CheapGenerator:
-    """Each step gives every running answer one word, up to `max_tokens` (8). A chat's prompt is its last message."""
+    """A step adds a word to each answer, up to `max_tokens` (8). A chat's prompt is its last message."""
 
     def __init__(self, options):
         self.info = _info(options, 16)

@@ -159,7 +159,7 @@ class Stack:
         return self.ready(process) if wait else process
 
     def cheap(self, kind="embed", name="cheap", *, wait=True, env=None, **options):
-        """A worker around an engine of tests/support/cheap.py; it starts in a second. Options are settings."""
+        """A worker around an engine of cheap.py; it starts in a second. Options are settings."""
         settings = {kind: name, "metrics_port": 0, **options}
         variables = {f"BUSLOAD_{key.upper()}": str(value) for key, value in settings.items()}
         process = self.spawn([sys.executable, "-m", "tests.support.cheap"], variables | (env or {}))

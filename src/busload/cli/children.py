@@ -69,7 +69,7 @@ class Child:
 
 
 def stop(children: Sequence[Child], patience: float, hurry: Callable[[], bool] = lambda: False) -> None:
-    """Ask them all to stop, and kill those that have not after `patience` seconds, or once told to `hurry`."""
+    """Ask them all to stop, and kill those still there after `patience` seconds, or once told to `hurry`."""
     give_up = time.monotonic() + patience
     try:
         for child in children:

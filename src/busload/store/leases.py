@@ -43,7 +43,7 @@ class Haul:
 
 @dataclass(slots=True)
 class Update:
-    """News of a held request: events, a final state, or both; or else an `eta` until which to set it aside."""
+    """News of a held request: events, a final state, or both; or else an `eta` to set it aside until."""
 
     claim: Claim
     events: list[bytes] = field(default_factory=list)
@@ -73,7 +73,7 @@ class Callback:
 
 
 class Lease:
-    """One worker's hold on one queue. Each thread makes its own, with its own connection and the same owner."""
+    """One worker's hold on one queue. Each thread has one, with its own connection and the same owner."""
 
     def __init__(
         self, connection: Connection, queue: str, owner: str, seconds: float, result_ttl: float

@@ -127,7 +127,7 @@ class Link:
         self._calls.clear()
         for call in waiting:
             call.failures += 1
-            # One failure proves little: the connection may have gone stale, or this loop may have been blocked.
+            # One failure proves little: the connection may have gone stale, or this loop been blocked.
             if isinstance(error, RedisUnavailable) and (call.failures < 2 or now - call.began < patience):
                 self._calls.append(call)
             else:

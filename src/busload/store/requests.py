@@ -34,7 +34,7 @@ class Admission:
 
 
 class Requests:
-    """Two connections, however many requests are in flight. It belongs to the event loop that first uses it."""
+    """Two connections, however many requests are in flight. They belong to one event loop."""
 
     def __init__(self, address: Address, patience: float) -> None:
         self.link = Link(address, patience)

@@ -24,7 +24,7 @@ class QueueSurvey(BaseModel):
     unattended: int = 0  # requests in no lane that need a worker: a due eta or callback, or a lapsed lease
     # Requests since the model was registered: accepted, refused, redone, dead_lettered, and each final state.
     counters: dict[str, int]
-    # Over `Survey.recent_seconds`: items `arrived` and `drained:LANE`, and whatever the workers add on renewal.
+    # Over `Survey.recent_seconds`: items `arrived` and `drained:LANE`, and whatever the workers add.
     recent: dict[str, int]
 
 

@@ -1,0 +1,55 @@
+"""Real text through a real Redis, real workers and real models."""
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from busload.wire.models import DEFAULT_MODELS
+from tests.support.stock import stock_celery
+
+EMBEDDER, GENERATOR = DEFAULT_MODELS["embed"], DEFAULT_MODELS["generate"]
+SETTINGS = {"dtype": "float32", "device": "cpu", "threads": 1, "lease": 3}
+
+
+@pytest.fixture(scope="module")
+def stack(shared_stack):
+    shared_stack.generators = [
+        shared_stack.worker(generate=GENERATOR, wait=False, **SETTINGS) for _ in range(2)
+    ]
+    for worker in [shared_stack.worker(embed=EMBEDDER, wait=False, **SETTINGS), *shared_stack.generators]:
+        shared_stack.ready(worker)
+    return shared_stack
+
+
+def test_separate_requests_share_batches_and_match_sentence_transformers(stack, client):
+    texts = [f"The number {n} bus leaves " + "when it is full, or on time. " * (n % 7) for n in range(48)]
+    results = [handle.result(120) for handle in [client.embed(text) for text in texts]]
+    expected = SentenceTransformer(EMBEDDER, device="cpu").encode(texts)
+    assert (np.concatenate([result.vectors for result in results]) * expected).sum(axis=1).min() >= 0.99999
+    assert max(result.timing.batch_size for result in results) > 1
+    with stock_celery(stack.url) as app:
+        stock = app.send_task("busload.embed", kwargs={"input": texts[:1]}, queue=f"busload.embed.{EMBEDDER}")
+        assert np.dot(stock.get(60)["items"][0]["embedding"], expected[0]) >= 0.99999
+
+
+def test_an_answer_whose_worker_is_killed_equals_an_undisturbed_one(stack, client):
+    messages = [{"role": "user", "content": "Tell a long story about a night bus."}]
+    tokenizer = AutoTokenizer.from_pretrained(GENERATOR)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(GENERATOR, dtype=torch.float32)
+    tokens = model.generate(**prompt, max_new_tokens=60, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+
+    handle = client.generate(messages=messages, max_tokens=60, temperature=0)
+    stream = handle.stream(timeout=120)
+    chunks = [next(stream) for _ in range(2)]
+    (busy,) = (w.pid for w in stack.survey().workers.values() if w.held)
+    next(worker for worker in stack.generators if worker.pid == busy).kill()
+    chunks += stream
+
+    assert stack.survey().queues[f"busload.generate.{GENERATOR}"].counters["redone"] == 1
+    assert [token for chunk in chunks for token in chunk.token_ids] == tokens.tolist()
+    expected = tokenizer.decode(tokens, skip_special_tokens=True)
+    assert "".join(chunk.text for chunk in chunks) == handle.result().text == expected
+    assert handle.result().usage.completion_tokens == len(tokens)

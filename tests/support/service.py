@@ -1,0 +1,32 @@
+"""Somebody's own Celery app, and batched tasks for busload to run beside it."""
+
+import asyncio
+import os
+
+from celery import Celery
+
+import busload
+
+URL = os.environ.get("BUSLOAD_REDIS_URL")
+app = Celery("service", broker=URL, backend=URL)
+
+
+@app.task(name="service.echo")
+def echo(value):
+    return {"echo": value}
+
+
+@busload.batched(name="double", max_batch_size=4, max_wait_ms=3_600_000, key=lambda number: number % 2)
+def double(numbers):
+    return [KeyError("thirteen") if n == 13 else {"twice": 2 * n, "with": numbers} for n in numbers]
+
+
+@busload.batched()
+async def odd_jobs(inputs):
+    await asyncio.sleep(0)
+    outputs = {"a set": {1}, "loop": id(asyncio.get_running_loop()), "error": {"error": "just data"}}
+    return None if "nothing" in inputs else [outputs.get(each, each) for each in inputs if each != "skip"]
+
+
+def unmarked(inputs):
+    return inputs

@@ -1,0 +1,15 @@
+from contextlib import contextmanager
+
+from celery import Celery
+
+
+@contextmanager
+def stock_celery(url, **settings):
+    """A Celery app that knows nothing of busload."""
+    with Celery(broker=url, backend=url, **settings) as app:
+        try:
+            yield app
+        finally:
+            # An AsyncResult unsubscribes when it is collected, and would wait for a Redis that is long gone.
+            app.backend.result_consumer.stop()
+            app.backend.result_consumer.cancel_for = lambda task_id: None
