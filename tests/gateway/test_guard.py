@@ -105,7 +105,7 @@ def test_another_address_is_refused_without_a_key(shared_stack, host):
     "permit", [{"BUSLOAD_API_KEY": KEY}, {"BUSLOAD_NO_AUTH": "1"}], ids=["key", "no-auth"]
 )
 def test_a_key_or_no_auth_allows_another_address(gateway, shared_stack, permit):
-    """The port is taken, so that it gets as far as listening and yet the test opens nothing to the network."""
+    """The port is taken, so it gets as far as listening, and yet nothing is opened to the network."""
     done = shared_stack.run("gateway", "--host", "0.0.0.0", "--port", gateway.port, env=permit)
     assert done.returncode == 1
     assert re.fullmatch(rf"busload: cannot listen on 0.0.0.0:{gateway.port} .*--port\n", done.stderr)

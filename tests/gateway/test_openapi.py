@@ -21,6 +21,10 @@ ROUTES = [
     "DELETE /v1/requests/{id}",
     "GET /v1/models",
     "GET /v1/models/{model}",
+    "POST /v1/files",
+    "GET /v1/files/{id}/content",
+    "POST /v1/batches",
+    "GET /v1/batches",
     "GET /health",
     "GET /ready",
 ]

@@ -43,7 +43,7 @@ def test_base64_from_a_bfloat16_model_is_float32_and_equals_the_floats(gateway):
     vector = np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), "<f4")
     assert vector.shape == (384,)
     assert np.array_equal(vector, np.float32(floats["data"][0]["embedding"]))
-    assert floats["usage"]["prompt_tokens"] == len("[CLS] a kettle boil ##s water . [SEP]".split())
+    assert floats["usage"]["prompt_tokens"] == 8  # [CLS] a kettle boil ##s water . [SEP]
 
 
 def test_3000_words_are_cut_to_the_models_limit_or_refused_with_both_lengths(gateway):
@@ -77,7 +77,7 @@ def test_a_streamed_chat_equals_the_unstreamed_one_and_finds_its_prompt_cached(g
 
 
 def test_a_prompt_that_could_never_fit_is_a_400_even_when_streamed(gateway):
-    with pytest.raises(openai.BadRequestError, match="prompt_too_long"):
+    with pytest.raises(openai.BadRequestError, match="8192"):
         chat(gateway, "tea " * 9000, stream=True)
 
 

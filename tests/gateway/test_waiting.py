@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.cheap import answer_of, vector_of
 from tests.support.gateway import KEY, error_of, events, start_gateway
+from tests.support.processes import Stack
 from tests.support.waiting import wait_until
 
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
@@ -158,6 +159,25 @@ def test_a_frozen_or_dead_redis_is_a_503_until_it_is_back(stack):
         assert gateway.http.get("/health").is_success
         recover()
         wait_until(lambda: gateway.http.get("/ready").is_success)
+
+
+def test_when_redis_dies_a_waiting_call_is_a_503_and_a_stream_waits_for_its_return(tmp_path):
+    with Stack(tmp_path, fsync="always") as stack:
+        stack.cheap("generate", wait=False)
+        gateway, body = start_gateway(stack), {"prompt": "!gate outage"}
+        wait_until(lambda: gateway.http.get("/v1/models").json()["data"])
+        with (
+            gateway.http.stream("POST", COMPLETIONS, json=body | {"stream": True}) as stream,
+            begin(gateway, COMPLETIONS, body) as caller,
+        ):
+            wait_until(lambda: len(states(stack)) == 2)
+            stack.redis.kill()
+            assert caller.getresponse().status == 503
+            stack.redis.start()
+            stack.open_gate("outage")
+            *chunks, done = (event["data"] for event in events(stream))
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == answer_of("!gate outage", 16)
+    assert done == "[DONE]"
 
 
 def test_2000_callers_wait_on_two_redis_connections_and_leave_no_result_behind(stack):

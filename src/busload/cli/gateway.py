@@ -30,14 +30,14 @@ def gateway(
     from busload import logs
     from busload.gateway.server import serve
     from busload.gateway.settings import GatewaySettings
+    from busload.settings import default_data_dir
     from busload.store.address import Address
 
     if not 0 < request_timeout <= _MAX_TIMEOUT_SECONDS:
         raise ConfigurationError(f"--request-timeout must be above 0 and at most {_MAX_TIMEOUT_SECONDS}")
-    data_home = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share")
     settings = GatewaySettings(
         Address.parse(redis_url),
-        data_dir or data_home / "busload",
+        data_dir or default_data_dir(),
         request_timeout,
         # Never a flag, which `ps` would show. A key read from a file often ends in a newline.
         os.environ.get("BUSLOAD_API_KEY", "").strip() or None,

@@ -4,7 +4,15 @@ from typing import Any
 
 from busload.gateway.openai_bodies import COMPLETION_MAX_TOKENS, IGNORED, NEUTRAL
 from busload.gateway.request_routes import NewRequest
-from busload.wire.bodies import HARMLESS_FIELDS, Body, EmbedBody, GenerateBody, RerankBody, TaskBody
+from busload.wire.bodies import (
+    HARMLESS_FIELDS,
+    Body,
+    ChatMessage,
+    EmbedBody,
+    GenerateBody,
+    RerankBody,
+    TaskBody,
+)
 from busload.wire.limits import MAX_ITEMS
 
 Schema = dict[str, Any]
@@ -40,7 +48,7 @@ def body_schemas() -> dict[str, Schema]:
     rerank = {"documents": {"anyOf": [{"type": "string"}, documents]}, "return_documents": _FLAG}
     question = {"query": "What boils water?", "documents": ["A spoon stirs tea.", "A kettle boils water."]}
     return {
-        **GenerateBody.model_json_schema(ref_template=REF)["$defs"],
+        "ChatMessage": _chat_message(),
         "EmbeddingRequest": _object(_fields(EmbedBody), "input", example={"input": ["kettle", "spoon"]}),
         "ChatRequest": _object(
             chat, "messages", example={"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
@@ -75,6 +83,13 @@ def _generation_fields() -> Schema:
     for name, values in NEUTRAL.items():
         fields[name] = {"enum": list(values), "description": "Not supported, beyond these values."}
     return fields | dict.fromkeys(sorted(IGNORED), _IGNORED)
+
+
+def _chat_message() -> Schema:
+    text = {"type": "string"}
+    part = _object({"type": {"const": "text"}, "text": text}, "type", "text")
+    content = {"anyOf": [text, {"type": "array", "items": part}]}
+    return _object(ChatMessage.model_json_schema()["properties"] | {"content": content}, "role", "content")
 
 
 def _new_request(kind: Schema, body: Schema) -> Schema:

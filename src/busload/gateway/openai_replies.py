@@ -110,7 +110,7 @@ def chat_logprobs(tokens: list[Json] | None) -> Json | None:
 
 
 def completion_logprobs(tokens: list[Json] | None, offset: int = 0) -> Json | None:
-    """Offsets count characters of the answer, from `offset`. The chosen token always stands among its rivals."""
+    """Offsets count characters of the answer, from `offset`. The chosen token stands among its rivals."""
     if tokens is None:
         return None
     spelled = [token["token"] for token in tokens]
