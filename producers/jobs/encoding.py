@@ -17,7 +17,7 @@ _SAMPLE_BYTES = 2**16
 # With fewer bytes outside ASCII than this, a detector's answer is noise.
 _EVIDENCE_BYTES = 12
 # What another encoding looks like as Windows-1252: no character, a run of accents, or a sign inside a word.
-_GARBLED = re.compile(r"\ufffd|[\xa1-\xff]{4,}|(?<=[a-z])[¡-¬¯±-³¶¸-¿×÷ƒˆ˜†‡‰À-ÞŠŽŸ](?=[a-z])")
+_GARBLED = re.compile(r"\ufffd|[^\x00-\x7f\xa0–—…“”‘’•]{4,}|(?<=[a-z])[¡-¬¯±-³¶¸-¿×÷ƒˆ˜†‡‰À-ÞŠŽŸ](?=[a-z])")
 
 
 def known_encoding(name: str) -> str:

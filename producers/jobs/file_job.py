@@ -1,5 +1,6 @@
 """A file job from end to end: check, resume, carry the rows, publish."""
 
+import asyncio
 import errno
 import time
 from collections import Counter
@@ -144,19 +145,22 @@ class FileJob:
         if not any(ledger.checkpoint.sizes.values()):
             ledger.append(Entry(self._output.opening(), Counter(), 0))
         if self._old is not None:
-            self._index = self._index_if_alike(self._old, model)
+            self._index = await self._index_if_alike(self._old, model)
         for row in islice(self._reading.rows, self._resumed):
             ledger.line = row.line
+            if row.line % 4096 == 0:
+                await asyncio.sleep(0)  # for Ctrl-C
         in_flight = self._plan.max_in_flight or USUAL_ITEMS_IN_FLIGHT[work.kind]
         await carry(self._parts(in_flight), ledger, in_flight, self._show_progress)
 
-    def _index_if_alike(self, old: OldOutput, model: ModelInfo) -> Index | None:
+    async def _index_if_alike(self, old: OldOutput, model: ModelInfo) -> Index | None:
         options = self._work.options
         then = old.meta.fingerprint, old.meta.dimensions, old.meta.options.get("prompt_name")
         if then != (model.fingerprint, self._work.width, options.get("prompt_name")):
             self._progress.note(f"reusing nothing: {old.path} has another fingerprint, dimensions or prompt")
             return None
-        return old.index(self._destination.folder, self._cleanup, truncated_too=options["truncate"])
+        self._progress.note(f"indexing {old.path}")
+        return await old.index(self._destination.folder, self._cleanup, truncated_too=options["truncate"])
 
     def _show_progress(self) -> None:
         self._progress.update(self._ledger.counts, min(1, self._ledger.line / max(1, self._source.length)))

@@ -1,5 +1,6 @@
 """`--reuse`: the vectors of an earlier output, found by their texts' hashes in an index on disk."""
 
+import asyncio
 import hashlib
 import os
 import sqlite3
@@ -8,6 +9,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -36,7 +38,7 @@ class OldOutput:
                 raise JobError(f"--reuse: there is no {needed}; it takes an output of `busload embed`, whole")
         self.meta = Meta.read(path)
 
-    def index(self, scratch: Path, cleanup: ExitStack, *, truncated_too: bool) -> "Index":
+    async def index(self, scratch: Path, cleanup: ExitStack, *, truncated_too: bool) -> "Index":
         """Copy the vectors into one flat file, since neither JSON Lines nor Parquet can be read at random."""
         vectors = cleanup.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
         path = scratch / "reuse.sqlite"
@@ -48,7 +50,10 @@ class OldOutput:
                 "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA locking_mode = EXCLUSIVE;"
                 "CREATE TABLE old (hash BLOB, start INTEGER, truncated INTEGER)"
             )
-            database.executemany("INSERT INTO old VALUES (?, ?, ?)", self._copy(vectors, truncated_too))
+            entries = self._copy(vectors, truncated_too)
+            while some := list(islice(entries, 4096)):
+                database.executemany("INSERT INTO old VALUES (?, ?, ?)", some)
+                await asyncio.sleep(0)  # for Ctrl-C
             database.executescript("CREATE INDEX by_hash ON old (hash, start, truncated)")
         except sqlite3.OperationalError as error:
             raise JobError(f"--reuse: cannot index {self.path}: {error}") from None
