@@ -5,6 +5,7 @@ The seed fixes the requests and the order of the faults. How they interleave is 
 
 import argparse
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -41,4 +42,5 @@ def main():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stack is stopped too
     sys.exit(main())

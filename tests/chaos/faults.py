@@ -21,6 +21,7 @@ class Faults:
         self._stack, self._proxy, self._ledger = stack, proxy, ledger
         self._rng = random.Random(seed)
         self._workers = {self._start(kind): kind for kind in LIMITS for _ in range(WORKERS_PER_MODEL)}
+        self.called_off = False
         self._served = set()
         self._traps = {}
         for kind in LIMITS:
@@ -35,7 +36,10 @@ class Faults:
             kind = self._rng.choice(list(LIMITS))
             self._muster(kind)
             traffic.allowed = requests * (n + 1) // count
-            wait_until(lambda n=n: traffic.sent >= int(requests * (n + 0.5) / count), 180, "the traffic")
+            mark = int(requests * (n + 0.5) / count)
+            wait_until(lambda mark=mark: self.called_off or traffic.sent >= mark, 180, "the traffic")
+            if self.called_off:
+                return
             self._check_limits()
             fault(kind)
             self._ledger.figures[f"fault: {fault.__name__.replace('_', ' ')}"] += 1

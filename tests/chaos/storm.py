@@ -18,7 +18,11 @@ def weather(stack, seed, requests, fault_count):
         traffic = Traffic(f"redis://127.0.0.1:{proxy.port}/0", ledger, seed, requests)
 
         async def both():
-            await asyncio.gather(traffic.run(), asyncio.to_thread(faults.run, traffic, requests, fault_count))
+            striking = asyncio.to_thread(faults.run, traffic, requests, fault_count)
+            try:
+                await asyncio.gather(traffic.run(), striking)
+            finally:
+                faults.called_off = True
 
         asyncio.run(both())
         with suppress(AssertionError):  # the audit says what is left
