@@ -104,6 +104,7 @@ services:
     environment:
       <<: *redis-url
       BUSLOAD_FLOWER_LOGIN: ${BUSLOAD_FLOWER_LOGIN:-}
+      BUSLOAD_LOG_FORMAT: ${BUSLOAD_LOG_FORMAT:-}
     ports:
       - 127.0.0.1:${FLOWER_PORT:-5555}:5555
     healthcheck:

@@ -58,15 +58,17 @@ class Events(Observer):
         common = self._event("task-succeeded") | (self._about if self._detail == "final" else {})
         for request, verdict in outcomes:
             event = {**common, "uuid": request.id}
-            if verdict == "succeeded":
+            if request.batch_size:  # it reached the model
                 event["runtime"] = request.compute
                 event["result"] = f"{{'items': {len(request.items)}, 'batch_size': {request.batch_size}}}"
-            elif verdict == "failed":
+            if verdict == "failed":
                 # Only the code: a message can quote the input.
                 event.update(type="task-failed", exception=request.error.code if request.error else "failed")
             elif verdict in ("cancelled", "expired"):
                 event.update(type="task-revoked", terminated=False, signum=None, expired=verdict == "expired")
-            else:
+            elif verdict == "queued" and request.eta is None:
+                event.update(type="task-retried", exception="handed back")
+            elif verdict != "succeeded":
                 continue
             self._buffer.append(event)
 

@@ -7,11 +7,14 @@ import asyncio
 import logging
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from celery import Celery
+from celery.app.control import Control
 from flower.app import Flower
 from flower.events import Events
 from flower.options import options
@@ -21,6 +24,7 @@ from tornado.ioloop import IOLoop, PeriodicCallback
 from tornado.web import HTTPError
 
 from busload.errors import BusloadError, ConfigurationError
+from busload.store import scripts
 from busload.store.address import Address
 from busload.store.connection import Connection
 from busload.store.survey import survey
@@ -29,27 +33,30 @@ from busload.workers.preflight import check_redis
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_ASK_AGAIN_SECONDS = 5
 _FORGET_WORKERS_SECONDS = 300
 _MAX_EVENT_BACKLOG = 50_000
 
 
 def serve(address: Address, *, host: str, port: int, login: str | None, max_tasks: int) -> None:
     """Run Flower until SIGTERM or Ctrl-C."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tornado.access").setLevel(logging.ERROR)
-    connection = Connection(address)
-    check_redis(connection)
+    # These warn of every 404, and eight times of a worker that leaves while it is inspected.
+    for name in ("tornado.access", "flower.inspector"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    _ask(address, check_redis)
 
     # Flower's views read the global options, so a copy would not do.
     options.address, options.port, options.max_tasks = host, port, max_tasks
     options.basic_auth = [login] if login else []
     options.purge_offline_workers = _FORGET_WORKERS_SECONDS
     options.tasks_columns = "name,uuid,state,result,received,runtime,worker"
-    asyncio.run(_run(connection))
+    asyncio.run(_run(address))
 
 
-async def _run(connection: Connection) -> None:
-    flower = _Flower(connection)
+async def _run(address: Address) -> None:
+    flower = _Flower(address)
     try:
         port = flower.start_http_server()
     except OSError as error:
@@ -67,31 +74,57 @@ async def _run(connection: Connection) -> None:
 
 
 class _Flower(Flower):  # type: ignore[misc]
-    def __init__(self, connection: Connection) -> None:
-        app, loop = create_app(connection.address), IOLoop.current()
+    def __init__(self, address: Address) -> None:
+        app, loop = create_app(address), IOLoop.current()
+        app.control = _Control(app, address)
         # A worker's --events decides what it sends, so Flower need not keep switching events on.
         events = _BoundedEvents(app, loop, enable_events=False, max_tasks_in_memory=options.max_tasks)
         super().__init__(options=options, capp=app, events=events, io_loop=loop, **settings)
-        self.queues = _Queues(connection)
+        self.queues = _Queues(address)
+        self._asked: dict[str, float] = {}
 
     def get_handler_delegate(self, request: Any, target_class: type, *args: Any, **kwargs: Any) -> Any:
         return super().get_handler_delegate(request, _adapted(target_class), *args, **kwargs)
 
     def follow_workers(self) -> None:
         """Stock Flower inspects only the workers that it finds at its start, and never forgets one."""
-        state = self.events.state
+        state, now = self.events.state, time.time()
         self.purge_offline_worker_metrics()
         for name, worker in list(state.workers.items()):
             if worker.alive:
-                if not {"stats", "active_queues"} <= self.workers.get(name, {}).keys():
+                inspected = {"stats", "active_queues"} <= self.workers.get(name, {}).keys()
+                if not inspected and now - self._asked.get(name, 0) > _ASK_AGAIN_SECONDS:
+                    self._asked[name] = now
                     self.update_workers(name)
-            elif time.time() - _last_seen(worker) > _FORGET_WORKERS_SECONDS:
-                for known in (state.workers, state.counter, self.workers):
+            elif now - _last_seen(worker) > _FORGET_WORKERS_SECONDS:
+                for known in (state.workers, state.counter, self.workers, self._asked):
                     known.pop(name, None)
 
 
 def _last_seen(worker: Any) -> float:
     return float(max(worker.heartbeats, default=getattr(worker, "timestamp", None) or time.time()))
+
+
+class _Control(Control):  # type: ignore[misc]
+    def __init__(self, app: Celery, address: Address) -> None:
+        super().__init__(app)
+        self._address = address
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        """kombu would wait for Redis for ever. A button must fail instead, not act long after the click."""
+        _ask(self._address, Connection.ping)
+        return super().broadcast(*args, **kwargs)
+
+    def revoke(self, task_id: str, **options: Any) -> Any:
+        """Celery's revoke is only a broadcast, which is lost while every model is scaled to zero."""
+        _ask(self._address, lambda connection: connection.run(scripts.CANCEL, [{"id": task_id}]))
+        return super().revoke(task_id, **options)
+
+
+def _ask(address: Address, question: Callable[[Connection], T]) -> T:
+    """On a connection of its own: Flower asks seldom, and one kept from before a restart would fail."""
+    with closing(Connection(address)) as connection:
+        return question(connection)
 
 
 class _BoundedEvents(Events):  # type: ignore[misc]
@@ -116,12 +149,12 @@ class _BoundedEvents(Events):  # type: ignore[misc]
 class _Queues:
     """Stands in for Flower's broker. It lists the registered models, so a queue needs no worker to show."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, address: Address) -> None:
+        self._address = address
 
     async def queues(self, _: Iterable[str]) -> list[dict[str, Any]]:
         try:
-            seen = await asyncio.to_thread(survey, self._connection)
+            seen = await asyncio.to_thread(_ask, self._address, survey)
         except BusloadError as error:
             raise HTTPError(503, "%s", error.message) from None
         rows = []

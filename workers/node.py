@@ -67,7 +67,7 @@ class Node(Observer):
         self._listening = threading.Event()
 
     def run(self) -> None:
-        """Be a Celery worker until closed. Its bootstep starts the draining, before any connection is made."""
+        """Be a Celery worker until closed. Its bootstep starts the draining, before it connects."""
         drainer = self._drainer
 
         class DrainStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -104,13 +104,18 @@ class Node(Observer):
 
     def _replace_commands(self) -> None:
         stock_stats = control.Panel.data["stats"]
+
+        def stats(panel: Any, **_: Any) -> Any:
+            self._publish_counts()
+            return stock_stats(panel)
+
         commands: dict[str, Callable[..., Any]] = {
             "active_queues": self._active_queues,
             "active": lambda _, **options: self._list(started=True),
             "reserved": lambda _, **options: self._list(started=False),
             "registered": lambda _, **options: [self._identity.task],
             "query_task": self._query,
-            "stats": lambda panel, **options: self._publish_counts() or stock_stats(panel),
+            "stats": stats,
             # Celery's own would write REVOKED over the request's state, and stop nothing.
             "revoke": self._revoke,
             "terminate": self._revoke,

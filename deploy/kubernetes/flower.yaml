@@ -29,6 +29,7 @@ spec:
             - name: BUSLOAD_FLOWER_LOGIN
               valueFrom:
                 secretKeyRef: { name: busload, key: flower-login }
+            - { name: BUSLOAD_LOG_FORMAT, value: json }
           ports:
             - { name: http, containerPort: 5555 }
           startupProbe:

@@ -69,8 +69,19 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
+  name: api # for callers
+spec:
+  selector: { app: gateway }
+  ports:
+    - { name: http, port: 8000 }
+---
+apiVersion: v1
+kind: Service
+metadata:
   name: gateway
 spec:
+  clusterIP: None # so that DNS gives Prometheus every replica
+  publishNotReadyAddresses: true
   selector: { app: gateway }
   ports:
     - { name: http, port: 8000 }

@@ -1,7 +1,7 @@
 """`busload flower`."""
 
 from ipaddress import ip_address
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,6 +21,7 @@ def flower(
         bool, typer.Option("--no-auth", help="Allow listening beyond loopback without a login.")
     ] = False,
     max_tasks: Annotated[int, typer.Option(min=1, help="How many of the latest requests to list.")] = 10_000,
+    log_format: Annotated[Literal["text", "json"], typer.Option(help="How to log.")] = "text",
 ) -> None:
     """Watch workers, queues and requests in Flower."""
     if flower_login:
@@ -31,9 +32,11 @@ def flower(
             "set BUSLOAD_FLOWER_LOGIN=USER:PASSWORD, or pass --no-auth"
         )
     require("flower", "flower")
+    from busload import logs
     from busload.store.address import Address
     from busload.workers.flower import serve
 
+    logs.configure("info", log_format)
     serve(Address.parse(redis_url), host=host, port=port, login=flower_login, max_tasks=max_tasks)
 
 
