@@ -58,7 +58,7 @@ def serve(stack: Stack, model: str, settings: Sequence[Setting]) -> dict[Setting
 
 def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str]:
     port, first = free_port(), group[0]
-    command = [install("infinity") / "infinity_emb", "v2", "--host", "127.0.0.1", "--port", port]
+    command = [*_script("infinity_launch.py"), "v2", "--host", "127.0.0.1", "--port", port]
     # Its warm-up is a speed test that takes many seconds; every side is warmed before it is timed.
     command += ["--device", "cpu", "--no-model-warmup", "--log-level", "warning"]
     for setting in group:
@@ -77,6 +77,11 @@ def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str
     return stack.processes[-1], f"http://127.0.0.1:{port}"
 
 
+def _script(name: str) -> list[Path | str]:
+    # -P: the files beside it have the names of libraries.
+    return [install("infinity") / "python", "-P", Path(__file__).with_name(name)]
+
+
 def _folder(model: str, setting: Setting) -> Path:
     weights = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     if setting.engine == "torch":
@@ -90,7 +95,6 @@ def _folder(model: str, setting: Setting) -> Path:
         if model == EMBEDDER:
             shutil.copy(hf_hub_download(_ONNX_EMBEDDER, _ONNX_FILES[setting.dtype]), draft)
         else:
-            export = [install("infinity") / "python", "-P", Path(__file__).with_name("infinity_export.py")]
-            subprocess.run([*export, weights, draft / "model.onnx"], check=True)
+            subprocess.run([*_script("infinity_export.py"), weights, draft / "model.onnx"], check=True)
         draft.rename(folder)
     return folder
