@@ -72,14 +72,14 @@ def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str
         command += ["--dtype", first.dtype]
     # It writes its optimised graph to the hub's cache, where another server would take it for its own.
     home = stack.folder / f"infinity-{port}"
-    env = _OFFLINE | {"HF_HUB_CACHE": str(home), "INFINITY_HOME": str(home)}
+    env = _OFFLINE | dict.fromkeys(("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "INFINITY_HOME"), str(home))
     stack.processes.append(Process(command, home.with_suffix(".log"), env, cwd=_folder(model, first)))
     return stack.processes[-1], f"http://127.0.0.1:{port}"
 
 
 def _script(name: str) -> list[Path | str]:
     # -P: the files beside it have the names of libraries.
-    return [install("infinity") / "python", "-P", Path(__file__).with_name(name)]
+    return [install("infinity") / "python", "-P", "-Wignore", Path(__file__).with_name(name)]
 
 
 def _folder(model: str, setting: Setting) -> Path:
