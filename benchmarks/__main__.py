@@ -74,7 +74,9 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME")
     add("--quick", action="store_true", help="tiny sizes: shows that a benchmark works, not how fast")
-    add("--rounds", type=int, help="how many times each side runs (default: 3)")
+    add(
+        "--rounds", type=int, help="how many times each side runs (default: 3; generation takes two in three)"
+    )
     add(
         "--peer-url",
         action="append",

@@ -102,7 +102,7 @@ def _named_peers(plan: Plan) -> dict[str, Server]:
 
 
 def _throughput(plan: Plan, workload: str, sides: dict[str, Server], *notes: str) -> Table:
-    seconds = plan.seconds(3 if workload == "passages" else 2)
+    seconds = plan.seconds(2.5 if workload == "passages" else 1.5)
     samples = plan.alternate(
         {name: partial(side.throughput, workload, seconds) for name, side in sides.items()}
     )

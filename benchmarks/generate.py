@@ -42,13 +42,13 @@ def run(plan: Plan) -> list[Table]:
             return Timed(measured.seconds, [answers[prompt].tokens for prompt in prompts])
 
         closed_loop(queue.generate, iter(source.take(2, 0.05)), clients=2)  # to warm it up
-        throughput = _throughput(plan, ours, stock, library, source, count, scale)
+        throughput = _throughput(plan.for_long_rounds(), ours, stock, library, source, count, scale)
         rate = 0.5 * median(measured.rate for measured in streams)
         burst = f"The first {AT_A_TIME} requests of a round arrive together."
         return [
             throughput,
             _latency(f"Token latency, {AT_A_TIME} at a time", streams, burst),
-            _open_arrivals(queue, source.take(count // 2, scale), rate),
+            _open_arrivals(queue, source.take(count // 3, scale), rate),
         ]
 
 

@@ -50,7 +50,7 @@ def run(plan: Plan) -> list[Table]:
         "The GEMMs are timed over all the model's weights at each size of step, on the fastest of "
         f"{', '.join(gemms.kernels)}, and summed over the steps that the engine took."
     )
-    samples = plan.alternate({ENGINE: ours, GEMMS: ceiling})
+    samples = plan.for_long_rounds().alternate({ENGINE: ours, GEMMS: ceiling})
     table = Table.of(f"Generation engine, {default_dtype()}", "output tokens/s", samples, note)
     table.compare(ENGINE, GEMMS, 0.65, style="percent")
     return [table]

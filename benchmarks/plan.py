@@ -1,8 +1,9 @@
 """How long to measure, and how the sides take turns."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +26,10 @@ class Plan:
 
     def seconds(self, full: float) -> float:
         return self.size(full, 0.3)
+
+    def for_long_rounds(self) -> "Plan":
+        """Two rounds for every three, where one takes a minute or more."""
+        return replace(self, rounds=math.ceil(2 * self.rounds / 3))
 
     def alternate(self, sides: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
         """Each side once a round. The order is reversed each time, so that a drifting host favours none."""
