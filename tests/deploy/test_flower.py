@@ -49,7 +49,9 @@ def test_a_request_is_shown_from_its_start_to_its_end(shared_stack, flower, work
     assert flower.task_in("STARTED", handle.id)["worker"] == worker.node
     wait_until(lambda: flower.workers()[worker.node]["active"] == 1)
     assert flower.queues()["busload.embed.cheap"]["messages_unacknowledged"] == 1
-    active = flower.get("/api/workers", workername=worker.node, refresh=1)[worker.node]["active"]
+    active = wait_until(
+        lambda: flower.get("/api/workers", workername=worker.node, refresh=1)[worker.node].get("active")
+    )
     assert [request["id"] for request in active] == [handle.id]
 
     shared_stack.open_gate("shown")
@@ -143,9 +145,12 @@ def test_a_request_that_a_stopping_worker_hands_back_is_shown_so(shared_stack, f
 
 @pytest.mark.parametrize("command", ["queue/add-consumer", "queue/cancel-consumer", "pool/grow"])
 def test_controls_for_celerys_own_consumer_are_refused(flower, worker, command):
-    reply = flower.post(f"/api/worker/{command}", worker.node, params={"queue": "busload.embed.cheap"})
-    assert reply.status_code == 403
-    assert "serves one queue" in reply.text
+    def refused():  # Flower gives a worker only a second to answer
+        reply = flower.post(f"/api/worker/{command}", worker.node, params={"queue": "busload.embed.cheap"})
+        assert reply.status_code == 403
+        return "serves one queue" in reply.text
+
+    wait_until(refused)
 
 
 def test_event_detail_is_a_setting(shared_stack, flower, client):
