@@ -31,7 +31,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install -c constraints.txt --no-deps ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch \
  && pip install -c constraints.txt torch
 COPY --from=source /src /src
-RUN pip install -c constraints.txt ".[worker,int8,otel]"
+RUN pip install -c constraints.txt ".[worker,otel]"
 
 FROM base AS runtime
 # A new volume takes its owner from the folder that it covers.

@@ -88,7 +88,7 @@ def _servers(port: int, flower_port: int, folder: Path) -> dict[str, tuple[int, 
     servers = {}
     for name, module, flag, its_port, arguments in (
         ("gateway", "fastapi", "--port", port, [f"--data-dir={folder}"]),
-        ("flower", "flower", "--flower-port", flower_port, []),
+        ("flower", "flower", "--flower-port", flower_port, ["--host=127.0.0.1"]),
     ):
         if find_spec(module) is None:
             print(f"Going on without the {name}: busload's [{name}] extra is not installed.", file=sys.stderr)
