@@ -20,11 +20,13 @@ from tests.support.processes import Stack
 CLIENTS = 8
 DOCUMENTS = 8
 BATCH_SIZES = (2, 4, 8, 16)
+NO_ONNX = "Infinity's ONNX engine is left out: it drops this model's token types, and its scores are wrong."
 
 
 def run(plan: Plan) -> list[Table]:
     sizes = plan.size(BATCH_SIZES, (8,))
-    settings = [each for dtype in {default_dtype(), "float32"} for each in infinity.candidates(dtype, sizes)]
+    dtypes = {default_dtype(), "float32"}
+    settings = [infinity.Setting("torch", dtype, size) for dtype in dtypes for size in sizes]
     trial, count = plan.size((8, 32), (1, 2))
     with Stack(plan.folder) as stack:
         worker = start_worker(stack, rerank=RERANKER)
@@ -39,7 +41,12 @@ def run(plan: Plan) -> list[Table]:
             {"busload": partial(ours, count), "Infinity, tuned": partial(theirs[best], count)}
         )
     table = Table.of(
-        f"Rerank, {CLIENTS} clients, {DOCUMENTS} passages a request", "pairs/s", samples, dtype_note(), note
+        f"Rerank, {CLIENTS} clients, {DOCUMENTS} passages a request",
+        "pairs/s",
+        samples,
+        dtype_note(),
+        note,
+        NO_ONNX,
     )
     table["busload"].note, table["Infinity, tuned"].note = default_dtype(), str(best)
     return [table]

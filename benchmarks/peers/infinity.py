@@ -1,8 +1,6 @@
 """Infinity, an in-memory embedding and rerank server. It is given local folders, and no network."""
 
 import shutil
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +14,7 @@ from benchmarks.texts import EMBEDDER
 from tests.support.processes import Process, Stack
 from tests.support.waiting import free_port
 
-_ONNX_EMBEDDER = "Xenova/all-MiniLM-L6-v2"
+_ONNX_MODELS = {EMBEDDER: "Xenova/all-MiniLM-L6-v2"}
 _ONNX_FILES = {"float32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 _OFFLINE = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
 
@@ -58,7 +56,9 @@ def serve(stack: Stack, model: str, settings: Sequence[Setting]) -> dict[Setting
 
 def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str]:
     port, first = free_port(), group[0]
-    command = [*_script("infinity_launch.py"), "v2", "--host", "127.0.0.1", "--port", port]
+    # -P: or Infinity would take ctranslate2.py, beside the launcher, for the library.
+    command = [install("infinity") / "python", "-P", Path(__file__).with_name("infinity_launch.py")]
+    command += ["v2", "--host", "127.0.0.1", "--port", port]
     # Its warm-up is a speed test that takes many seconds; every side is warmed before it is timed.
     command += ["--device", "cpu", "--no-model-warmup", "--log-level", "warning"]
     for setting in group:
@@ -77,24 +77,15 @@ def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str
     return stack.processes[-1], f"http://127.0.0.1:{port}"
 
 
-def _script(name: str) -> list[Path | str]:
-    # -P: the files beside it have the names of libraries.
-    return [install("infinity") / "python", "-P", "-Wignore", Path(__file__).with_name(name)]
-
-
 def _folder(model: str, setting: Setting) -> Path:
     weights = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     if setting.engine == "torch":
         return weights
     folder = HOME / "models" / f"{model.replace('/', '--')}-onnx-{setting.dtype}"
     if not folder.exists():
-        print(f"Converting {model} for Infinity", file=sys.stderr)
         draft = folder.with_name("draft")
         shutil.rmtree(draft, ignore_errors=True)
         shutil.copytree(weights, draft, ignore=shutil.ignore_patterns("*.safetensors"))
-        if model == EMBEDDER:
-            shutil.copy(hf_hub_download(_ONNX_EMBEDDER, _ONNX_FILES[setting.dtype]), draft)
-        else:
-            subprocess.run([*_script("infinity_export.py"), weights, draft / "model.onnx"], check=True)
+        shutil.copy(hf_hub_download(_ONNX_MODELS[model], _ONNX_FILES[setting.dtype]), draft)
         draft.rename(folder)
     return folder
