@@ -29,7 +29,12 @@ x-check: &check
 # No names and no host ports here, so that there can be any number of replicas.
 x-worker: &worker
   <<: *busload
-  build: { context: ., dockerfile: deploy/Dockerfile, target: worker }
+  build:
+    context: .
+    dockerfile: deploy/Dockerfile
+    target: worker
+    args:
+      TORCH_INDEX: ${TORCH_INDEX:-}
   environment:
     <<: *redis-url
     BUSLOAD_METRICS_HOST: 0.0.0.0

@@ -143,7 +143,8 @@ class Window(Generic[T]):
         line = self._lines[lane]
         batch: Batch[T] = Batch([], 0, 0, math.inf, "priority")
         for ticket in line:
-            if ticket.key == line[0].key and self._fill(batch, ticket, limits):
+            # A key may be unequal to itself, as NaN is.
+            if (ticket is line[0] or ticket.key == line[0].key) and self._fill(batch, ticket, limits):
                 return batch
         # Requests with other keys can use up the lane's room, and then no more company will be claimed.
         if self._items[lane] >= limits.size:

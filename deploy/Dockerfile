@@ -1,8 +1,7 @@
 # Build from the repository's root:
 #
-#   docker build -f deploy/Dockerfile --target gateway .                          the gateway and Flower; no torch
-#   docker build -f deploy/Dockerfile --target worker .                           torch for the CPU
-#   docker build -f deploy/Dockerfile --target worker --build-arg TORCH_INDEX= .  torch for CUDA
+#   docker build -f deploy/Dockerfile --target gateway .    the gateway and Flower; no torch
+#   docker build -f deploy/Dockerfile --target worker .     the workers, for a CPU or a GPU
 
 FROM python:3.11-slim-bookworm AS base
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
@@ -25,8 +24,8 @@ COPY --from=source /src /src
 RUN pip install -c constraints.txt ".[gateway,flower,otel]"
 
 FROM build AS build-worker
-# Empty means pip's own index, whose torch for Linux brings CUDA with it.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# Empty means pip's own index, whose torch for Linux brings CUDA with it. PyTorch's CPU index saves gigabytes.
+ARG TORCH_INDEX=
 # Before the source, so that an edit does not fetch torch again. Only torch itself comes from that index.
 RUN pip install -c constraints.txt --no-deps ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch \
  && pip install -c constraints.txt torch

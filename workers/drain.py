@@ -45,6 +45,7 @@ class Drain:
         self._notices: deque[str] = deque()
         self._next_reconcile = 0.0
         self._stop_by = math.inf
+        self._hands_back = True
 
     def run(self) -> None:
         while True:
@@ -55,7 +56,7 @@ class Drain:
             self._expire(now)
             try:
                 self._settle()
-                if stopping:
+                if stopping and self._hands_back:
                     self._hand_back_unstarted()
                 self._reconcile(now)
                 if not stopping:
@@ -76,6 +77,11 @@ class Drain:
         """From any thread: claim no more, and give running requests `grace` seconds to finish."""
         self._stop_by = min(self._stop_by, time.monotonic() + grace)
         self._wake.set()
+
+    def halt(self) -> None:
+        """From any thread: store what is done and stop. The rest stays in hand, since it may be to blame."""
+        self._hands_back = False
+        self.stop(0)
 
     def _claim(self, now: float) -> None:
         if not (room := self._appetite.wanted(self._runner.room(), len(self.held), now)):

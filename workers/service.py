@@ -173,8 +173,11 @@ class Worker:
         if not (self._drain and self._runner):
             return
         grace = 0.0 if self._broken else self._settings.grace_period
-        log.info("stopping; running requests have %g s to finish", grace)
-        self._drain.stop(grace)
+        if self._broken:
+            self._drain.halt()
+        else:
+            log.info("stopping; running requests have %g s to finish", grace)
+            self._drain.stop(grace)
         self._threads["drain"].join(grace + 3)
         self._runner.close()
 
@@ -182,10 +185,10 @@ class Worker:
         self._canvas.stop()
         self._keeper.stop()
         self._threads["keeper"].join(1)
-        # What was running when the worker broke may be the cause, so it stays under the lease to be counted.
+        # What a broken worker holds may be the cause, so it stays under the lease, and the death is counted.
         # If the drain thread broke, so may any message that it claimed.
         drain_broke = (self._broken or "").startswith("the drain thread")
-        suspects = [request.claim for request in self.held() if self._broken and request.started is not None]
+        suspects = [request.claim for request in self.held() if self._broken]
         with suppress(BusloadError):
             if self._load_error:
                 registry.take_back(self._lease.connection, self._model, self._owner, self._load_error)

@@ -34,6 +34,7 @@ _PAUSE_SECONDS = 0.25
 _FAREWELL_SECONDS = 3
 # Failures that are no row's fault, and that every later row would meet too.
 _MODEL_GONE = {"fingerprint_mismatch", "model_not_found", "model_load_failed"}
+_BACKEND_DOWN = {"backend_misconfigured", "backend_unavailable"}
 
 
 class Courier:
@@ -69,6 +70,8 @@ class Courier:
             except (UnknownRequest, RequestExpired, RequestCancelled):
                 continue
             except (Conflict, UnknownModel, RequestFailed) as error:
+                if error.code in _BACKEND_DOWN:
+                    raise JobError(f"the model's server failed: {error.message}", code=error.code) from None
                 if isinstance(error, RequestFailed) and error.code not in _MODEL_GONE:
                     return snapshot
                 raise JobError(f"the model changed under the job: {error.message}", code=error.code) from None

@@ -10,6 +10,8 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from busload.errors import ConfigurationError
 from busload.wire.models import KINDS, Kind
 
+DEFAULT_GRACE_PERIOD = 20
+
 
 def default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "busload"
@@ -65,7 +67,7 @@ class WorkerSettings(BaseSettings):
         300, gt=0, le=10**6, description="Exit if a model call takes this many seconds."
     )
     grace_period: float = Field(
-        20, ge=0, le=10**6, description="Seconds to finish running work after SIGTERM."
+        DEFAULT_GRACE_PERIOD, ge=0, le=10**6, description="Seconds to finish running work after SIGTERM."
     )
 
     events: Literal["full", "final", "off"] = Field("full", description="Which events to send to Flower.")

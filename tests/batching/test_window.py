@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from busload.batching.pace import FixedPace, Limits
-from busload.batching.window import SLICES_PER_BATCH, URGENCY_SECONDS, Ticket, Window
+from busload.batching.window import OVERTAKING_SECONDS, SLICES_PER_BATCH, URGENCY_SECONDS, Ticket, Window
 from busload.wire.lanes import LANES
 
 
@@ -27,6 +27,20 @@ def names(batch):
 
 def drain(window, now=1.0):
     return [names(batch) for batch in iter(lambda: window.take(now), None)]
+
+
+def test_a_key_that_is_unequal_to_itself_still_leaves():
+    window = window_of(wait=0)
+    add(window, "a", key=math.nan)
+    assert names(window.take(0)) == "a"
+
+
+def test_deadlines_do_not_overtake_a_request_for_ever():
+    window = window_of()
+    add(window, "a")
+    add(window, "b", now=1, deadline=99)
+    add(window, "c", now=OVERTAKING_SECONDS, deadline=50)
+    assert drain(window, now=10) == ["bac"]
 
 
 def test_a_full_batch_leaves_at_once():

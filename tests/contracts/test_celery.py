@@ -196,7 +196,7 @@ def test_inspect_shows_the_queue_and_what_is_running_but_no_text(app, stack, emb
 
 
 def test_what_is_no_message_is_dead_lettered_and_the_worker_goes_on(app, stack, embed):
-    stack.run("dead", "purge")
+    stack.run("dead", "purge", "--all")
     junk = [b"\xff\x00 junk", b"{}", b"[]", b'{"headers": {"id": "\xff"}}', b'{"headers": {"id": "no-body"}}']
     stack.redis.client.lpush(QUEUE, *junk)
     for options in ({"name": "busload.embed", "serializer": "pickle"}, {"name": "os.system"}):
@@ -210,7 +210,7 @@ def test_what_is_no_message_is_dead_lettered_and_the_worker_goes_on(app, stack, 
 
     stack.redis.client.lpush(QUEUE, *[b"junk"] * 1100)
     embed("a").delay().get(60)
-    assert stack.run("dead", "purge").stdout == "Purged 1000 dead letter(s).\n"
+    assert stack.run("dead", "purge", "--all").stdout == "Purged 1000 dead letter(s).\n"
 
 
 def test_stock_priorities_are_lanes_and_count_against_the_limit(tmp_path):

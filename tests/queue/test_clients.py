@@ -252,6 +252,30 @@ def test_threads_share_a_client_and_its_two_connections(stack):
         assert len({entry["id"] for entry in stack.redis.client.client_list()} - before) <= 2
 
 
+def test_closing_a_client_ends_its_waits(stack):
+    gate = unique()
+
+    async def close_under_a_waiter():
+        client = AsyncClient(stack.url)
+        handle = await client.generate(f"!gate {gate}")
+        waiter = asyncio.create_task(handle.result(60))
+        await handle.status()
+        await client.close()
+        with pytest.raises(busload.BusloadError, match="closed during the wait"):
+            await waiter
+
+    asyncio.run(close_under_a_waiter())
+    stack.open_gate(gate)
+
+def test_results_too_large_for_one_reply_all_arrive(stack):
+    stack.cheap(name="wide", env={"CHEAP_DIMENSIONS": "4096"})
+    with Client(stack.url) as client:
+        handles = [client.embed([f"text {n}"] * 100, model="wide") for n in range(12)]
+        wait_until(lambda: handles[-1].status() == "succeeded")
+        shapes = [handle.result().vectors.shape for handle in client.as_completed(handles, 60)]
+    assert shapes == [(100, 4096)] * 12
+
+
 def test_a_client_works_on_both_sides_of_a_fork(stack):
     with Client(stack.url) as client:
         assert embeds_rightly(client, "before")

@@ -107,10 +107,11 @@ def test_a_request_that_kills_workers_fails_alone_and_can_be_retried(stack, clie
     assert stack.survey().dead_letters == 0
 
 
-def test_a_hung_model_call_ends_the_worker_and_counts_against_its_request(stack, client):
-    worker = stack.cheap(batch_timeout=0.5, lease=1)
-    stack.cheap("generate", lease=1)
-    handle = client.embed("!hang")
+@pytest.mark.parametrize("kind", ["embed", "generate"])
+def test_a_hung_model_call_ends_the_worker_and_counts_against_its_request(stack, client, kind):
+    stack.cheap("rerank", lease=4)
+    worker = stack.cheap(kind, batch_timeout=0.5, lease=4)
+    handle = getattr(client, kind)("!hang")
     assert worker.wait() == 1
     assert "--batch-timeout" in worker.log
     wait_until(lambda: handle.status() == "queued")

@@ -174,6 +174,8 @@ class CheapGenerator:
     def _advance(self, sequence):
         _, item, position = answer = self._answers[sequence]
         prompt, body = item.payload
+        while prompt == "!hang":
+            time.sleep(1)
         if position >= 3 and _gate_is_shut(prompt):
             return None
         answer[2] += 1

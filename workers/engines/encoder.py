@@ -26,7 +26,7 @@ _ACTIVATION_WIDTHS = 128
 def load_model(kind: type[Model], options: EngineOptions) -> Model:
     int8 = options.dtype == "int8"
     if int8 and not has_onnx():
-        raise ConfigurationError("--dtype int8 needs ONNX Runtime; install busload's [onnx] extra")
+        raise ConfigurationError("--dtype int8 needs ONNX Runtime; install busload's [worker] extra")
     if int8 and options.device not in (None, "auto", "cpu"):
         raise ConfigurationError("--dtype int8 runs on the CPU only; drop --device, or use float16 on a GPU")
     device = pick_device("cpu" if int8 else options.device)

@@ -24,6 +24,7 @@ from busload.wire.models import kind_of_queue, name_of_queue
 dead = typer.Typer(rich_markup_mode=None)
 
 Ids = Annotated[list[str] | None, typer.Argument(help="Ids from `busload dead list`.")]
+Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 
 
 @dead.command("list")
@@ -50,25 +51,30 @@ def list_letters(
 @dead.command()
 def retry(
     ids: Ids = None,
-    everything: Annotated[bool, typer.Option("--all", help="Retry every dead letter.")] = False,
+    everything: Everything = False,
     redis_url: RedisUrl = None,
 ) -> None:
     """Submit dead letters again, each as a new request whose result names the old one in `retry_of`."""
-    if not (ids or everything):
-        raise ConfigurationError("name the ids to retry, or pass --all")
+    _check_choice(ids, everything)
     connection = Connection(Address.parse(redis_url))
     if not asyncio.run(_retry(connection, _select(connection, ids))):
         raise typer.Exit(1)
 
 
 @dead.command()
-def purge(ids: Ids = None, redis_url: RedisUrl = None) -> None:
-    """Delete the named dead letters, or all of them."""
+def purge(ids: Ids = None, everything: Everything = False, redis_url: RedisUrl = None) -> None:
+    """Delete dead letters."""
+    _check_choice(ids, everything)
     connection = Connection(Address.parse(redis_url))
     count = (
         dead_letters.remove(connection, _select(connection, ids)) if ids else dead_letters.purge(connection)
     )
     print(f"Purged {count} dead letter(s).")
+
+
+def _check_choice(ids: Sequence[str] | None, everything: bool) -> None:
+    if not (ids or everything):
+        raise ConfigurationError("name the dead letters by their ids, or pass --all")
 
 
 def _select(connection: Connection, ids: Sequence[str] | None) -> list[DeadLetter]:

@@ -16,11 +16,12 @@ from busload.cli import children
 from busload.cli.children import Child
 from busload.cli.extras import require
 from busload.errors import ConfigurationError, RedisUnavailable
+from busload.settings import DEFAULT_GRACE_PERIOD
+from busload.store import registry
 from busload.store.address import DEFAULT_PORT, DEFAULT_URL, Address
 from busload.store.connection import Connection
-from busload.store.registry import Registry
 from busload.store.survey import survey
-from busload.wire.models import DEFAULT_MODELS, KINDS, Kind
+from busload.wire.models import DEFAULT_MODELS, KINDS, Kind, kind_of_queue
 
 _NO_REDIS = """no redis-server or valkey-server is installed. Get one (version 7 or later) with any of
     sudo apt-get install redis-server
@@ -61,7 +62,21 @@ class LocalStack:
 
     def unregistered(self, kind: Kind) -> bool:
         """Whether a worker of this kind was started, and yet the kind has no default."""
-        return kind in self._kinds - {"task"} and kind not in Registry.read(self._connection).defaults
+        return kind in self._kinds - {"task"} and kind not in registry.Registry.read(self._connection).defaults
+
+    def mend_defaults(self) -> None:
+        """A default left from an earlier run has no worker now, and requests that name no model would hang."""
+        if not self._redis:
+            return  # in somebody else's Redis, it may only be scaled to zero
+        seen = survey(self._connection)
+        ours = [w.queue for child in self._services for w in seen.workers.values() if w.pid == child.pid]
+        served = {worker.queue for worker in seen.workers.values()}
+        for queue in seen.queues.values():
+            kind = queue.model.kind
+            heir = next((seen.queues[name].model for name in ours if kind_of_queue(name) == kind), None)
+            if queue.default and heir and queue.model.queue not in served:
+                registry.set_default(self._connection, heir)
+                print(f"The default {kind} model is now {heir.name}.", file=sys.stderr)
 
     def start_server(self, name: str, port: int, *arguments: str) -> None:
         server = self._start(name, [name, f"--port={port}", *arguments], {})
@@ -84,9 +99,7 @@ class LocalStack:
     def close(self) -> None:
         self._connection.close()
         try:
-            children.stop(
-                self._services, float(os.environ.get("BUSLOAD_GRACE_PERIOD") or 20) + 10, self.hurry
-            )
+            children.stop(self._services, _grace_period() + 10, self.hurry)
         finally:
             children.stop(self._redis, 30)
 
@@ -111,6 +124,12 @@ class LocalStack:
                 (w.pid, w.host, w.state) == (worker.pid, socket.gethostname(), "ready") for w in workers
             )
         return False
+
+
+def _grace_period() -> float:
+    with suppress(KeyError, ValueError):  # a worker says what is wrong with a bad value
+        return float(os.environ["BUSLOAD_GRACE_PERIOD"])
+    return DEFAULT_GRACE_PERIOD
 
 
 def is_listening(port: int) -> bool:

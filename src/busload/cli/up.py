@@ -74,6 +74,7 @@ def up(
             time.sleep(0.2)
             stack.revive()
         if not interrupts:
+            stack.mend_defaults()
             lines = [f"  {name:<9}http://127.0.0.1:{its_port}" for name, (its_port, _) in servers.items()]
             print(
                 "busload is ready.", f"  {'redis':<9}{Address.parse(stack.url)}", *lines, sep="\n", flush=True

@@ -84,7 +84,7 @@ def router(session: Session, waits: Waits) -> APIRouter:
         id: str,
         last_event_id: Annotated[int, Header(ge=0, lt=2**31, description="Send only what follows.")] = 0,
     ) -> Response:
-        """A `status` event at each change, a `chunk` for each step of a generation, and at last `done`."""
+        """A `status` event, a `chunk` for each step of a generation, and at last `done`."""
         snapshot = await session.read(id, max(0, last_event_id - 1))
         tag(request, REQUEST_ID, id)
         if last_event_id and snapshot.final and not snapshot.events:

@@ -6,6 +6,7 @@ import secrets
 import orjson
 import redis.asyncio
 
+from busload.errors import BusloadError
 from busload.store.address import Address
 from busload.store.diagnosis import REDIS_ERRORS
 
@@ -40,7 +41,7 @@ class Bell:
 
     async def wait(self, at_most: float | None) -> None:
         """Return once it has rung since the last wait, or after `at_most` seconds."""
-        if not self._rung:
+        if not (self._rung or self._inbox.closed):
             loop = asyncio.get_running_loop()
             self._sleeper = loop.create_future()
             timer = None if at_most is None else loop.call_later(at_most, self.ring)
@@ -49,6 +50,8 @@ class Bell:
             finally:
                 if timer is not None:
                     timer.cancel()
+        if self._inbox.closed:
+            raise BusloadError("the client was closed during the wait; the request goes on", code="closed")
         self._rung = False
 
 
@@ -56,6 +59,7 @@ class Inbox:
     def __init__(self, address: Address) -> None:
         self.channel = f"busload:inbox:{secrets.token_hex(8)}"
         self.bells: dict[str, list[Bell]] = {}
+        self.closed = False
         self._connection = address.connect(redis.asyncio, None)
         self._listener: asyncio.Task[None] | None = None
 
@@ -66,6 +70,7 @@ class Inbox:
         return Bell(self, request_id, on_events)
 
     async def close(self) -> None:
+        self.closed = True
         if self._listener is not None:
             self._listener.cancel()
             await asyncio.wait([self._listener])

@@ -84,7 +84,8 @@ class Requests:
             query["watcher"] = self.inbox.channel
         if offset is not None:
             query["offset"] = offset
-        reply = await self.link.call(scripts.READ, query)
+        while (reply := await self.link.call(scripts.READ, query)) == 0:
+            pass
         if not reply:
             raise unknown(request_id)
         state, queue, again, stored, events = reply

@@ -1,8 +1,9 @@
 -- Read requests, and have a client told of their changes from now on.
 -- In:  [{id, watcher?, offset?}]. With `offset`, the events after that many are read too.
--- Out: for each, [] if it is unknown, or [state, queue, look again in (-1: no need), result, events]
+-- Out: for each, [] if it is unknown, or [state, queue, look again in (-1: no need), result, events];
+--      or 0 if the reply had grown too large by then, and it must be asked for again.
 
-local MAX_WATCHERS_BYTES, MAX_EVENTS, POLL_MS = 2048, 1000, 500
+local MAX_WATCHERS_BYTES, MAX_EVENTS, MAX_REPLY_BYTES, POLL_MS = 2048, 1000, 8 * 1024 * 1024, 500
 
 local function watch(record, channel)
   local watchers = record.watchers or ''
@@ -25,6 +26,15 @@ local function read(query)
   return { record.state, record.queue, again, false, events }
 end
 
-local snapshots = {}
-for i, query in ipairs(args) do snapshots[i] = read(query) end
+local snapshots, bytes = {}, 0
+for i, query in ipairs(args) do
+  if bytes < MAX_REPLY_BYTES then
+    local snapshot = read(query)
+    bytes = bytes + #(snapshot[4] or '')
+    for _, event in ipairs(snapshot[5] or {}) do bytes = bytes + #event end
+    snapshots[i] = snapshot
+  else
+    snapshots[i] = 0
+  end
+end
 return flush(snapshots)
