@@ -17,7 +17,7 @@ Reason = Literal["size", "tokens", "time", "priority"]
 # For this long after a lane was last used, the lanes below it run in slices of a batch, so that its next
 # request finds the engine nearly free.
 URGENCY_SECONDS = 2.0
-SLICES_PER_BATCH = 8
+SLICES_PER_BATCH = 5
 
 # Nearer deadlines go first, but only past requests that were claimed less than this long ago. Otherwise
 # steady traffic with deadlines would starve a request that has none.

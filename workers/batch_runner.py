@@ -84,7 +84,8 @@ class BatchRunner(Runner):
         with self._changed:
             while not self._closed:
                 batch = self._window.take(now := time.monotonic())
-                self._wake_drain()  # to settle the last batch, and claim the one after this
+                if self._finished or (batch and batch.reason in ("size", "tokens")):
+                    self._wake_drain()  # to settle the last batch, or claim the one after this
                 if batch:
                     return batch
                 due = self._window.due(now)
