@@ -3,7 +3,6 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-import busload.workers.engines  # noqa: F401  (sets up OpenMP, before any test module imports torch)
 from busload import Client
 from tests.support.processes import Stack
 
@@ -11,6 +10,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+# Tests share their cores with many processes, and there spinning threads only get in the way.
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 # The tests must never find a developer's own stack.
 for name in [name for name in os.environ if name.startswith("BUSLOAD_")]:

@@ -267,6 +267,7 @@ def test_closing_a_client_ends_its_waits(stack):
     asyncio.run(close_under_a_waiter())
     stack.open_gate(gate)
 
+
 def test_results_too_large_for_one_reply_all_arrive(stack):
     stack.cheap(name="wide", env={"CHEAP_DIMENSIONS": "4096"})
     with Client(stack.url) as client:

@@ -62,7 +62,9 @@ class LocalStack:
 
     def unregistered(self, kind: Kind) -> bool:
         """Whether a worker of this kind was started, and yet the kind has no default."""
-        return kind in self._kinds - {"task"} and kind not in registry.Registry.read(self._connection).defaults
+        return (
+            kind in self._kinds - {"task"} and kind not in registry.Registry.read(self._connection).defaults
+        )
 
     def mend_defaults(self) -> None:
         """A default left from an earlier run has no worker now, and requests that name no model would hang."""
