@@ -11,7 +11,7 @@ from busload.wire.models import ModelInfo, task_name
 from busload.workers import streams
 from busload.workers.engines.protocol import Engine
 from busload.workers.logs import without_text
-from busload.workers.request import Request
+from busload.workers.request import Request, detached
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Intake:
                 self._check_fingerprint(progress[0], "its first tokens came from")
                 streams.replay(request, progress[1])
         except BusloadError as error:
-            request.error = error
+            request.error = detached(error)
         except Exception as error:
             log.error("could not prepare a request: %s", without_text(error), extra={"request_id": claim.id})
             request.error = ItemError(f"{type(error).__name__}: {error}")

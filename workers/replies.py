@@ -16,7 +16,7 @@ from busload.wire.results import encode_failure, encode_success, encode_vector
 from busload.wire.text import mend_all
 from busload.workers.engines.protocol import Item
 from busload.workers.intake import check_stock_size
-from busload.workers.request import Answer, Request
+from busload.workers.request import Answer, Request, detached
 
 Slot = dict[str, Any]
 
@@ -32,7 +32,7 @@ def describe(request: Request, model: ModelInfo) -> Update:
             update.state, update.result = "succeeded", _result(request, model)
             return update
         except BusloadError as error:
-            request.error = error
+            request.error = detached(error)
     update.state = "expired" if isinstance(request.error, RequestExpired) else "failed"
     update.result = encode_failure(request.id, request.error)
     update.dead = request.error.message if isinstance(request.error, UnreadableMessage) else None
@@ -48,7 +48,7 @@ def _result(request: Request, model: ModelInfo) -> bytes:
                 slots.append(shape(request.body, item, values[index]))
                 continue
             except ItemError as error:
-                values[index] = error
+                values[index] = detached(error)
         slots.append({"error": mend_all(values[index].as_dict())})
     if all(isinstance(value, ItemError) for value in values):
         first = values[0]

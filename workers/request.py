@@ -63,3 +63,9 @@ class Answer:
     logprobs: list[dict[str, Any]] | None = None
     finish_reason: str | None = None
     usage: dict[str, int] = field(default_factory=dict)
+
+
+def detached(error: BusloadError) -> BusloadError:
+    """An error that is safe to keep: a traceback holds the drain loop's frames, and so a whole batch."""
+    error.__context__ = None
+    return error.with_traceback(None)

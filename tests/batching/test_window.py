@@ -163,7 +163,7 @@ def test_under_contention_the_lower_lanes_keep_a_tenth_of_the_tokens(lower, item
 
 
 class WindowMachine(RuleBasedStateMachine):
-    """The model is a plain list of the items that have not left, as (ticket, index), in order of adding."""
+    """The model is a plain list of the items that have not left, as (ticket, index), in line order."""
 
     @initialize(size=st.integers(1, 8), tokens=st.integers(1, 64), wait=st.sampled_from([0, 0.5, 3]))
     def start(self, size, tokens, wait):
@@ -186,7 +186,15 @@ class WindowMachine(RuleBasedStateMachine):
         ticket = Ticket(len(self.tickets), tokens, lane, self.now - age, deadline, key)
         self.window.add(ticket, self.now)
         self.tickets.append(ticket)
-        self.items += [(ticket, index) for index in range(len(tokens))]
+        # It stands behind the last in its lane that is as urgent, or has been held too long to overtake.
+        ahead = [
+            place + 1
+            for place, (other, _) in enumerate(self.items)
+            if other.lane == lane
+            and (other.deadline <= deadline or self.now - other.added >= OVERTAKING_SECONDS)
+        ]
+        place = max(ahead, default=0)
+        self.items[place:place] = [(ticket, index) for index in range(len(tokens))]
         self.last_used[lane] = self.now
 
     @rule(seconds=st.sampled_from([0.25, 1, URGENCY_SECONDS]))
@@ -226,9 +234,7 @@ class WindowMachine(RuleBasedStateMachine):
 
     def expected_batch(self, lane):
         """The longest run from the front of the lane's line that the limits allow, and at least one item."""
-        line = sorted(
-            (item for item in self.items if item[0].lane == lane), key=lambda item: item[0].deadline
-        )
+        line = [item for item in self.items if item[0].lane == lane]
         sliced = any(self.now - self.last_used[higher] < URGENCY_SECONDS for higher in range(lane))
         budget = self.tokens // SLICES_PER_BATCH if sliced else self.tokens
         batch = [item for item in line if item[0].key == line[0][0].key][: self.size]

@@ -140,7 +140,7 @@ def test_explicit_budgets_win(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "advice"),
-    [({}, "drop --dtype int8"), ({"onnx": False}, "pip install"), ({"device": "cuda"}, "CPU only")],
+    [({}, "drop --dtype int8"), ({"onnx": False}, r"\[worker\] extra"), ({"device": "cuda"}, "CPU only")],
 )
 def test_int8_is_refused_and_never_quietly_replaced(tmp_path, options, advice):
     with pytest.raises(ConfigurationError, match=advice):

@@ -92,7 +92,7 @@ class DirectTokenizer:
         self._typed = "token_type_ids" in stock.model_input_names
         self._pad_id = stock.pad_token_id
         self._pads_left = stock.padding_side == "left"
-        self._prompt_lengths = {
+        self._prompt_lengths: dict[str, Any] = {
             prompt: model.preprocess(["a"], prompt=prompt).get("prompt_length", 0)
             for prompt in {"", *filter(None, model.prompts.values())}
         }

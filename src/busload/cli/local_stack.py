@@ -67,7 +67,7 @@ class LocalStack:
         )
 
     def mend_defaults(self) -> None:
-        """A default left from an earlier run has no worker now, and requests that name no model would hang."""
+        """A default left from an earlier run has no worker, and requests that name no model would hang."""
         if not self._redis:
             return  # in somebody else's Redis, it may only be scaled to zero
         seen = survey(self._connection)

@@ -31,7 +31,7 @@ class Line:
 
     def answered(self, request_id: str, reply: dict[str, Any], usage: dict[str, int]) -> Entry:
         response = {"status_code": 200, "request_id": request_id, "body": reply}
-        return Entry({OUTPUT: self._encode(response, None)}, Counter(usage, rows=1), self.number)
+        return Entry({OUTPUT: self._encode(response, None)}, Counter({**usage, "rows": 1}), self.number)
 
     def refused(self, error: BusloadError) -> Entry:
         """With the reply that the route itself would have given."""

@@ -22,7 +22,7 @@ REF = "#/components/schemas/{model}"
 _FLAG = {"type": "boolean", "default": False}
 _IGNORED = {"description": "Ignored."}
 _MODEL = {"type": "string", "description": "Unset: the default model of this kind."}
-_STREAMING = {
+_STREAMING: dict[str, Schema] = {
     "stream": _FLAG,
     "stream_options": {"type": "object", "properties": {"include_usage": {"type": ["boolean", "null"]}}},
 }

@@ -1,7 +1,7 @@
 """The OpenAPI document. The routes read and write JSON by hand, so FastAPI cannot see their shapes."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI
 from pydantic import BaseModel
@@ -65,7 +65,7 @@ def document(app: FastAPI, *, keyed: bool) -> None:
 
 
 def _completed(draft: Schema, keyed: bool) -> Schema:
-    models = [replies.ErrorReply, *(known.reply for known in _OPERATIONS.values() if known.reply)]
+    models: list[Any] = [replies.ErrorReply, *(known.reply for known in _OPERATIONS.values() if known.reply)]
     _, shapes = models_json_schema([(model, "validation") for model in models], ref_template=REF)
     components = draft.setdefault("components", {})
     drafted = components.get("schemas", {})
