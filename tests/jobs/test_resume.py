@@ -17,6 +17,7 @@ from tests.jobs.files import (
     vectors_in,
     write_texts,
 )
+from tests.support import fake_backend
 from tests.support.waiting import wait_until
 
 
@@ -165,6 +166,18 @@ def test_a_model_that_is_replaced_in_mid_job_stops_it(stack, tmp_path):
     stack.cheap(lease=1, env={"CHEAP_FINGERPRINT": "cheap-2"})
     assert job.wait() == 1
     assert "the model changed under the job" in job.log and not output.exists()
+
+
+def test_a_remote_server_that_refuses_its_key_stops_the_job_and_spoils_no_row(stack, tmp_path):
+    source, output = write_texts(tmp_path / "in.jsonl", ["a", "b"]), tmp_path / "out.npy"
+    with fake_backend.FakeBackend() as backend:
+        stack.worker(embed="theirs", backend_url=backend.url)
+        usual, backend.otherwise = backend.otherwise, fake_backend.status(401)
+        with pytest.raises(JobError, match="the model's server failed"):
+            embed_file(source, output, url=stack.url)
+        assert not output.exists()
+        backend.otherwise = usual
+        assert embed_file(source, output, url=stack.url).failed == 0
 
 
 def test_a_row_that_kills_workers_fails_alone(stack, tmp_path):
