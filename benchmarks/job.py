@@ -22,7 +22,7 @@ from busload.workers.engines.protocol import EngineOptions
 from tests.support.processes import Stack
 
 QUERIES_A_SECOND = 10
-SECONDS = 5
+SECONDS = 15  # long enough that a job is more than its start and its last batch
 
 ENGINE, ALONE, SHARING = "the engine in this process", "job alone", "job beside queries"
 IDLE, BUSY = "idle", "beside a job"
