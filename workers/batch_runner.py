@@ -10,7 +10,7 @@ from busload.batching.pace import Pace
 from busload.batching.retry import RetryBudget
 from busload.batching.window import Batch, Ticket, Window
 from busload.errors import BusloadError, ItemError, TransientError
-from busload.workers.engines.protocol import BatchEngine, BatchOutput, Item
+from busload.workers.engines.protocol import BatchEngine, BatchOutput, Item, is_out_of_memory
 from busload.workers.logs import without_text
 from busload.workers.observer import Call, Observer
 from busload.workers.request import Request
@@ -188,12 +188,10 @@ def _distinct(rows: list[Row]) -> tuple[list[Item], list[int]]:
     return items, places
 
 
-# torch's errors are known here by name, since a worker may have no torch.
 def _cause(error: BaseException) -> str:
     if isinstance(error, TransientError):
         return "transient"
-    from_torch = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
-    return "out_of_memory" if isinstance(error, MemoryError) or from_torch else "model_error"
+    return "out_of_memory" if is_out_of_memory(error) else "model_error"
 
 
 def _breaks_the_device(error: Exception) -> bool:

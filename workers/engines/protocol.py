@@ -55,6 +55,12 @@ def fingerprint(**facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's error is known by name, since a worker may have no torch. Its CPU allocator raises RuntimeError.
+    from_torch = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError) or from_torch
+
+
 @dataclass(slots=True)
 class Item:
     """One text, pair or prompt, ready to run."""

@@ -21,7 +21,7 @@ from busload.workers.engines.generation.varlen import VarlenAttention
 from busload.workers.engines.generation.windowed import WindowedEngine
 from busload.workers.engines.linear import speed_up_linears
 from busload.workers.engines.loading import loading
-from busload.workers.engines.protocol import EngineOptions, StepEngine
+from busload.workers.engines.protocol import EngineOptions, StepEngine, is_out_of_memory
 
 __all__ = ["load"]
 
@@ -90,7 +90,7 @@ def _special_attention(checkpoint: Checkpoint) -> type[PagedAttention] | None:
 
 def _reason(error: Exception) -> str:
     """Why an attempt failed. Raises what no other attempt could get past."""
-    if failures.is_fatal(error) or failures.is_out_of_memory(error):
+    if failures.is_fatal(error) or is_out_of_memory(error):
         raise error
     first_line = str(error).partition("\n")[0]
     return first_line if isinstance(error, Unsupported) else f"{type(error).__name__}: {first_line}"

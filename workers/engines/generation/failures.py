@@ -4,12 +4,9 @@ import logging
 
 import torch
 
+from busload.workers.engines.protocol import is_out_of_memory
+
 log = logging.getLogger(__name__)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # The CPU's allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def is_fatal(error: Exception) -> bool:

@@ -16,7 +16,7 @@ from busload.workers.engines.generation.cache import KVCache, token_bytes
 from busload.workers.engines.generation.checkpoint import Checkpoint
 from busload.workers.engines.generation.runner import Runner
 from busload.workers.engines.generation.sampling import sample
-from busload.workers.engines.protocol import Delta, Item, Progress, Step
+from busload.workers.engines.protocol import Delta, Item, Progress, Step, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ class PagedEngine:
 
     def _recover(self, chunks: list[Chunk], error: Exception, step: Step) -> None:
         tokens = sum(chunk.size for chunk in chunks)
-        if failures.is_out_of_memory(error) and tokens > 1:
+        if is_out_of_memory(error) and tokens > 1:
             step.retries += 1
             self._scheduler.max_tokens = min(self._scheduler.max_tokens, tokens // 2)
             self._steps_since_shortage = 0
@@ -123,7 +123,7 @@ class PagedEngine:
         else:
             sequence = chunks[0].sequence
             self._settle(sequence, self._answers[sequence.number][0].fail(failures.blame(error)), step)
-            if failures.is_out_of_memory(error):  # the sequence was at fault, not the budget
+            if is_out_of_memory(error):  # the sequence was at fault, not the budget
                 self._scheduler.max_tokens = self.info.max_batch_tokens
 
     def _regrow(self) -> None:

@@ -21,7 +21,7 @@ from busload.workers.engines.generation.checkpoint import Checkpoint
 from busload.workers.engines.generation.runner import agree, probe_texts
 from busload.workers.engines.generation.sampling import sample
 from busload.workers.engines.generation.stepped import SteppedGenerate, keep_only_start_tokens
-from busload.workers.engines.protocol import Delta, Item, Progress, Step
+from busload.workers.engines.protocol import Delta, Item, Progress, Step, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -186,13 +186,13 @@ class WindowedEngine:
         if alone:
             step.deltas.append(riders[0].answer.fail(failures.blame(error)))
             self.abort(riders[0].answer.number)
-            if failures.is_out_of_memory(error):  # the sequence was at fault, not the budget
+            if is_out_of_memory(error):  # the sequence was at fault, not the budget
                 self._max_tokens = self.info.max_batch_tokens
             return
         step.retries += 1
         for entry in riders:
             entry.company = max(1, len(riders) // 2)
-        if failures.is_out_of_memory(error):
+        if is_out_of_memory(error):
             self._max_tokens = max(1, self._max_tokens // 2)
             log.warning("out of memory; a batch now takes at most %d prompt tokens", self._max_tokens)
 
