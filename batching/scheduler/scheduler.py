@@ -6,7 +6,7 @@ its KV blocks until one ahead of it needs them. It is then preempted, and later 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -46,24 +46,34 @@ class SequenceState:
 
 @dataclass(frozen=True, slots=True)
 class TokenChunk:
-    """The tokens `start:end` of a sequence."""
+    """The tokens `start:end` of a sequence. The last few may be a draft: a guess at those that come next."""
 
     sequence: SequenceState
     start: int
     end: int
+    draft: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
         return self.end - self.start
 
     @property
+    def tokens(self) -> list[int]:
+        return [*self.sequence.tokens[self.start : self.end - len(self.draft)], *self.draft]
+
+    @property
+    def outputs(self) -> int:
+        """Its rows of logits: one to follow its last known token, and one to follow each drafted token."""
+        return 1 + len(self.draft)
+
+    @property
     def is_last(self) -> bool:
         """Whether it reaches the end of the known tokens, so that the model's output names the next one."""
-        return self.end == len(self.sequence.tokens)
+        return self.end >= len(self.sequence.tokens)
 
     @property
     def is_decode(self) -> bool:
-        """Whether it is one token, or a few that an answer gained at once, such as those a grammar forces."""
+        """Whether it is one token, or a few of an answer's at once: forced by a grammar, or drafted."""
         size = self.end - self.start
         return size == 1 or (size <= _LONGEST_DECODE and self.start >= self.sequence.prompt_length)
 
@@ -80,6 +90,14 @@ def decode_rows(chunks: Iterable[TokenChunk]) -> list[TokenChunk]:
         else:
             rows.append(chunk)
     return rows
+
+
+def output_rows(chunks: Sequence[TokenChunk], packing: Iterable[int]) -> list[int]:
+    """Where the chunks' outputs are among their tokens, which lie in the order of the indices `packing`."""
+    ends, end = {}, 0
+    for at in packing:
+        end = ends[at] = end + chunks[at].size
+    return [row for at, chunk in enumerate(chunks) for row in range(ends[at] - chunk.outputs, ends[at])]
 
 
 @dataclass(slots=True)

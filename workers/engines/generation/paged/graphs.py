@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from busload.batching.scheduler.scheduler import SequenceState, TokenChunk, decode_rows
+from busload.batching.scheduler.scheduler import SequenceState, TokenChunk, decode_rows, output_rows
 from busload.workers.engines.generation.attention.cache import Indices, KVCache, Unsupported
 from busload.workers.engines.generation.attention.gather import PagedAttention
 from busload.workers.engines.generation.attention.varlen import VarlenAttention
@@ -49,20 +49,21 @@ class DecodeGraphs:
         if not all(chunk.is_decode and chunk.end <= self._longest for chunk in chunks):
             return False
         rows = sum(chunk.end - chunk.start for chunk in chunks)
-        # Forced tokens take a row each, but never a graph that was not captured and checked at load.
+        # Forced and drafted tokens take a row each, but only in a graph that was checked at load.
         return rows <= (BUCKETS[-1] if rows == len(chunks) else max(self._graphs, default=0))
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[TokenChunk]) -> Tensor:
-        """A row of float32 logits for each chunk."""
-        rows = decode_rows(chunks)
-        size = bucket_for(len(rows))
+        """The float32 logits of each chunk's `outputs` in turn."""
+        rows = sum(chunk.size for chunk in chunks)
+        size = bucket_for(rows)
         if size not in self._graphs:
             self._graphs[size] = self._capture(size)
-        logits = self._graphs[size]([*rows, *[self._padding] * (size - len(rows))])
-        if len(rows) > len(chunks):
-            logits = logits[self.cache.upload(np.cumsum([chunk.size for chunk in chunks]) - 1)]
-        return logits[: len(chunks)].to(torch.float32, copy=True)  # the next replay overwrites them
+        logits = self._graphs[size]([*chunks, *[self._padding] * (size - rows)])
+        outputs = sum(chunk.outputs for chunk in chunks)
+        if outputs < rows:
+            logits = logits[self.cache.upload(np.array(output_rows(chunks, range(len(chunks)))))]
+        return logits[:outputs].to(torch.float32, copy=True)  # the next replay overwrites them
 
     def _capture(self, size: int) -> Callable[[Sequence[TokenChunk]], Tensor]:
         cache, decoder = self.cache, self._decoder
@@ -76,7 +77,7 @@ class DecodeGraphs:
 
         def run(chunks: Sequence[TokenChunk]) -> Tensor:
             inputs.copy_(cache.upload(_inputs(chunks)))
-            attention.point_at(chunks)
+            attention.point_at(decode_rows(chunks))
             replay()
             return logits
 
@@ -85,8 +86,9 @@ class DecodeGraphs:
 
 def _inputs(chunks: Sequence[TokenChunk]) -> Indices:
     """The decoder's tokens, their positions, and the rows that it is to give logits for."""
-    tokens = [chunk.sequence.tokens[chunk.start] for chunk in chunks]
-    return np.array([tokens, [chunk.start for chunk in chunks], np.arange(len(chunks))], np.int64)
+    tokens = [token for chunk in chunks for token in chunk.tokens]
+    positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
+    return np.array([tokens, positions, np.arange(len(tokens))], np.int64)
 
 
 class CudaRecorder:

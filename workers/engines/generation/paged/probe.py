@@ -52,5 +52,5 @@ class ResidentProbe:
             sequence = SequenceState(-2, 0, text.tokens, blocks=self._short_blocks, adapter=name)
             probes[TokenChunk(sequence, 0, len(text.tokens))] = text.logits[len(text.tokens)]
         logits = runner.run(cache, [*chunks, *probes])
-        self.audit.distance = distance(logits[len(chunks) :], torch.stack(list(probes.values())))
-        return logits[: len(chunks)]
+        self.audit.distance = distance(logits[-len(probes) :], torch.stack(list(probes.values())))
+        return logits[: -len(probes)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor, nn
 
-from busload.batching.scheduler.scheduler import TokenChunk, decode_rows
+from busload.batching.scheduler.scheduler import TokenChunk, decode_rows, output_rows
 from busload.workers.engines.generation.adapters.stacked import StackedAdapters
 from busload.workers.engines.generation.attention.cache import KVCache, LayerShape
 from busload.workers.engines.generation.attention.gather import PagedAttention
@@ -25,7 +25,7 @@ class ModelRunner:
     _captured: DecodeGraphs | None = field(default=None, init=False, repr=False)
 
     def run(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
-        """Compute the chunks, and return a row of float32 logits for each, to follow its last token."""
+        """Compute the chunks, and return the float32 logits of each one's `outputs` in turn."""
         is_adapted = self.adapters.any_of(chunk.sequence.adapter for chunk in chunks)
         if self.graphs and not is_adapted and (captured := self.graphs_over(cache)).can_run(chunks):
             return captured.run(chunks)
@@ -43,13 +43,12 @@ class ModelRunner:
         # Attention takes neighbouring single tokens with contexts of like length in one call.
         order = sorted(range(len(chunks)), key=lambda at: (not chunks[at].is_decode, chunks[at].end))
         packed = [chunks[at] for at in order]
-        tokens = [token for chunk in packed for token in chunk.sequence.tokens[chunk.start : chunk.end]]
+        tokens = [token for chunk in packed for token in chunk.tokens]
         positions = [position for chunk in packed for position in range(chunk.start, chunk.end)]
-        wanted = np.empty(len(chunks), np.int64)
+        wanted = np.array(output_rows(chunks, order))
         sizes = [chunk.size for chunk in packed]
-        wanted[order] = np.cumsum(sizes) - 1
         uploaded = cache.upload(np.concatenate([tokens, positions, wanted]))
-        inputs = uploaded.split([len(tokens), len(tokens), len(chunks)])
+        inputs = uploaded.split([len(tokens), len(tokens), len(wanted)])
         with self.adapters.applied([chunk.sequence.adapter for chunk in packed], sizes, wanted):
             logits: Tensor = self.decoder(*inputs, self.attention(cache, decode_rows(packed)))
         return logits.float()
