@@ -92,8 +92,16 @@ class EncoderRungs:
 
     def _onnx(self, model: BaseModel, *, int8: bool) -> EncoderPath:
         from busload.workers.engines.encoder.paths.on_onnx import OnnxPath
+        from busload.workers.engines.hardware.int8 import SENTENCES, observing
 
-        return OnnxPath(*self._packable_parts(model), int8=int8)
+        parts = self._packable_parts(model)
+        if not int8:
+            return OnnxPath(*parts, seen=None)
+        pairs = zip(reversed(SENTENCES), SENTENCES, strict=True)
+        sources = [pair[-max(self._spec.texts_per_item) :] for pair in pairs]
+        with observing(model) as seen:
+            self._padded(model, pad=False).answer(self._tokenizer.tokenize(sources, ""))
+        return OnnxPath(*parts, seen=seen)
 
     def _padded(self, model: BaseModel, *, pad: bool) -> EncoderPath:
         return PaddedPath(model, self._spec.output, self._tokenizer, self._cores, pad=pad)

@@ -1,6 +1,6 @@
 """The fastest path on a CPU: a packed row through ONNX Runtime, in one call that never takes the GIL."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,6 +15,8 @@ from busload.workers.engines.encoder.paths.on_torch import EncoderOutput, in_ite
 from busload.workers.engines.encoder.paths.row import Head, PackedRow
 from busload.workers.engines.encoder.tokens import Tokenized
 from busload.workers.engines.hardware.cores import CoreShare
+from busload.workers.engines.hardware.int8 import Inputs
+from busload.workers.engines.hardware.onnx_graph import open_session, run
 
 # Each of the two sessions holds a copy of the layers. Past this size torch is about as fast, with no copy.
 _MOST_BYTES = 2**29
@@ -31,16 +33,23 @@ class OnnxPath:
     name = "packed on ONNX Runtime"
     allowance = 0
 
-    def __init__(self, backbone: PreTrainedModel, head: Head, cores: CoreShare, *, int8: bool) -> None:
-        if backbone.num_parameters(exclude_embeddings=True) * (1 if int8 else 4) > _MOST_BYTES:
+    def __init__(
+        self,
+        backbone: PreTrainedModel,
+        head: Head,
+        cores: CoreShare,
+        seen: Mapping[torch.nn.Module, Inputs] | None,
+    ) -> None:
+        """It runs in int8 if `seen` has the inputs of the model's layers."""
+        if backbone.num_parameters(exclude_embeddings=True) * (1 if seen else 4) > _MOST_BYTES:
             raise NotImplementedError(f"its layers take more than {_MOST_BYTES // 2**20} MiB")
-        graph = write_graph(backbone, int8=int8, first_token_only=head.reads_first_token_only)
+        graph = write_graph(backbone, seen, first_token_only=head.reads_first_token_only)
         # Keeping only these lets torch's copy of the layers go.
         self._embeddings = backbone.get_submodule("embeddings")
         self._head = head
         self._cores = cores
-        self._alone = _session(graph, threads=1)
-        self._together = _session(graph, threads=cores.most) if cores.most > 1 else self._alone
+        self._alone = open_session(graph, threads=1)
+        self._together = open_session(graph, threads=cores.most) if cores.most > 1 else self._alone
         self._pool = ThreadPoolExecutor(cores.most, thread_name_prefix="busload-encoder")
 
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
@@ -67,21 +76,5 @@ class OnnxPath:
             "lengths": np.array(row.lengths, np.int64),
             "starts": row.bounds[:-1].long().numpy(),
         }
-        try:
-            (states,) = session.run(None, inputs)
-        except Exception as error:
-            if "Failed to allocate" in str(error) or "bad_alloc" in str(error):
-                raise MemoryError("ONNX Runtime ran out of memory") from error
-            raise
+        (states,) = run(session, inputs)
         return self._head(torch.from_numpy(states[0]), row, batch[0].prompt_length)
-
-
-def _session(graph: bytes, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # The graph is already fused by hand, and the optimiser's SkipLayerNormalization is slower than its parts.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_pattern = False  # it would keep a plan for every shape of batch
-    options.log_severity_level = 4  # errors are raised as well
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
