@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from busload.workers.engines.generation.adapters.adapter import Adapter, LowRank
-from busload.workers.engines.generation.adapters.products import MaskedProduct, Numbers, SparseProduct, Stack
+from busload.workers.engines.generation.adapters.products import Layer, Numbers, Product, Stack, plan_product
 
 _NO_ADAPTER = -1
 
@@ -29,28 +29,26 @@ class Place(NamedTuple):
     reorder: Callable[[Tensor], Tensor] | None = None  # what was done to the order of the layer's outputs
     only_wanted: bool = False  # it sees only the rows that logits are wanted for
 
+    @property
+    def first_column(self) -> int:
+        return (self.columns and self.columns.start) or 0
+
 
 @dataclass(slots=True)
 class _Batch:
     """Each row's adapter, by number. A row of a padded batch has several tokens."""
 
-    adapters: Numbers
-    wanted: Numbers
-    _products: dict[object, MaskedProduct | SparseProduct | None] = field(default_factory=dict)
+    adapters: list[int]
+    wanted: list[int]
+    _products: dict[object, Product | None] = field(default_factory=dict, compare=False)
 
-    def product(self, stack: Stack, tokens: Tensor) -> MaskedProduct | SparseProduct | None:
-        key = (stack.ranks, stack.only_wanted, tokens.shape[0], tokens.dtype)  # most layers are alike
+    def product(self, stack: Stack, only_wanted: bool, tokens: int) -> Product | None:
+        key = (stack.layers, only_wanted, tokens, stack.down.dtype)  # most modules are alike
         if key not in self._products:
-            self._products[key] = self._plan(stack, tokens)
+            rows = self.wanted if only_wanted else self.adapters
+            with torch.inference_mode(False):  # the next batch may run outside it
+                self._products[key] = plan_product(stack, np.repeat(rows, tokens // len(rows)))
         return self._products[key]
-
-    def _plan(self, stack: Stack, tokens: Tensor) -> MaskedProduct | SparseProduct | None:
-        rows, owners = self.wanted if stack.only_wanted else self.adapters, stack.owners()
-        if not np.isin(rows, np.concatenate(owners)).any():
-            return None
-        if len(tokens) == len(self.wanted) and tokens.is_cpu and tokens.dtype == torch.float32:
-            return SparseProduct(owners, rows)
-        return MaskedProduct(owners, np.repeat(rows, len(tokens) // len(rows)), tokens.device)
 
 
 _batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
@@ -62,6 +60,7 @@ class StackedAdapters:
     def __init__(self, adapters: Sequence[Adapter] = (), stock: nn.Module | None = None) -> None:
         self._numbers = {adapter.name: number for number, adapter in enumerate(adapters)}
         self._unattached = [adapter.read(stock) for adapter in adapters] if stock else []
+        self._last = _Batch([], [])
 
     def attach(self, find: Callable[[str], Place]) -> None:
         """Call this last: a layer that is swapped for a faster one loses its hooks."""
@@ -71,7 +70,8 @@ class StackedAdapters:
             place = find(layer)
             places.setdefault(place.module, {})[layer] = place
         for module, layers in places.items():
-            module.register_forward_hook(partial(_add_adapters, _stacked(layers, by_adapter)))
+            only_wanted = any(place.only_wanted for place in layers.values())
+            module.register_forward_hook(partial(_add_adapters, _stacked(layers, by_adapter), only_wanted))
 
     def any_of(self, names: Iterable[str]) -> bool:
         return bool(self._numbers) and not self._numbers.keys().isdisjoint(names)
@@ -84,7 +84,9 @@ class StackedAdapters:
         batch = None
         if self.any_of(names):
             rows = np.repeat([self._numbers.get(name, _NO_ADAPTER) for name in names], sizes)
-            batch = _Batch(rows, rows if wanted is None else rows[wanted])
+            batch = _Batch(rows.tolist(), (rows if wanted is None else rows[wanted]).tolist())
+            if wanted is not None:  # most packed steps have the rows of the one before, and keep its plans
+                batch = self._last = self._last if batch == self._last else batch
         reset = _batch.set(batch)
         try:
             yield
@@ -103,26 +105,28 @@ def stock_place(model: nn.Module, layer: str) -> Place:
     return Place(module, only_wanted=module is model.get_output_embeddings())  # type: ignore[operator]
 
 
-def _stacked(layers: Mapping[str, Place], by_adapter: Sequence[dict[str, LowRank]]) -> Stack:
+def _stacked(places: Mapping[str, Place], by_adapter: Sequence[dict[str, LowRank]]) -> Stack:
     """Takes the weights out of `by_adapter`, so that they are never all held twice."""
-    downs, ups, ranks = [], [], []
-    for layer, place in layers.items():
-        changes = [each.pop(layer, None) for each in by_adapter]
+    layers, downs, ups = [], [], []
+    for name, place in sorted(places.items(), key=lambda each: each[1].first_column):
+        changes = [each.pop(name, None) for each in by_adapter]
         downs += [change.down for change in changes if change]
         up = torch.cat([change.up for change in changes if change])
-        ups.append((place.reorder(up.T).T if place.reorder else up).contiguous())
-        ranks.append(tuple(len(change.down) if change else 0 for change in changes))
-    columns = [place.columns for place in layers.values()]
-    return Stack(torch.cat(downs), ups, columns, tuple(ranks), place.only_wanted)
+        ups.append(place.reorder(up.T).T if place.reorder else up)
+        ranks = tuple(len(change.down) if change else 0 for change in changes)
+        layers.append(Layer(ranks, range(place.first_column, place.first_column + up.shape[1])))
+    return Stack(layers, torch.cat(downs), ups)
 
 
-def _add_adapters(stack: Stack, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+def _add_adapters(
+    stack: Stack, only_wanted: bool, _: nn.Module, inputs: tuple[Tensor], output: Tensor
+) -> None:
     if (batch := _batch.get()) is None:
         return
     (tokens,) = inputs
     if tokens.dim() > 2:
         tokens, output = tokens.flatten(0, -2), output.view(-1, output.shape[-1])
-    if product := batch.product(stack, tokens):
+    if product := batch.product(stack, only_wanted, tokens.shape[0]):
         product.add(stack, tokens, output)
 
 
