@@ -19,7 +19,8 @@ from busload.settings import WorkerSettings
 from busload.store.claims import Renewal
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
-from busload.store.leases import Lease
+from busload.store.connection.outages import MemoryWatch
+from busload.store.leases import Lease, notices
 from busload.wire.lanes import LANES
 from busload.wire.models import queue_name, task_name
 from busload.workers.celery_node.app import create_app, share_users_app
@@ -72,11 +73,11 @@ class Worker:
         )
         self._connection = self._connect()
         self._uptime = check_redis(self._connection)
-        connections = self._connection, self._connect()
+        shared = self._connection, self._connect(), MemoryWatch(self._connection)
         # By adapter. The model itself is "", and comes first, so that no adapter becomes the default.
-        self._members = {"": Membership(settings, node, loader.name, None, *connections)}
+        self._members = {"": Membership(settings, node, loader.name, None, *shared)}
         for adapter in settings.adapter:
-            self._members[adapter] = Membership(settings, node, adapter, loader.name, *connections)
+            self._members[adapter] = Membership(settings, node, adapter, loader.name, *shared)
         self._threads = Threads()
         self._stopping = False
 
@@ -175,8 +176,7 @@ class Worker:
         if self._stopping:
             return
         self._threads.start("drain", drain.run)
-        for adapter in models:
-            self._threads.start(f"notices {adapter}".rstrip(), self._listen, adapter, drain)
+        self._threads.start("notices", self._listen, drain)
         for lane in LANES:
             self._threads.start(f"prepare-{lane}", drain.preparer.work, lane, self._leases())
             self._threads.start(f"encode-{lane}", drain.replies.work, lane)
@@ -187,12 +187,13 @@ class Worker:
         log.info("%s is ready: %s (%s)", self._identity.node, names, info.description)
         runner.work()
 
-    def _listen(self, adapter: str, drain: Drain) -> None:
-        lease = self._members[adapter].lease_on(self._connect())
+    def _listen(self, drain: Drain) -> None:
+        connection = self._connect()
+        adapters = {member.model.queue: adapter for adapter, member in self._members.items()}
         while True:
             with suppress(BusloadError):
-                for notice in lease.notices():
-                    drain.notice(adapter, notice)
+                for queue, notice in notices(connection, adapters):
+                    drain.notice(adapters[queue], notice)
             time.sleep(0.1)
 
     def _watch(self) -> None:

@@ -240,11 +240,6 @@ class Lease:
         orders = [{"id": request_id, "remember": _REVOKE_MEMORY_MS} for request_id in request_ids]
         self.connection.run(scripts.CANCEL, orders)
 
-    def notices(self) -> Iterator[str]:
-        """Yield "" or `TENANT_NOTICE` when there may be work, and a held request's id when it is ended."""
-        for notice in self.connection.listen(keys.WORK + self.queue):
-            yield (notice or b"").decode(errors="replace")
-
     def _more(self, update: Update, end: int) -> dict[str, Any]:
         """The parts of an update that most have no need of. Its result is sent up to `end`."""
         more: dict[str, Any] = {}
@@ -274,6 +269,12 @@ class Lease:
 
     def _redis_ms(self, moment: float) -> int:
         return math.ceil((moment + self._clock_offset) * 1000)
+
+
+def notices(connection: Connection, queues: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Queues and their notices: "" or `TENANT_NOTICE` for work, or a held request's id when it is ended."""
+    for channel, notice in connection.listen(keys.WORK + queue for queue in queues):
+        yield channel.removeprefix(keys.WORK), notice.decode(errors="replace")
 
 
 def _upload_ends(updates: Sequence[Update]) -> list[int]:

@@ -9,6 +9,7 @@ from busload.settings import WorkerSettings
 from busload.store import registry
 from busload.store.claims import Claim, Renewal
 from busload.store.connection.blocking import Connection
+from busload.store.connection.outages import MemoryWatch
 from busload.store.leases import Lease
 from busload.wire.models import ModelInfo
 from busload.workers.runtime.lifecycle.heartbeat import lease_seconds
@@ -26,8 +27,9 @@ class Membership:
         base: str | None,
         connection: Connection,
         heartbeats_connection: Connection,
+        memory: MemoryWatch,
     ) -> None:
-        self.registration = Registration(settings, name, connection, base)
+        self.registration = Registration(settings, name, connection, memory, base)
         self._settings, self._node = settings, node
         self._owner = secrets.token_hex(8)
         self._lease, self._heartbeats_lease = self.lease_on(connection), self.lease_on(heartbeats_connection)

@@ -32,7 +32,12 @@ class Registration:
     """The engine's thread calls `note_loaded` once, and the heartbeat calls `refresh` at each renewal."""
 
     def __init__(
-        self, settings: WorkerSettings, name: str, connection: Connection, base: str | None = None
+        self,
+        settings: WorkerSettings,
+        name: str,
+        connection: Connection,
+        memory: MemoryWatch,
+        base: str | None,
     ) -> None:
         self.model = ModelInfo(
             kind=settings.kind.name,
@@ -46,8 +51,7 @@ class Registration:
             callback_queue=settings.callback_queue,
         )
         self._max_kept_bytes = settings.max_kept_bytes
-        self._connection = connection
-        self._memory = MemoryWatch(connection)
+        self._connection, self._memory = connection, memory
         self._written: ModelInfo | None = None
         self._current: str | None = None
         self._tokenizer: bytes | None = None

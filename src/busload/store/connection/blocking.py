@@ -1,7 +1,7 @@
 """A blocking connection to Redis, for workers and commands."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -68,19 +68,18 @@ class Connection:
             return dict(line.split(":", 1) for line in lines if ":" in line)
         return {}
 
-    def listen(self, channel: str) -> Iterator[bytes | None]:
-        """Yield None once subscribed, and then each message, until the connection fails."""
+    def listen(self, channels: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+        """Yield each message with its channel, and b"" once subscribed to it, until the connection fails."""
         self._connection.listens = True
         with self._diagnosed():
-            self._call("SUBSCRIBE", channel)
-            yield None
+            reply = self._call("SUBSCRIBE", *channels)
             while True:
+                if reply[0] in (b"subscribe", b"message"):
+                    yield reply[1].decode(), reply[2] if reply[0] == b"message" else b""
                 if not self._connection.can_read(timeout=2):
                     # If the connection has died silently, the read below times out.
                     self._connection.send_command("PING")
                 reply = self._connection.read_response()
-                if reply[0] == b"message":
-                    yield reply[2]
 
     def close(self) -> None:
         self._connection.disconnect()
