@@ -9,8 +9,9 @@ from busload.wire.tenants import CONTENDERS
 
 # A stock `send_task` comes without a notice, so a worker also polls: soon after one, and then less often.
 _FIRST_POLL, _LONGEST_POLL = 0.004, 0.05
-# With more queues than this, one for each adapter, a worker polls each less often.
-_QUEUES_AT_FULL_RATE = 8
+# A worker with adapters has a queue for each, and polls only as often as this many queues would in all.
+# A poll takes about a millisecond, which a busy worker takes from its model.
+_QUEUES_WHEN_IDLE, _QUEUES_WHEN_BUSY = 8, 1
 # A busy worker heeds a notice this much later, so that an idle one gets the request.
 _BUSY_DELAY = 0.002
 # While a worker makes room for a request that must run alone, more urgent work goes on for this long.
@@ -32,8 +33,7 @@ class ClaimPolicy:
     """
 
     def __init__(self, batch_size: int, sated: Callable[[int], set[str]], queues: int = 1) -> None:
-        self._longest_poll = _LONGEST_POLL * max(1, queues / _QUEUES_AT_FULL_RATE)
-        self._batch_size, self._sated = batch_size, sated
+        self._batch_size, self._sated, self._queues = batch_size, sated, queues
         self._shared = False
         self._passed: dict[int, set[str]] = {}
         self.next_poll = 0.0
@@ -75,7 +75,7 @@ class ClaimPolicy:
         spare = {lane: max(1, self._batch_size // (len(tenants) + 1)) for lane, tenants in passing.items()}
         return Order([spare.get(lane, room[lane]) for lane in LANES], passing)
 
-    def note_claim(self, order: Order, claimed: Claimed, now: float) -> None:
+    def note_claim(self, order: Order, claimed: Claimed, now: float, busy: bool) -> None:
         self._shared = claimed.shared
         self._passed = {lane: set(tenants) for lane, tenants in order.passing.items()}
         for claim in claimed.claims:
@@ -83,7 +83,8 @@ class ClaimPolicy:
         if claimed.reserved != self._reserved:
             self._reserved, self._reserved_at = claimed.reserved, now
         self._backlog = claimed.left
-        self._pause = min(self._pause * 2, self._longest_poll)
+        at_full_rate = _QUEUES_WHEN_BUSY if busy and not self._reserved else _QUEUES_WHEN_IDLE
+        self._pause = min(self._pause * 2, _LONGEST_POLL * max(1, self._queues / at_full_rate))
         self.next_poll = now + self._pause
 
     def note_stock_message(self, now: float) -> None:

@@ -123,9 +123,7 @@ class Drain:
         if not (wanted := self._wanted(now)):
             return
         source, order = wanted
-        requests = source.claim(
-            order, any(each.adapter != source.adapter for each in self.held.values()), now
-        )
+        requests = source.claim(order, self.held.values(), now)
         # Our lease lapsed, and a request came round again: the old claim on it is dead.
         self._let_go((self.held[request.id], "lost") for request in requests if request.id in self.held)
         self.held.update((request.id, request) for request in requests)

@@ -21,11 +21,12 @@ class Source:
     policy: ClaimPolicy
     last_served: float = 0.0
 
-    def claim(self, order: Order, busy: bool, now: float) -> list[Request]:
+    def claim(self, order: Order, held: Collection[Request], now: float) -> list[Request]:
+        holds_others = any(request.adapter != self.adapter for request in held)
         claimed = self.lease.claim(
-            order.room, self.policy.reserved_id, order.passing, self.model.fingerprint, busy
+            order.room, self.policy.reserved_id, order.passing, self.model.fingerprint, holds_others
         )
-        self.policy.note_claim(order, claimed, now)
+        self.policy.note_claim(order, claimed, now, busy=bool(held))
         if claimed.claims:
             self.last_served = now
         return [Request(claim, self.adapter) for claim in claimed.claims]
