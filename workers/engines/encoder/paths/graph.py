@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from busload.workers.engines.hardware import int8
-from busload.workers.engines.hardware.onnx_graph import Graph
+from busload.workers.engines.hardware.onnx_graph import Graph, WrittenGraph
 
 
 class _Layer(NamedTuple):
@@ -49,7 +49,7 @@ _FAMILY = {
 @torch.inference_mode()
 def write_graph(
     backbone: PreTrainedModel, seen: Mapping[nn.Module, int8.Inputs] | None, *, first_token_only: bool
-) -> bytes:
+) -> WrittenGraph:
     """In int8 if `seen` has the layers' inputs. Raises `NotImplementedError` for a model of another shape."""
     layers = _layers(backbone)
     graph = Graph()
