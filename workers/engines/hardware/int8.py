@@ -36,6 +36,7 @@ SENTENCES = (
 # Rotating a block of this many channels costs as many multiplications for each number.
 BLOCK = 16
 
+_WEIGHT_STEPS = 127
 _INPUT_STEPS = 127
 _INPUT_ZERO = np.uint8(128)
 _TINY = 1e-12
@@ -93,7 +94,7 @@ def add_rotation(graph: Graph, rows: str, width: int, block: int = BLOCK) -> str
 
 def add_product(graph: Graph, rows: str, weight: Tensor, bias: Tensor | None = None) -> str:
     """`rows @ weight.T + bias`, in int8. Both sides come already smoothed and rotated."""
-    weight_step = weight.abs().amax(dim=1).clamp(min=_TINY) / (2 ** (weight_bits() - 1) - 1)
+    weight_step = _weight_peaks(weight).clamp(min=_TINY) / _WEIGHT_STEPS
     whole_weight = (weight.T / weight_step).round().to(torch.int8)
     peak = graph.add("Squeeze", graph.add("ReduceMax", graph.add("Abs", rows), [2]), [0, 2])
     step = graph.add("Max", graph.add("Div", peak, np.float32(_INPUT_STEPS)), np.float32(_TINY))
@@ -105,12 +106,21 @@ def add_product(graph: Graph, rows: str, weight: Tensor, bias: Tensor | None = N
     return product if bias is None else graph.add("Add", product, bias)
 
 
-@cache
-def weight_bits() -> int:
-    """8 if this CPU multiplies the largest numbers exactly, as with VNNI and on ARM; otherwise 7.
+def _weight_peaks(weight: Tensor) -> Tensor:
+    """For each output, the largest number that has to fit in 8 bits.
 
-    Without VNNI, x86 adds each pair of products in 16 bits, which weights of 7 bits cannot overflow.
+    Without VNNI, x86 adds the products of each two neighbouring channels in 16 bits. That cannot overflow if
+    their weights' sum fits in 8 bits too, which costs about half a bit.
     """
+    peaks = weight.abs().amax(dim=1)
+    if multiplies_exactly() or weight.shape[1] == 1:
+        return peaks
+    return peaks.maximum((weight[:, :-1:2] + weight[:, 1::2]).abs().amax(dim=1))
+
+
+@cache
+def multiplies_exactly() -> bool:
+    """Whether this CPU gets products of the largest 8-bit numbers right, as with VNNI and on ARM."""
     width = 64
     weight = np.tile(np.array([127, -127], np.int8), (width, width // 2))
     graph = Graph()
@@ -120,7 +130,7 @@ def weight_bits() -> int:
     exact = _INPUT_STEPS * weight.sum(axis=0)
     # One row, a few and many can each have a kernel of their own.
     found = (run(session, {rows: np.full((1, tokens, width), 255, np.uint8)})[0] for tokens in (1, 5, 64))
-    return 8 if all((each == exact).all() for each in found) else 7
+    return all((each == exact).all() for each in found)
 
 
 def _add_whole_product(graph: Graph, rows: str, weight: Any, row_step: Any, weight_step: Any) -> str:

@@ -43,9 +43,12 @@ def test_a_huge_or_empty_row_leaves_the_others_as_they_were():
     assert not found[6:].any()
 
 
-def test_the_largest_numbers_do_not_overflow_with_the_bits_chosen_for_this_cpu():
-    rows, weight = torch.ones(5, WIDTH), torch.tensor([[1.0], [-1.0]]).expand(2, WIDTH)
-    assert error(multiply(rows, weight), rows @ weight.T) < 1e-6
+@pytest.mark.parametrize("tokens", [1, 5, 64])
+@pytest.mark.parametrize("width", [WIDTH, 7])
+def test_the_largest_numbers_do_not_overflow_wherever_they_stand(tokens, width):
+    patterns = torch.cartesian_prod(*[torch.tensor([-1.0, 0.0, 1.0])] * 4)
+    rows, weight = torch.ones(tokens, width), patterns.repeat(1, WIDTH // 4)[:, :width]
+    assert error(multiply(rows, weight), rows @ weight.T) < 0.01
 
 
 @pytest.mark.parametrize("width", [WIDTH, 24, 7])
