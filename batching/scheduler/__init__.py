@@ -1,1 +1,1 @@
-"""Continuous batching: sequences, and the KV blocks that they hold."""
+"""Continuous batching: sequences, the KV blocks that they hold, and drafts of their next tokens."""

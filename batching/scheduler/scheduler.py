@@ -6,98 +6,15 @@ its KV blocks until one ahead of it needs them. It is then preempted, and later 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 
 from busload.batching.fairness import FairShare, Rank
 from busload.batching.scheduler.blocks import BlockPool, block_key
-
-_LONGEST_DECODE = 16  # tokens; more cost less as a prompt, which reads its context once
-
-
-@dataclass(eq=False, slots=True)
-class SequenceState:
-    """One answer's tokens, and its part of the KV cache."""
-
-    number: int
-    rank: Rank
-    tokens: list[int]  # the prompt and the answer so far; the caller appends to it
-    computed: int = 0  # how many of them are in the KV cache
-    blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its full blocks
-    cached: int | None = None  # how many were in the KV cache already when it first ran
-    turn: float = 0.0
-    salt: bytes = b""  # only sequences with the same salt share blocks
-    admitted_early: bool = False  # it got its blocks through its rank's share, ahead of its turn
-    prompt_length: float = math.inf
-    adapter: str = ""  # it changes the keys and values, so only sequences with the same one share blocks
-
-    @property
-    def origin(self) -> bytes:
-        """Stands before its first block, as the key of a block would."""
-        return repr((self.salt, self.adapter)).encode()
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
-
-@dataclass(frozen=True, slots=True)
-class TokenChunk:
-    """The tokens `start:end` of a sequence. The last few may be a draft: a guess at those that come next."""
-
-    sequence: SequenceState
-    start: int
-    end: int
-    draft: tuple[int, ...] = ()
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-    @property
-    def tokens(self) -> list[int]:
-        return [*self.sequence.tokens[self.start : self.end - len(self.draft)], *self.draft]
-
-    @property
-    def outputs(self) -> int:
-        """Its rows of logits: one to follow its last known token, and one to follow each drafted token."""
-        return 1 + len(self.draft)
-
-    @property
-    def is_last(self) -> bool:
-        """Whether it reaches the end of the known tokens, so that the model's output names the next one."""
-        return self.end >= len(self.sequence.tokens)
-
-    @property
-    def is_decode(self) -> bool:
-        """Whether it is one token, or a few of an answer's at once: forced by a grammar, or drafted."""
-        size = self.end - self.start
-        return size == 1 or (size <= _LONGEST_DECODE and self.start >= self.sequence.prompt_length)
-
-
-def decode_rows(chunks: Iterable[TokenChunk]) -> list[TokenChunk]:
-    """The chunks with each decoded token on its own, so that a few of them take the path that one does.
-
-    A layer stores all of a step's keys before it reads any, so each token still sees those before it.
-    """
-    rows = []
-    for chunk in chunks:
-        if chunk.end - chunk.start > 1 and chunk.is_decode:
-            rows += [TokenChunk(chunk.sequence, at, at + 1) for at in range(chunk.start, chunk.end)]
-        else:
-            rows.append(chunk)
-    return rows
-
-
-def output_rows(chunks: Sequence[TokenChunk], packing: Iterable[int]) -> list[int]:
-    """Where the chunks' outputs are among their tokens, which lie in the order of the indices `packing`."""
-    ends, end = {}, 0
-    for at in packing:
-        end = ends[at] = end + chunks[at].size
-    return [row for at, chunk in enumerate(chunks) for row in range(ends[at] - chunk.outputs, ends[at])]
+from busload.batching.scheduler.drafts import DraftBudget, DraftPlanner
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 
 
 @dataclass(slots=True)
@@ -112,10 +29,18 @@ class StepPlan:
 class Scheduler:
     """Plans each step. No sequence may grow past the whole pool; given that, every one finishes."""
 
-    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int, lower_rank_share: float) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        max_sequences: int,
+        max_tokens: int,
+        lower_rank_share: float,
+        draft_budget: DraftBudget,
+    ) -> None:
         self.max_tokens = max_tokens  # may be changed between steps
         self._pool = pool
         self._max_sequences = max_sequences
+        self._drafts = DraftPlanner(pool, draft_budget)
         self._share: FairShare[Rank] = FairShare(lower_rank_share)
         # Every prompt token in a step delays the next token of the urgent sequences beside it.
         self._lower_prefill_part = max(lower_rank_share, 1 / 8)
@@ -146,20 +71,30 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         """Choose the next step's chunks, and give them blocks. It is empty only if there are no sequences."""
         plan = StepPlan()
+        self._drafts.return_blocks()
         # 1. The lower ranks spend their share.
         self._fill(plan, list(self._owed()), early=True)
         # 2. The rest of the step goes in order of rank, turn and arrival.
         self._fill(plan, self._in_order(), early=False)
-        # 3. The lower ranks earn their share of this step.
+        # 3. Drafts get the rows and the blocks that nobody needs.
+        self._add_drafts(plan)
+        # 4. The lower ranks earn their share of this step.
         self._account(plan)
         self._running = set(plan.chunks)
         return plan
 
-    def advance(self, chunk: TokenChunk) -> None:
-        """Record that a chunk is in the KV cache. One that is never advanced is scheduled again."""
+    def advance(self, chunk: TokenChunk, accepted: int = 0) -> None:
+        """Record that a chunk is in the KV cache. One that is never advanced is scheduled again.
+
+        Of its draft, only the first `accepted` tokens count, which the sequence has gained since.
+        """
         sequence = chunk.sequence
-        sequence.computed = chunk.end
-        for index in range(chunk.start // self._pool.block_size, chunk.end // self._pool.block_size):
+        sequence.computed = chunk.end - len(chunk.draft)
+        if accepted:
+            # The last token is always computed anew, since its output is wanted.
+            sequence.computed = min(sequence.computed + accepted, len(sequence.tokens) - 1)
+            self._name_blocks(sequence)
+        for index in range(chunk.start // self._pool.block_size, sequence.computed // self._pool.block_size):
             self._pool.publish(sequence.blocks[index], sequence.keys[index])
 
     def _in_order(self) -> Iterator[SequenceState]:
@@ -219,6 +154,11 @@ class Scheduler:
         plan.lower_prefill += tokens if is_lower_prefill else 0
         size = self._pool.block_size
         plan.filling.update(sequence.keys[chunk.start // size : chunk.end // size])
+
+    def _add_drafts(self, plan: StepPlan) -> None:
+        for chunk in self._drafts.extend(plan.chunks.values(), plan.tokens, self.max_tokens):
+            plan.chunks[chunk.sequence] = chunk
+            plan.tokens += len(chunk.draft)
 
     def _name_blocks(self, sequence: SequenceState) -> None:
         keys = sequence.keys

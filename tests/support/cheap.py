@@ -205,7 +205,7 @@ class CheapGenerator:
         deltas = [delta for sequence in running if (delta := self._advance(sequence))]
         if not deltas:
             time.sleep(0.01)
-        return Step(deltas, running, len(running))
+        return Step(deltas, running, len(running), drafted=2 * len(deltas), accepted=len(deltas))
 
     def kv_usage(self):
         return len(self._answers) / 1000

@@ -169,6 +169,8 @@ class Step:
     tokens: int = 0  # computed in this step, prompts included
     padding: int = 0
     preemptions: int = 0
+    drafted: int = 0  # tokens that were guessed, and checked in this step
+    accepted: int = 0  # those of them that were right
     retries: int = 0
     postponed: dict[int, Outage] = field(default_factory=dict)  # sequences that it gives up unfinished
 

@@ -106,6 +106,7 @@ class Metrics(Observer, Collector):
         self._total_seconds = [Histogram(_SECONDS) for _ in LANES]
         self._compute_seconds, self._first_token_seconds = Histogram(_SECONDS), Histogram(_SECONDS)
         self._items = self._generated_tokens = 0
+        self._drafted = self._accepted = 0
         self._batch_errors, self._request_errors, self._item_errors = (
             Counter(dict.fromkeys(_USUAL_CAUSES, 0)) for _ in range(3)
         )
@@ -115,6 +116,8 @@ class Metrics(Observer, Collector):
             self._busy_seconds += call.seconds / self._engine.concurrency
             self._padding += call.padding
             self._generated_tokens += call.generated
+            self._drafted += call.drafted
+            self._accepted += call.accepted
             self._retries += call.retries
             self._preemptions += call.preemptions
             if call.kv_usage is not None:
@@ -195,6 +198,8 @@ class Metrics(Observer, Collector):
 
     def _generation(self) -> Iterator[Metric]:
         yield self._counter("generated_tokens", "Tokens generated.", self._generated_tokens)
+        yield self._counter("draft_tokens", "Tokens guessed from the context, and checked.", self._drafted)
+        yield self._counter("accepted_draft_tokens", "Guessed tokens that were right.", self._accepted)
         yield self._counter("preemptions", "Sequences paused to free KV blocks.", self._preemptions)
         if self._kv_usage is not None:
             yield self._gauge("kv_cache_usage_ratio", "The part of the KV cache in use.", self._kv_usage)

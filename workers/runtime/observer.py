@@ -28,6 +28,8 @@ class Call:
     retries: int = 0
     preemptions: int = 0
     kv_usage: float | None = None
+    drafted: int = 0
+    accepted: int = 0  # of the drafted tokens
 
 
 class Observer:

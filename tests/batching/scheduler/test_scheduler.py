@@ -1,74 +1,8 @@
-from collections import Counter
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from busload.batching.scheduler.blocks import BlockPool
-from busload.batching.scheduler.scheduler import Scheduler, SequenceState
-
-
-class Simulation:
-    """An engine whose KV cache holds, for each token, the whole text up to it, so that a wrong read shows."""
-
-    def __init__(self, blocks=1000, block_size=4, places=4, tokens=64, share=0.1, forced=0):
-        self.forced = forced  # tokens that follow each sampled 1
-        self.pool = BlockPool(blocks, block_size)
-        self.scheduler = Scheduler(self.pool, places, tokens, share)
-        self.places = places
-        self.ends = {}
-        self.memory = {}
-        self.served = Counter()
-        self.answered = Counter()
-        self.preemptions = 0
-
-    def add(self, prompt, answer, rank=0, **fields):
-        sequence = SequenceState(len(self.ends), rank, list(prompt), **fields)
-        self.ends[sequence] = len(prompt) + answer
-        self.scheduler.add(sequence)
-        return sequence
-
-    def remove(self, sequence, spoiled=False):
-        del self.ends[sequence]
-        self.scheduler.remove(sequence, spoiled=spoiled)
-
-    def slot(self, sequence, position):
-        block, offset = divmod(position, self.pool.block_size)
-        return sequence.blocks[block], offset
-
-    def step(self):
-        batch = self.scheduler.schedule()
-        chunks = list(batch.chunks.values())
-        assert bool(chunks) == bool(self.ends)
-        assert len(chunks) <= self.places
-        assert sum(chunk.size for chunk in chunks) <= self.scheduler.max_tokens
-        holders = Counter(block for sequence in self.ends for block in sequence.blocks)
-        assert len(holders) + self.pool.free == self.pool.count
-        self.preemptions += batch.preemptions
-        for chunk in chunks:
-            sequence = chunk.sequence
-            assert chunk.size > 0
-            for position in range(chunk.start):
-                assert self.memory[self.slot(sequence, position)] == sequence.tokens[: position + 1]
-            for position in range(chunk.start, chunk.end):
-                assert holders[self.slot(sequence, position)[0]] == 1
-                self.memory[self.slot(sequence, position)] = sequence.tokens[: position + 1]
-            self.served[sequence.rank] += chunk.size
-            self.scheduler.advance(chunk)
-            if chunk.is_last:
-                self.answered[sequence.rank] += 1
-                sequence.tokens.append(token := sum(sequence.tokens) % 2)
-                sequence.tokens += [0] * min(token * self.forced, self.ends[sequence] - len(sequence.tokens))
-                if len(sequence.tokens) == self.ends[sequence]:
-                    self.remove(sequence)
-        return {chunk.sequence: chunk.size for chunk in chunks}
-
-    def drain(self):
-        for _ in range(5000):
-            if not self.step():
-                return
-        raise AssertionError("the sequences never finished")
-
+from tests.support.scheduling import Simulation
 
 arrivals = st.tuples(
     st.lists(st.integers(0, 1), min_size=1, max_size=12), st.integers(1, 12), st.integers(0, 3)
@@ -84,11 +18,12 @@ events = st.one_of(arrivals, arrivals, st.sampled_from(["step", "step", "abort",
     st.integers(1, 20),
     st.sampled_from([0, 0.1, 0.6]),
     st.sampled_from([0, 1, 7]),
+    st.sampled_from([0, 16]),
 )
 def test_every_sequence_finishes_on_its_own_keys_and_all_blocks_come_back(
-    history, blocks, places, tokens, share, forced
+    history, blocks, places, tokens, share, forced, rows
 ):
-    run = Simulation(blocks, 2, places, tokens, share, forced)
+    run = Simulation(blocks, 2, places, tokens, share, forced, rows, step_cost=1000)
     for event in history:
         if event == "step":
             run.step()

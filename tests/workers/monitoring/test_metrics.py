@@ -89,7 +89,7 @@ def test_a_task_that_makes_up_error_codes_cannot_grow_the_labels(shared_stack, c
     assert "secret" not in scrape.text
 
 
-def test_generation_reports_first_tokens_and_a_kv_cache_that_empties(shared_stack, client):
+def test_generation_reports_first_tokens_drafts_and_a_kv_cache_that_empties(shared_stack, client):
     worker = shared_stack.cheap("generate")
     handle = client.generate("!gate metrics", max_tokens=5, n=2)
     wait_until(lambda: Scrape(worker.metrics_url)("kv_cache_usage_ratio") == 0.002)
@@ -98,6 +98,7 @@ def test_generation_reports_first_tokens_and_a_kv_cache_that_empties(shared_stac
     scrape = after(worker, [handle])
 
     assert (scrape("generated_tokens_total"), scrape("first_token_seconds_count")) == (10, 1)
+    assert (scrape("draft_tokens_total"), scrape("accepted_draft_tokens_total")) == (20, 10)
     assert 0 < scrape("first_token_seconds_sum") < scrape("request_seconds_sum")
     wait_until(lambda: Scrape(worker.metrics_url)("kv_cache_usage_ratio") == 0)
 

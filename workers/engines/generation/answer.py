@@ -1,9 +1,11 @@
 """One answer as it grows: its tokens, the text that may be sent, and why it ends."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from busload.batching.scheduler.drafter import Draft
 from busload.batching.text_stream import BROKEN, Detokenizer
 from busload.errors import ItemError
 from busload.workers.engines.failures import is_out_of_memory
@@ -97,6 +99,21 @@ class Answer:
         if self.matcher:
             self.matcher.accept([choice.token])
             self._append_forced(self.matcher)
+
+    def follow(self, choices: Sequence[SampledToken | None], draft: Draft) -> int:
+        """Append the choices for as long as the answer bears out the draft that they assumed.
+
+        Returns how many drafted tokens it did bear out. A missing choice is left to a step of its own.
+        """
+        start = len(self.tokens)
+        for at, choice in enumerate(choices):
+            if len(self.tokens) == start + at:  # or the grammar has forced this one
+                if choice is None or (at and self.has_ended):
+                    return at
+                self.append(choice)
+            if at < len(draft) and self.tokens[start + at] != draft[at]:
+                return at
+        return len(draft)
 
     def extend(self, choice: SampledToken | None) -> Delta:
         """Add the next token, and report it. None means that the model's output was not a number."""

@@ -11,13 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
+from busload.batching.scheduler.drafter import Draft
 from busload.workers.engines.generation.answer import Answer
 from busload.workers.engines.hardware.devices import upload
 
 
-def masked(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
+def masked(logits: Tensor, answers: Sequence[Answer], drafts: Sequence[Draft]) -> Tensor:
     """Minus infinity where a grammar forbids a token. A GPU is still running the model meanwhile."""
-    allowed = {row: answer.matcher.allowed() for row, answer in enumerate(answers) if answer.matcher}
+    allowed: dict[int, bytes] = {}
+    row = 0
+    for answer, draft in zip(answers, drafts, strict=True):
+        if answer.matcher:
+            allowed.update(enumerate(answer.matcher.allowed_along(draft), row))
+        row += 1 + len(draft)
     if not allowed:
         return logits
     device = logits.device
@@ -29,6 +35,7 @@ def masked(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
 
 
 def biased(logits: Tensor, answers: Sequence[Answer]) -> Tensor:
+    """`answers` has the answer of each row."""
     width = logits.shape[1]
     biases = {
         row * width + token: bias

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from busload.batching.scheduler.drafter import Draft
 from busload.workers.engines.generation.answer import Answer
 from busload.workers.engines.hardware.devices import upload
 
@@ -24,6 +25,15 @@ class _Row:
     columns: dict[int, int] = field(default_factory=dict)  # by token
     counted: int = 0  # of the answer's tokens
 
+    def guesses(self, draft: Draft, first: int) -> list[int]:
+        """A draft's tokens as uses by the rows of logits after `first`. Each row follows one more."""
+        uses: list[int] = []
+        for at, token in enumerate(draft):
+            column = self.columns.get(token, len(self.columns) + draft.index(token))
+            for row in range(first + at + 1, first + len(draft) + 1):
+                uses += row, column, token, 1
+        return uses
+
 
 class Penalties:
     """Two tables with a row for each answer: its distinct tokens, and how often the answer has used each.
@@ -35,19 +45,21 @@ class Penalties:
     def __init__(self) -> None:
         self._clear()
 
-    def apply(self, logits: Tensor, answers: Sequence[Answer]) -> Tensor:
-        """The logits after penalties, leaving `logits` as they are."""
+    def apply(self, logits: Tensor, answers: Sequence[Answer], drafts: Sequence[Draft] = ()) -> Tensor:
+        """The logits after penalties, leaving `logits` as they are. Their rows are as `sample` takes them."""
         bodies = [answer.prompt.body for answer in answers]
         settings = [(b.repetition_penalty, b.presence_penalty, b.frequency_penalty) for b in bodies]
         if settings.count(_NO_PENALTIES) == len(settings):
             return logits
+        drafts = drafts or [()] * len(answers)
         try:
-            tokens, counts = self._update(logits, answers, settings)
+            tokens, counts = self._update(logits, answers, drafts, settings)
         except Exception:
             self._clear()  # the rows may be ahead of the tables; both can be made again from the answers
             raise
         # float64, so that a fine is rounded once.
         numbers = np.fromiter(chain.from_iterable(settings), np.float64).reshape(-1, 3)
+        numbers = numbers.repeat([1 + len(draft) for draft in drafts], 0)
         repetition, presence, frequency = upload(numbers, logits.device).split(1, 1)
         factors = repetition.float()
         fines = (frequency * counts).addcmul_(presence, counts > 0).float()
@@ -67,39 +79,39 @@ class Penalties:
         self._free_rows: list[int] = []
 
     def _update(
-        self, logits: Tensor, answers: Sequence[Answer], settings: Sequence[tuple[float, ...]]
+        self,
+        logits: Tensor,
+        answers: Sequence[Answer],
+        drafts: Sequence[Draft],
+        settings: Sequence[tuple[float, ...]],
     ) -> tuple[Tensor, Tensor]:
-        """Count the answers' new tokens, and return their rows of each table."""
-        indices = []
+        """Count the answers' new tokens, and return a row of each table for each row of logits."""
+        vocabulary = logits.shape[1]
+        indices: list[int] = []
         width = 1
         uses: list[int] = []  # four numbers for each: a row, a column, a token, and what to add to its count
-        for answer, setting in zip(answers, settings, strict=True):
+        guesses: list[int] = []
+        for answer, draft, setting in zip(answers, drafts, settings, strict=True):
             if setting == _NO_PENALTIES:
-                indices.append(_BLANK_ROW)
+                indices += [_BLANK_ROW] * (1 + len(draft))
                 continue
-            row = self._rows.get(answer.number) or self._begin(answer, logits.shape[1], uses)
+            row = self._rows.get(answer.number) or self._begin(answer, vocabulary, uses)
             columns = row.columns
             for token in answer.tokens[row.counted :]:
                 uses += row.index, columns.setdefault(token, len(columns)), token, 1
                 row.counted += 1
-            indices.append(row.index)
-            if len(columns) > width:
-                width = len(columns)
+            if draft:  # a model may read more tokens than it writes
+                guesses += row.guesses(tuple(min(token, vocabulary) for token in draft), len(indices))
+            indices += [row.index] * (1 + len(draft))
+            if len(columns) + len(draft) > width:
+                width = len(columns) + len(draft)
         self._grow(max(indices) + 1, width, logits)
-        return self._send(uses, indices, width)
-
-    def _send(self, uses: list[int], indices: list[int], width: int) -> tuple[Tensor, Tensor]:
-        """Write the uses to the tables, with one upload, and return the rows at `indices`."""
-        rows, columns, tokens, counts = np.array(uses, np.int64).reshape(-1, 4).T
-        parts = (rows * self._tokens.shape[1] + columns, tokens, counts, indices)
-        uploaded = upload(np.concatenate(parts), self._tokens.device)
-        cells, new_tokens, new_counts, wanted = uploaded.split_with_sizes([len(part) for part in parts])
-        self._tokens.view(-1).scatter_(0, cells, new_tokens)
-        self._counts.view(-1).scatter_add_(0, cells, new_counts)
-        return (
-            self._tokens[:, :width].index_select(0, wanted),
-            self._counts[:, :width].index_select(0, wanted),
-        )
+        _count(uses, self._tokens, self._counts)
+        wanted = upload(np.array(indices), logits.device)
+        tokens = self._tokens[:, :width].index_select(0, wanted)
+        counts = self._counts[:, :width].index_select(0, wanted)
+        _count(guesses, tokens, counts)  # only in the copies, since they may be wrong
+        return tokens, counts
 
     def _begin(self, answer: Answer, vocabulary: int, uses: list[int]) -> _Row:
         if self._free_rows:
@@ -126,6 +138,16 @@ class Penalties:
         tokens[:old_rows, :old_columns] = self._tokens
         counts[:old_rows, :old_columns] = self._counts
         self._tokens, self._counts = tokens, counts
+
+
+def _count(uses: list[int], tokens: Tensor, counts: Tensor) -> None:
+    """Write uses to the two tables, with one upload."""
+    if uses:
+        rows, columns, used, amounts = np.array(uses, np.int64).reshape(-1, 4).T
+        uploaded = upload(np.stack([rows * tokens.shape[1] + columns, used, amounts]), tokens.device)
+        cells, new_tokens, new_counts = uploaded.unbind()
+        tokens.view(-1).scatter_(0, cells, new_tokens)
+        counts.view(-1).scatter_add_(0, cells, new_counts)
 
 
 def _doubled(size: int, needed: int) -> int:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from busload.batching.scheduler.drafter import Draft
 from busload.workers.engines.generation.answer import LOWEST_LOGPROB, Answer, SampledToken
 from busload.workers.engines.generation.logits import biased, masked
 from busload.workers.engines.generation.penalties import Penalties
@@ -48,27 +49,39 @@ class Samples:
         return [None if token == _NO_TOKEN else SampledToken(token, logprobs.get(at)) for at, token in tokens]
 
 
-def sample(logits: Tensor, answers: Sequence[Answer], penalties: Penalties) -> Samples:
-    """Choose a token for each answer, from its row of float32 logits."""
-    logits = masked(logits, answers)
-    scores = penalties.apply(biased(logits, answers), answers)
-    tokens = _choose(scores, answers)
+def sample(
+    logits: Tensor, answers: Sequence[Answer], penalties: Penalties, drafts: Sequence[Draft] = ()
+) -> Samples:
+    """Choose a token from each row of float32 logits.
+
+    An answer has one row, and one more for each token of its draft. Each is sampled as it would be in a step
+    of its own, if the answer had gained the drafted tokens before it.
+    """
+    drafts = drafts or [()] * len(answers)
+    rows, positions = [], []
+    for answer, draft in zip(answers, drafts, strict=True):
+        for guessed in range(1 + len(draft)):
+            rows.append(answer)
+            positions.append(len(answer.tokens) + guessed)
+    logits = masked(logits, answers, drafts)
+    scores = penalties.apply(biased(logits, rows), answers, drafts)
+    tokens = _choose(scores, rows, positions)
     numbers = tokens.where(scores.amax(-1).isfinite(), _NO_TOKEN)
-    rivals = {row: n for row, answer in enumerate(answers) if (n := answer.prompt.body.logprobs) is not None}
+    rivals = {row: n for row, answer in enumerate(rows) if (n := answer.prompt.body.logprobs) is not None}
     if rivals:
         parts = (numbers, *_logprobs(logits, tokens, rivals))
         numbers = torch.cat([part.flatten().double() for part in parts])  # which holds any token exactly
-    return Samples(numbers, len(answers), rivals)
+    return Samples(numbers, len(rows), rivals)
 
 
-def _choose(scores: Tensor, answers: Sequence[Answer]) -> Tensor:
+def _choose(scores: Tensor, answers: Sequence[Answer], positions: Sequence[int]) -> Tensor:
     drawn = [row for row, answer in enumerate(answers) if not _is_greedy(answer)]
     if len(drawn) == len(answers):
-        return _draw(scores, answers)
+        return _draw(scores, answers, positions)
     tokens = _argmax(scores)
     if drawn:
         rows = upload(np.array(drawn), scores.device)
-        tokens[rows] = _draw(scores[rows], [answers[row] for row in drawn])
+        tokens[rows] = _draw(scores[rows], [answers[row] for row in drawn], [positions[row] for row in drawn])
     return tokens
 
 
@@ -82,7 +95,7 @@ def _argmax(scores: Tensor) -> Tensor:
     return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
-def _draw(scores: Tensor, answers: Sequence[Answer]) -> Tensor:
+def _draw(scores: Tensor, answers: Sequence[Answer], positions: Sequence[int]) -> Tensor:
     """A random token for each row: an exponential race among groups of tokens, then within the winner.
 
     Rounding differs from batch to batch. It changes a race only in a near tie, whereas it would move every
@@ -95,7 +108,7 @@ def _draw(scores: Tensor, answers: Sequence[Answer]) -> Tensor:
         least = probabilities.amax(-1, keepdim=True) * upload(min_p[:, None], scores.device)
         probabilities.mul_(probabilities >= least)
     groups = pad(probabilities, (0, -scores.shape[1] % _GROUP)).view(len(answers), -1, _GROUP)
-    times = _exponentials(answers, _GROUP + groups.shape[1], scores.device)
+    times = _exponentials(answers, positions, _GROUP + groups.shape[1], scores.device)
     member_times, group_times = times.tensor_split([_GROUP], dim=1)
     group = (groups.sum(-1) / group_times).argmax(-1)
     members = groups.gather(1, group[:, None, None].expand(-1, 1, _GROUP))[:, 0]
@@ -103,11 +116,13 @@ def _draw(scores: Tensor, answers: Sequence[Answer]) -> Tensor:
     return member.add_(group, alpha=_GROUP)
 
 
-def _exponentials(answers: Sequence[Answer], count: int, device: torch.device) -> Tensor:
-    """Random times from SplitMix64, entered at the answer's position: the same on any worker and device."""
+def _exponentials(
+    answers: Sequence[Answer], positions: Sequence[int], count: int, device: torch.device
+) -> Tensor:
+    """Random times from SplitMix64, entered at the token's position: the same on any worker and device."""
     seeds = np.array([answer.prompt.seed for answer in answers], np.uint64)
-    positions = np.array([len(answer.tokens) * count for answer in answers], np.uint64)
-    states = (seeds + positions * np.uint64(_GAMMA)).view(np.int64)
+    offsets = np.array(positions, np.uint64) * np.uint64(count)
+    states = (seeds + offsets * np.uint64(_GAMMA)).view(np.int64)
     strides = (np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_GAMMA)).view(np.int64)
     bits = upload(states[:, None], device) + upload(strides, device)
     for shift, factor in _MIXES:

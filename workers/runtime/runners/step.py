@@ -179,5 +179,7 @@ class StepRunner(Runner):
         call.generated = sum(len(delta.token_ids) for delta in step.deltas)
         call.retries = step.retries
         call.preemptions = step.preemptions
+        call.drafted = step.drafted
+        call.accepted = step.accepted
         call.kv_usage = kv_usage
         self._observer.called(call)

@@ -123,7 +123,8 @@ def test_audits_fit_in_a_full_batch_and_show_in_no_count(model):
     driver.finish()
     assert driver.engine.info.ladder.audits == {"passed": len(driver.steps) - 1, "failed": 0}
     assert {len(step.sequences) for step in driver.steps[1:]} == {1}
-    assert sum(step.tokens for step in driver.steps) == sum(len(s.prompt_tokens) + 11 for s in streams)
+    useful = sum(step.tokens - step.drafted + step.accepted for step in driver.steps)
+    assert useful == sum(len(s.prompt_tokens) + 11 for s in streams)
     assert driver.engine.kv_usage() == 0
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from busload.batching.scheduler.scheduler import SequenceState, TokenChunk
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.settings import WorkerSettings
 from busload.workers.engines.generation import rungs
 from busload.workers.engines.generation.attention import varlen
@@ -124,7 +124,7 @@ def test_a_worker_decodes_from_graphs_on_the_grouped_path_and_equals_generate(mo
 
 def test_forced_tokens_ride_in_graphs_while_there_are_rows_for_them(model, options, monkeypatch):
     def answers(driver):
-        pattern = "([ab]--[cd]){3}[ef]-{12}[gh]"
+        pattern = "([ab]--[cd]){3}[ef]-{15}[gh]"
         constrained = driver.add("A bus", structured_outputs={"regex": pattern}, max_tokens=40, logprobs=0)
         free = driver.add("Z", max_tokens=12)
         driver.finish()
@@ -139,7 +139,7 @@ def test_forced_tokens_ride_in_graphs_while_there_are_rows_for_them(model, optio
 
     monkeypatch.setattr(ModelRunner, "run_eagerly", noted)
     free, logprobs = answers(driver)
-    assert eager_steps == [len("A bus"), 13]
+    assert eager_steps == [len("A bus"), 16]
     assert free == stock_tokens(model, driver.prepare(prompt="Z")[0].payload.tokens, 12)
     monkeypatch.setattr(TokenChunk, "is_decode", property(lambda chunk: chunk.size == 1))
     assert logprobs == pytest.approx(answers(driver)[1], abs=1e-4)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from busload.batching.scheduler.scheduler import TokenChunk
+from busload.batching.scheduler.sequences import TokenChunk
 from busload.workers.engines.hardware.devices import upload
 
 Indices = NDArray[np.int64]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from busload.batching.scheduler.scheduler import TokenChunk
+from busload.batching.scheduler.sequences import TokenChunk
 from busload.workers.engines.generation.attention.cache import KVCache
 
 MOST_GATHERED = 2**16  # tokens of context that are copied at once, unless one sequence has more

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from busload.batching.scheduler.scheduler import TokenChunk
+from busload.batching.scheduler.sequences import TokenChunk
 from busload.workers.engines.generation.attention.cache import KVCache, Unsupported
 from busload.workers.engines.generation.attention.gather import AttentionPart, GatherAttention, Scoring
 

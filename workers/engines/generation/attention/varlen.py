@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from busload.batching.scheduler.scheduler import TokenChunk
+from busload.batching.scheduler.sequences import TokenChunk
 from busload.workers.engines.generation.attention.cache import KVCache, Unsupported
 from busload.workers.engines.generation.attention.gather import PagedAttention, Scoring
 

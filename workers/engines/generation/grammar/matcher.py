@@ -85,9 +85,27 @@ class Matcher:
             self._recover()
         if self.has_failed:  # llguidance would allow the end tokens
             return bytes(len(bits))
-        return self._without_ends(bits) if self._prolong else bits
+        return self._prolonged(bits)
 
-    def _without_ends(self, bits: bytes) -> bytes:
+    def allowed_along(self, draft: Sequence[int]) -> list[bytes]:
+        """What is `allowed` now, and after each token of a draft. Past one that is not, nothing is."""
+        masks = [self.allowed()]
+        # Guesses grow the lexer too. An answer that has one to itself has no second chance if it fills.
+        if draft and self._is_shared:
+            state = self._state.deep_copy()
+            for token in draft:
+                if not int.from_bytes(masks[-1][token // 8 : token // 8 + 1]) >> token % 8 & 1:
+                    break
+                state.consume_tokens([token])
+                bits = state.compute_bitmask()
+                if state.is_error():
+                    break
+                masks.append(self._prolonged(bits))
+        return masks + [bytes(len(masks[0]))] * (1 + len(draft) - len(masks))
+
+    def _prolonged(self, bits: bytes) -> bytes:
+        if not self._prolong:
+            return bits
         others = bytearray(bits)
         for token in self._end_tokens:
             others[token // 8] &= ~(1 << token % 8)

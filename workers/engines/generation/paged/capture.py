@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from busload.batching.scheduler.scheduler import SequenceState, TokenChunk
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.workers.engines.generation.attention.cache import KVCache
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.graphs import BUCKETS, bucket_for

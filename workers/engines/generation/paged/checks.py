@@ -5,7 +5,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from busload.batching.scheduler.scheduler import SequenceState, TokenChunk
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.workers.engines.generation.attention.cache import KVCache, LayerShape
 from busload.workers.engines.generation.attention.gather import PagedAttention, Scoring
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint

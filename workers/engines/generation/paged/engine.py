@@ -4,13 +4,17 @@ A GPU computes between the launch and the read, so that is when the last step's 
 """
 
 import logging
+from itertools import islice
 
 import numpy as np
 import torch
 
 from busload.batching.fairness import Rank
 from busload.batching.scheduler.blocks import BlockPool
-from busload.batching.scheduler.scheduler import Scheduler, SequenceState, TokenChunk
+from busload.batching.scheduler.drafter import Drafter
+from busload.batching.scheduler.drafts import DraftBudget
+from busload.batching.scheduler.scheduler import Scheduler
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.workers.engines.failures import is_fatal, is_out_of_memory
 from busload.workers.engines.generation.answer import Answer, SampledToken
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
@@ -42,18 +46,19 @@ class PagedEngine:
         usual_size, usual_tokens = _usual_limits(checkpoint.device)
         size = options.max_batch_size or usual_size
         tokens = options.max_batch_tokens or usual_tokens
+        drafts = _draft_budget(checkpoint.device, size)
         probe_blocks = probe.blocks if probe else 0
         self._cache = allocate_cache(checkpoint, runner, size, tokens, probe_blocks)
         if runner.graphs:
             # Forced tokens take rows of their own, and an audit's probe may ride beside a full step.
-            capture_graphs(checkpoint, runner, self._cache, min(2 * size, tokens + 1))
+            capture_graphs(checkpoint, runner, self._cache, min(max(2 * size, drafts.rows), tokens + 1))
         if probe:
             probe.move_in(runner, self._cache)
         self._probe = probe
         self.audit = probe.audit if probe else Audit(0)
         self._pool = BlockPool(self._cache.blocks - probe_blocks, self._cache.block_size)
         self.capacity = self._pool.count * self._pool.block_size
-        self._scheduler = Scheduler(self._pool, size, tokens, options.lower_rank_share)
+        self._scheduler = Scheduler(self._pool, size, tokens, options.lower_rank_share, drafts)
         self._checkpoint = checkpoint
         self._runner = runner
         self._cores = cores
@@ -74,6 +79,7 @@ class PagedEngine:
         scheduled = SequenceState(sequence, rank, [*prompt, *answer.tokens], prompt_length=len(prompt))
         scheduled.turn, scheduled.salt = item.turn, item.tenant.encode()
         scheduled.adapter = item.adapter
+        scheduled.drafter = Drafter(scheduled.tokens, len(prompt), len(prompt) + answer.prompt.max_tokens)
         self._answers[sequence] = answer, scheduled
         self._scheduler.add(scheduled)
         return None
@@ -115,23 +121,26 @@ class PagedEngine:
         step.tokens += sum(chunk.size for chunk in chunks)
         for chunk in self._catch_up(chunks, step):
             self._scheduler.advance(chunk)
-        for number, choice in zip(due, samples.read() if samples else (), strict=True):
-            if number in self._answers:
-                self._accept(number, choice, step)
+        choices = iter(samples.read() if samples else ())
+        for chunk in due:
+            own = list(islice(choices, chunk.outputs))
+            if chunk.sequence.number in self._answers:
+                self._accept(chunk, own, step)
 
-    def _launch(self, chunks: list[TokenChunk]) -> tuple[list[int], Samples | None]:
-        """Queue the device's work. Returns the answers that are due a token, and those tokens."""
+    def _launch(self, chunks: list[TokenChunk]) -> tuple[list[TokenChunk], Samples | None]:
+        """Queue the device's work. Returns the chunks that are due tokens, and a token for each output."""
         if self._probe and self.audit.requested:
             logits = self._probe.ride(self._runner, self._cache, chunks)
         else:
             logits = self._runner.run(self._cache, chunks)
-        due = {row: chunk.sequence.number for row, chunk in enumerate(chunks) if chunk.is_last}
+        due = [chunk for chunk in chunks if chunk.is_last]
         if not due:
             return [], None
         if len(due) < len(chunks):
-            logits = logits[upload(np.array(list(due)), logits.device)]
-        answers = [self._answers[number][0] for number in due.values()]
-        return list(due.values()), sample(logits, answers, self._penalties)
+            is_due = np.repeat([chunk.is_last for chunk in chunks], [chunk.outputs for chunk in chunks])
+            logits = logits[upload(np.flatnonzero(is_due), logits.device)]
+        answers = [self._answers[chunk.sequence.number][0] for chunk in due]
+        return due, sample(logits, answers, self._penalties, [chunk.draft for chunk in due])
 
     def _catch_up(self, chunks: list[TokenChunk], step: Step) -> list[TokenChunk]:
         """Report the last step's tokens. Returns the chunks whose answers no stop string has just ended."""
@@ -141,18 +150,22 @@ class PagedEngine:
         self._unreported.clear()
         return [chunk for chunk in chunks if chunk.sequence.number in self._answers]
 
-    def _accept(self, number: int, choice: SampledToken | None, step: Step) -> None:
-        answer, sequence = self._answers[number]
+    def _accept(self, chunk: TokenChunk, choices: list[SampledToken | None], step: Step) -> None:
+        answer, sequence = self._answers[chunk.sequence.number]
         answer.cached_tokens = min(sequence.cached or 0, len(answer.prompt.tokens))
-        if choice is None:
+        if choices[0] is None:
             self._settle(answer.extend(None), step)
             return
         length = len(answer.tokens)
-        answer.append(choice)
+        accepted = answer.follow(choices, chunk.draft)
         sequence.tokens += answer.tokens[length:]
+        step.drafted += len(chunk.draft)
+        if accepted:
+            step.accepted += accepted
+            self._scheduler.advance(chunk, accepted)
         # A caller waits for an answer's first token and for its last, so those are never put off.
         if self._overlaps and answer.has_reported and not answer.has_ended:
-            self._unreported.append(number)
+            self._unreported.append(answer.number)
         else:
             self._settle(answer.report(), step)
 
@@ -172,6 +185,10 @@ class PagedEngine:
             self._scheduler.max_tokens = min(self._scheduler.max_tokens, tokens // 2)
             self._steps_since_shortage = 0
             log.warning("out of memory; a step now takes at most %d tokens", self._scheduler.max_tokens)
+        elif drafting := [chunk.sequence for chunk in chunks if chunk.draft]:
+            step.retries += 1
+            for sequence in drafting:  # a guess may be at fault, and no answer fails for one
+                sequence.drafter = None
         elif len(chunks) > 1:
             step.retries += 1
             self._run(chunks[: len(chunks) // 2], step)
@@ -192,6 +209,14 @@ class PagedEngine:
 def _runs_beside_the_host(device: torch.device) -> bool:
     """A CPU has finished by the time a launch returns, so text that waited for one would only be late."""
     return device.type != "cpu"
+
+
+def _draft_budget(device: torch.device, sequences: int) -> DraftBudget:
+    """Reading the weights takes a CPU as long as a few rows do, and a GPU as long as many."""
+    if device.type == "cpu":
+        return DraftBudget(rows=16, step_cost=11)
+    # The memory that is kept for a step holds a full batch's logits.
+    return DraftBudget(rows=min(max(sequences, 16), 64), step_cost=64)
 
 
 def _usual_limits(device: torch.device) -> tuple[int, int]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from busload.batching.scheduler.scheduler import SequenceState, TokenChunk, decode_rows, output_rows
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk, decode_rows, output_rows
 from busload.workers.engines.generation.attention.cache import Indices, KVCache, Unsupported
 from busload.workers.engines.generation.attention.gather import PagedAttention
 from busload.workers.engines.generation.attention.varlen import VarlenAttention

@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from busload.batching.scheduler.scheduler import SequenceState, TokenChunk
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.errors import ConfigurationError
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines.failures import is_out_of_memory

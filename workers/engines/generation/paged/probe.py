@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from busload.batching.scheduler.scheduler import SequenceState, TokenChunk
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.workers.engines.generation.attention.cache import KVCache
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.reference import Audit, StockReference, distance

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor, nn
 
-from busload.batching.scheduler.scheduler import TokenChunk, decode_rows, output_rows
+from busload.batching.scheduler.sequences import TokenChunk, decode_rows, output_rows
 from busload.workers.engines.generation.adapters.stacked import StackedAdapters
 from busload.workers.engines.generation.attention.cache import KVCache, LayerShape
 from busload.workers.engines.generation.attention.gather import PagedAttention

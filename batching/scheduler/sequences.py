@@ -1,0 +1,94 @@
+"""A sequence, and the chunk of its tokens that one step computes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from busload.batching.fairness import Rank
+from busload.batching.scheduler.drafter import Draft, Drafter
+
+LONGEST_DECODE = 16  # tokens; more cost less as a prompt, which reads its context once
+
+
+@dataclass(eq=False, slots=True)
+class SequenceState:
+    """One answer's tokens, and its part of the KV cache."""
+
+    number: int
+    rank: Rank
+    tokens: list[int]  # the prompt and the answer so far; the caller appends to it
+    computed: int = 0  # how many of them are in the KV cache
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of its full blocks
+    cached: int | None = None  # how many were in the KV cache already when it first ran
+    turn: float = 0.0
+    salt: bytes = b""  # only sequences with the same salt share blocks
+    admitted_early: bool = False  # it got its blocks through its rank's share, ahead of its turn
+    prompt_length: float = math.inf
+    adapter: str = ""  # it changes the keys and values, so only sequences with the same one share blocks
+    drafter: Drafter | None = None
+
+    @property
+    def origin(self) -> bytes:
+        """Stands before its first block, as the key of a block would."""
+        return repr((self.salt, self.adapter)).encode()
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+
+@dataclass(frozen=True, slots=True)
+class TokenChunk:
+    """The tokens `start:end` of a sequence. The last few may be a draft: a guess at those that come next."""
+
+    sequence: SequenceState
+    start: int
+    end: int
+    draft: Draft = ()
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.sequence.tokens[self.start : self.end - len(self.draft)], *self.draft]
+
+    @property
+    def outputs(self) -> int:
+        """Its rows of logits: one to follow its last known token, and one to follow each drafted token."""
+        return 1 + len(self.draft)
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it reaches the end of the known tokens, so that the model's output names the next one."""
+        return self.end >= len(self.sequence.tokens)
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether it is one token, or a few of an answer's at once: forced by a grammar, or drafted."""
+        size = self.end - self.start
+        return size == 1 or (size <= LONGEST_DECODE and self.start >= self.sequence.prompt_length)
+
+
+def decode_rows(chunks: Iterable[TokenChunk]) -> list[TokenChunk]:
+    """The chunks with each decoded token on its own, so that a few of them take the path that one does.
+
+    A layer stores all of a step's keys before it reads any, so each token still sees those before it.
+    """
+    rows = []
+    for chunk in chunks:
+        if chunk.end - chunk.start > 1 and chunk.is_decode:
+            rows += [TokenChunk(chunk.sequence, at, at + 1) for at in range(chunk.start, chunk.end)]
+        else:
+            rows.append(chunk)
+    return rows
+
+
+def output_rows(chunks: Sequence[TokenChunk], packing: Iterable[int]) -> list[int]:
+    """Where the chunks' outputs are among their tokens, which lie in the order of the indices `packing`."""
+    ends, end = {}, 0
+    for at in packing:
+        end = ends[at] = end + chunks[at].size
+    return [row for at, chunk in enumerate(chunks) for row in range(ends[at] - chunk.outputs, ends[at])]
