@@ -11,13 +11,13 @@ from torch import nn
 from transformers import AutoConfig
 
 from benchmarks.checks import WrongAnswer
+from benchmarks.drafts import load_without_drafts
 from benchmarks.figures import Table
 from benchmarks.machine import cores, default_dtype
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths
 from benchmarks.texts import GENERATOR
 from busload.kinds.generate import GenerateBody
-from busload.workers.engines import generation
 from busload.workers.engines.hardware.linear import HalfWeightLinear, OneDnnLinear
 from busload.workers.engines.protocol import EngineOptions, Item, SavedProgress, StepEngine
 
@@ -32,7 +32,7 @@ class Step(NamedTuple):
 
 
 def run(plan: Plan) -> list[Table]:
-    engine = generation.load(EngineOptions(GENERATOR, device="cpu"))
+    engine = load_without_drafts(EngineOptions(GENERATOR, device="cpu"))
     source, gemms = Prompts(), Gemms(AutoConfig.from_pretrained(GENERATOR), plan.size(ROWS, (1, 64)))
     steps: list[Step] = []
 

@@ -9,12 +9,12 @@ from itertools import islice, product
 from typing import Any
 
 from benchmarks.checks import WrongAnswer
+from benchmarks.drafts import load_without_drafts
 from benchmarks.figures import Table
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompts
 from benchmarks.texts import GENERATOR
 from busload.kinds.generate import GenerateBody
-from busload.workers.engines import generation
 from busload.workers.engines.protocol import EngineOptions, Item, SavedProgress, StepEngine
 
 FIELDS = {
@@ -44,7 +44,7 @@ class Answer:
 
 
 def run(plan: Plan) -> list[Table]:
-    engine = generation.load(EngineOptions(GENERATOR, device="cpu"))
+    engine = load_without_drafts(EngineOptions(GENERATOR, device="cpu"))
     count = plan.size(AT_A_TIME, 2)
     records = _generate(engine, islice(map(_extraction, product(NAMES, CITIES)), count))
     for record in records:

@@ -20,6 +20,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "generate-engine": ("The generation engine, against its weight GEMMs", ()),
     "generate-host": ("The host's time for a decode step, with kernels that cost nothing", ()),
     "generate-prefix": ("Time to the first token with a shared prefix", ()),
+    "drafts": ("Generation with drafts from the prompt, against generation without", ()),
     "structured": ("Constrained generation against free, and the steps that forced tokens save", ()),
     "adapters": ("Four LoRA adapters in one batch, against the base and against taking turns", ()),
     "worker-cpu": ("A worker's CPU per request, against a plain Celery task", ()),
