@@ -10,17 +10,16 @@ Rows in a graph are shaped (1, tokens, width), and weights as in `nn.Linear`: (o
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from busload.workers.engines.hardware.onnx_graph import Graph, open_session, run
+from busload.workers.engines.hardware.int8_weights import round_weights
+from busload.workers.engines.hardware.onnx_graph import Graph
 
-# What a model reads at load, to show which channels run large. Those depend little on the text.
+# What a model reads at load, to show what its layers are given. That depends little on the text.
 SENTENCES = (
     "The night bus to the harbour was twelve minutes late, so we walked home along the canal instead.",
     "How much flour do I need for two loaves, and can I leave the dough in the fridge overnight?",
@@ -32,27 +31,36 @@ SENTENCES = (
     '"Who left the gate open?" she asked. Nobody answered, and the goats were already in the orchard.',
     "cheap flights lisbon",
     "Dear Sam,\n\nThanks for the parcel. It came on Tuesday, and nothing was broken.\n\n- Jo",
+    "Gestern hat es in den Bergen zum ersten Mal geschneit. Demain, nous irons au marché.",
+    "Поезд опоздал на час. Το λιμάνι είναι κλειστό. وصل القطار متأخرا",
+    "明日は雨が降るでしょう。我们下午三点在车站见。 버스가 늦어요 🚌",
+    "while (n-- > 0) { total += prices[n] * 1.2; } // TODO: round_up()",
+    "+ + + = = = 0 0 0 ... ... ...",
+    "Ok",
 )
 # Rotating a block of this many channels costs as many multiplications for each number.
 BLOCK = 16
 
-_WEIGHT_STEPS = 127
 _INPUT_STEPS = 127
 _INPUT_ZERO = np.uint8(128)
 _TINY = 1e-12
 
 
-@dataclass
-class Inputs:
-    """What a linear layer was given, channel by channel."""
+class RoundedRows(NamedTuple):
+    whole: str  # (1, tokens, width)
+    steps: str  # (1, tokens, 1)
 
-    peaks: Tensor
-    total: Tensor
-    tokens: int
+
+class Inputs(list[Tensor]):
+    """What a linear layer was given, call by call."""
 
     @property
-    def mean(self) -> Tensor:
-        return self.total / self.tokens
+    def samples(self) -> Tensor:
+        return torch.cat([given.flatten(0, -2) for given in self]).float()
+
+    @property
+    def peaks(self) -> Tensor:
+        return self.samples.abs().amax(dim=0)
 
 
 @contextmanager
@@ -61,10 +69,7 @@ def observing(model: nn.Module) -> Iterator[dict[nn.Module, Inputs]]:
     seen: dict[nn.Module, Inputs] = {}
 
     def note(layer: nn.Module, given: tuple[Tensor, ...]) -> None:
-        rows = given[0].detach().flatten(0, -2).float()
-        old = seen.get(layer) or Inputs(torch.zeros(()), torch.zeros(()), 0)
-        peaks = torch.maximum(old.peaks, rows.abs().amax(dim=0))
-        seen[layer] = Inputs(peaks, old.total + rows.sum(dim=0), old.tokens + len(rows))
+        seen.setdefault(layer, Inputs()).append(given[0].detach())
 
     hooks = [part.register_forward_pre_hook(note) for part in model.modules() if isinstance(part, nn.Linear)]
     try:
@@ -92,49 +97,33 @@ def add_rotation(graph: Graph, rows: str, width: int, block: int = BLOCK) -> str
     return graph.add("Reshape", graph.add("MatMul", blocks, matrix), [1, -1, width])
 
 
-def add_product(graph: Graph, rows: str, weight: Tensor, bias: Tensor | None = None) -> str:
-    """`rows @ weight.T + bias`, in int8. Both sides come already smoothed and rotated."""
-    weight_step = _weight_peaks(weight).clamp(min=_TINY) / _WEIGHT_STEPS
-    whole_weight = (weight.T / weight_step).round().to(torch.int8)
-    peak = graph.add("Squeeze", graph.add("ReduceMax", graph.add("Abs", rows), [2]), [0, 2])
-    step = graph.add("Max", graph.add("Div", peak, np.float32(_INPUT_STEPS)), np.float32(_TINY))
-    zeros = graph.add("Expand", _INPUT_ZERO, graph.add("Shape", step))
-    whole_rows = graph.add("QuantizeLinear", rows, step, zeros, axis=1)
-    product = _add_whole_product(
-        graph, whole_rows, whole_weight, graph.add("Unsqueeze", step, [1]), weight_step
+def add_rounding(graph: Graph, rows: str) -> RoundedRows:
+    """Needed only where several products read the same rows."""
+    peaks = graph.add("ReduceMax", graph.add("Abs", rows), [2])
+    # A row of zeros has a step of zero. Whatever it is rounded to, its product is scaled by that.
+    steps = graph.add("Div", peaks, np.float32(_INPUT_STEPS))
+    flat = graph.add("Squeeze", steps, [0, 2])
+    zeros = graph.add("Expand", _INPUT_ZERO, graph.add("Shape", flat))
+    return RoundedRows(graph.add("QuantizeLinear", rows, flat, zeros, axis=1), steps)
+
+
+def add_product(
+    graph: Graph,
+    rows: str | RoundedRows,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    samples: Tensor | None = None,
+) -> str:
+    """`rows @ weight.T + bias`, in int8. With `samples` of the rows, the weights are rounded to suit them.
+
+    The rows, the weight and the samples all come already smoothed and rotated.
+    """
+    whole_rows, row_steps = add_rounding(graph, rows) if isinstance(rows, str) else rows
+    whole_weight, weight_steps = round_weights(weight, samples)
+    product = graph.add(
+        "com.microsoft.MatMulIntegerToFloat", whole_rows, whole_weight, row_steps, weight_steps, _INPUT_ZERO
     )
     return product if bias is None else graph.add("Add", product, bias)
-
-
-def _weight_peaks(weight: Tensor) -> Tensor:
-    """For each output, the largest number that has to fit in 8 bits.
-
-    Without VNNI, x86 adds the products of each two neighbouring channels in 16 bits. That cannot overflow if
-    their weights' sum fits in 8 bits too, which costs about half a bit.
-    """
-    peaks = weight.abs().amax(dim=1)
-    if multiplies_exactly() or weight.shape[1] == 1:
-        return peaks
-    return peaks.maximum((weight[:, :-1:2] + weight[:, 1::2]).abs().amax(dim=1))
-
-
-@cache
-def multiplies_exactly() -> bool:
-    """Whether this CPU gets products of the largest 8-bit numbers right, as with VNNI and on ARM."""
-    width = 64
-    weight = np.tile(np.array([127, -127], np.int8), (width, width // 2))
-    graph = Graph()
-    rows = graph.input("rows", np.uint8, [1, "tokens", width])
-    product = _add_whole_product(graph, rows, weight, np.float32(1), np.ones(width, np.float32))
-    session = open_session(graph.serialize(product), threads=1)
-    exact = _INPUT_STEPS * weight.sum(axis=0)
-    # One row, a few and many can each have a kernel of their own.
-    found = (run(session, {rows: np.full((1, tokens, width), 255, np.uint8)})[0] for tokens in (1, 5, 64))
-    return all((each == exact).all() for each in found)
-
-
-def _add_whole_product(graph: Graph, rows: str, weight: Any, row_step: Any, weight_step: Any) -> str:
-    return graph.add("com.microsoft.MatMulIntegerToFloat", rows, weight, row_step, weight_step, _INPUT_ZERO)
 
 
 def _floored(peaks: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def assert_matches_stock(engine, folder, path, **fields):
     [
         ("bert", {}, ONNX, "packed"),
         ("bert", {"hidden_act": "relu"}, "packed", "packed"),
-        ("xlm-roberta", {}, ONNX, "packed"),
+        ("xlm-roberta", {"max_position_embeddings": 8194}, ONNX, "packed"),
         ("distilbert", {"hidden_dim": 64}, ONNX, "packed"),
         ("electra", {"embedding_size": 32}, ONNX, "packed"),
         ("mpnet", {}, ONNX, "padded"),

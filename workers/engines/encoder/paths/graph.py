@@ -1,9 +1,10 @@
 """Write a BERT-family model's layers as an ONNX graph over a packed row, in float32 or int8.
 
-The graph takes `states` (1, tokens, width) from the embedding layer, and each item's `lengths` and `starts`.
+The graph takes `states` (1, tokens, width) from the embedding layer, and where each item `starts` and `ends`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from busload.workers.engines.hardware import int8
+from busload.workers.engines.encoder.paths.products import Int8Products, Linear, Products
+from busload.workers.engines.hardware.int8 import Inputs
 from busload.workers.engines.hardware.onnx_graph import Graph, WrittenGraph
 
 
@@ -44,44 +46,40 @@ _FAMILY = {
     "mpnet": ("encoder.layer", _MPNET),
     "distilbert": ("transformer.layer", _DISTILBERT),
 }
+# The standard attention is faster on short texts, but it holds all of a text's scores at once.
+_MOST_UNTILED = 1024
 
 
 @torch.inference_mode()
 def write_graph(
-    backbone: PreTrainedModel, seen: Mapping[nn.Module, int8.Inputs] | None, *, first_token_only: bool
+    backbone: PreTrainedModel, seen: Mapping[nn.Module, Inputs] | None, *, first_token_only: bool
 ) -> WrittenGraph:
     """In int8 if `seen` has the layers' inputs. Raises `NotImplementedError` for a model of another shape."""
     layers = _layers(backbone)
     graph = Graph()
-    # The tanh approximation is faster, and its error is lost in int8's own.
-    gelu = "com.microsoft.FastGelu" if seen else "com.microsoft.BiasGelu"
+    products = Int8Products(graph) if seen else Products(graph)
 
-    def multiply(rows: str, *parts: Any) -> str:
-        weight = torch.cat([part.weight for part in parts])
-        if not seen:
-            return graph.add("MatMul", rows, weight.T)
-        scales = int8.smoothing(seen[parts[0]].peaks, weight)
-        rows = int8.add_rotation(graph, graph.add("Mul", rows, 1 / scales), len(scales))
-        return int8.add_product(graph, rows, int8.rotated(weight * scales))
-
-    def linear(rows: str, *parts: Any) -> str:
-        return graph.add("Add", multiply(rows, *parts), torch.cat([part.bias for part in parts]))
+    def linear(part: Any) -> Linear:
+        return Linear(part.weight, part.bias, seen[part].samples if seen else part.weight[:0])
 
     def add_and_norm(rows: str, skipped: str, norm: Any) -> str:
         total = graph.add("Add", rows, skipped)
         return graph.add("LayerNormalization", total, norm.weight, norm.bias, epsilon=norm.eps)
 
     states = graph.input("states", np.float32, [1, "tokens", backbone.config.hidden_size])
-    lengths, starts = (graph.input(name, np.int64, ["items"]) for name in ("lengths", "starts"))
-    bias = graph.constant(_position_bias(backbone)) if backbone.config.model_type == "mpnet" else None
+    starts, ends = (graph.input(name, np.int64, ["items"]) for name in ("starts", "ends"))
+    attention = _Attention(graph, backbone, starts, ends)
     for layer in layers:
-        projected = linear(states, layer.query, layer.key, layer.value)
-        attended = _attend(graph, projected, lengths, backbone.config.num_attention_heads, bias)
+        # A key's bias adds the same to all of a query's scores, which softmax ignores.
+        key = linear(layer.key)._replace(bias=None)
+        value, merge = products.folded(linear(layer.value), linear(layer.merge), attention.heads)
+        attended = attention.add(*products.after_norm(states, linear(layer.query), key, value))
         if first_token_only and layer is layers[-1]:
             attended, states = (graph.add("Gather", rows, starts, axis=1) for rows in (attended, states))
-        states = add_and_norm(linear(attended, layer.merge), states, layer.attention_norm)
-        wide = graph.add(gelu, multiply(states, layer.widen), layer.widen.bias)
-        states = add_and_norm(linear(wide, layer.narrow), states, layer.output_norm)
+        states = add_and_norm(products.after_attention(attended, merge), states, layer.attention_norm)
+        (wide,) = products.after_norm(states, linear(layer.widen)._replace(bias=None))
+        narrow = products.after_gelu(wide, layer.widen.bias, linear(layer.narrow))
+        states = add_and_norm(narrow, states, layer.output_norm)
     return graph.serialize(states)
 
 
@@ -101,17 +99,32 @@ def _position_bias(mpnet: Any) -> Tensor:
     return bias
 
 
-def _attend(graph: Graph, projected: str, lengths: str, heads: int, bias: str | None) -> str:
-    """Attention within each item: cut the row up, map a subgraph over the pieces, and join them."""
+class _Attention:
+    """Attention within each item: a subgraph is mapped over the items' bounds, and its results are joined."""
 
-    def within(item: str) -> str:
-        inputs = graph.add_with_outputs(3, "Split", item, axis=2, num_outputs=3)
-        if bias is not None:
-            length = graph.add("Shape", item, start=1, end=2)
-            corner = graph.add("Slice", bias, [0, 0], graph.add("Concat", length, length, axis=0), [2, 3])
-            inputs += ["", "", corner]
-        return graph.add("com.microsoft.MultiHeadAttention", *inputs, num_heads=heads)
+    def __init__(self, graph: Graph, backbone: PreTrainedModel, starts: str, ends: str) -> None:
+        config = backbone.config
+        self.heads: int = config.num_attention_heads
+        self._graph = graph
+        self._bounds = [graph.add("SplitToSequence", bounds) for bounds in (starts, ends)]
+        self._bias = graph.constant(_position_bias(backbone)) if config.model_type == "mpnet" else None
+        self._in_tiles = config.max_position_embeddings > _MOST_UNTILED and not self._bias
 
-    items = graph.add("SplitToSequence", projected, lengths, axis=1)
-    attended = graph.add("SequenceMap", items, body=graph.subgraph(within))
-    return graph.add("ConcatFromSequence", attended, axis=1)
+    def add(self, *projections: str) -> str:
+        """From the whole row's queries, keys and values."""
+        body = self._graph.subgraph(partial(self._within, projections), (np.int64, np.int64))
+        return self._graph.add(
+            "ConcatFromSequence", self._graph.add("SequenceMap", *self._bounds, body=body), axis=1
+        )
+
+    def _within(self, projections: Sequence[str], start: str, end: str) -> str:
+        graph = self._graph
+        inputs = [graph.add("Slice", rows, start, end, [1]) for rows in projections]
+        if self._in_tiles:
+            return graph.add("com.microsoft.MultiHeadAttention", *inputs, num_heads=self.heads)
+        if self._bias:
+            length = graph.add("Sub", end, start)
+            inputs.append(
+                graph.add("Slice", self._bias, [0, 0], graph.add("Concat", length, length, axis=0), [2, 3])
+            )
+        return graph.add("Attention", *inputs, q_num_heads=self.heads, kv_num_heads=self.heads)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import numpy as np
 import onnxruntime
 import torch
 from transformers import PreTrainedModel
@@ -71,10 +70,7 @@ class OnnxPath:
         row = PackedRow.of(batch, self._embeddings, torch.device("cpu"))
         if not hasattr(self._embeddings, "token_type_embeddings"):
             row.inputs.pop("token_type_ids", None)  # DistilBERT's tokenizer can give what its model ignores
-        inputs = {
-            "states": self._embeddings(**row.inputs).numpy(),
-            "lengths": np.array(row.lengths, np.int64),
-            "starts": row.bounds[:-1].long().numpy(),
-        }
+        bounds = row.bounds.long().numpy()
+        inputs = {"states": self._embeddings(**row.inputs).numpy(), "starts": bounds[:-1], "ends": bounds[1:]}
         (states,) = run(session, inputs)
         return self._head(torch.from_numpy(states[0]), row, batch[0].prompt_length)
