@@ -66,7 +66,7 @@ def sample(
     logits = masked(logits, answers, drafts)
     scores = penalties.apply(biased(logits, rows), answers, drafts)
     tokens = _choose(scores, rows, positions)
-    numbers = tokens.where(scores.amax(-1).isfinite(), _NO_TOKEN)
+    numbers = _checked(tokens, scores)
     rivals = {row: n for row, answer in enumerate(rows) if (n := answer.prompt.body.logprobs) is not None}
     if rivals:
         parts = (numbers, *_logprobs(logits, tokens, rivals))
@@ -93,6 +93,13 @@ def _is_greedy(answer: Answer) -> bool:
 def _argmax(scores: Tensor) -> Tensor:
     # NumPy's is vectorised, and torch's on a CPU is not.
     return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
+
+
+def _checked(tokens: Tensor, scores: Tensor) -> Tensor:
+    """The tokens, with `_NO_TOKEN` for each row that is no distribution."""
+    if scores.is_cpu:  # torch's operators are slow to start once the weights have swept the caches
+        return torch.from_numpy(np.where(np.isfinite(scores.numpy().max(-1)), tokens.numpy(), _NO_TOKEN))
+    return tokens.where(scores.amax(-1).isfinite(), _NO_TOKEN)
 
 
 def _draw(scores: Tensor, answers: Sequence[Answer], positions: Sequence[int]) -> Tensor:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from busload.batching.scheduler.drafter import Drafter
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines.generation import sampling
 from busload.workers.engines.generation.answer import Answer
@@ -29,6 +30,11 @@ def plain(model):
     return Driver(model)
 
 
+@pytest.fixture(scope="module")
+def free(model):
+    return FreeEngine(open_checkpoint(EngineOptions(model, device="cpu"))[0])
+
+
 @pytest.fixture
 def overlapping(model, plain, monkeypatch):
     monkeypatch.setattr(engine, "_runs_beside_the_host", lambda device: True)
@@ -40,13 +46,21 @@ def joined(stream):
     return stream.text, stream.tokens, logprobs, stream.last.finish_reason, stream.last.completion_tokens
 
 
-def test_an_eager_step_of_36_layers_has_at_most_700_operators_and_one_read_back(model):
-    free = FreeEngine(open_checkpoint(EngineOptions(model, device="cpu"))[0])
+def test_an_eager_step_of_36_layers_has_at_most_700_operators_and_one_read_back(free):
     free.begin(3, 20, top_k=50_000, **EVERYTHING | {"logprobs": None})
     assert 36 * 10 < free.kernels.counts["operators"] <= 700
     assert free.kernels.counts["reads"] == 1
     free.begin(3, 20, **EVERYTHING)
     assert free.kernels.counts["operators"] <= 700
+    assert free.kernels.counts["reads"] == 1
+
+
+def test_a_step_with_drafts_still_has_one_read_back(free, monkeypatch):
+    free.begin(3, 20, logit_bias={1: 1}, **EVERYTHING)
+    plain = free.kernels.counts["operators"]
+    monkeypatch.setattr(Drafter, "guesses", lambda drafter: iter([(1, 0.9), (2, 0.8), (1, 0.7)]))
+    assert free.step().drafted == 9
+    assert free.kernels.counts["operators"] <= plain + 4
     assert free.kernels.counts["reads"] == 1
 
 
