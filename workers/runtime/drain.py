@@ -120,14 +120,16 @@ class Drain:
         return self._runner.sated(lane) | self.preparer.tenants(lane)
 
     def _claim(self, now: float) -> None:
-        if not (wanted := self._wanted(now)):
-            return
-        source, order = wanted
-        requests = source.claim(order, self.held.values(), now)
-        # Our lease lapsed, and a request came round again: the old claim on it is dead.
-        self._let_go((self.held[request.id], "lost") for request in requests if request.id in self.held)
-        self.held.update((request.id, request) for request in requests)
-        self.preparer.add(requests)
+        """Up to one claim for each queue, so that requests which came together share their first step."""
+        for _ in self._sources:
+            if not (wanted := self._wanted(now)):
+                return
+            source, order = wanted
+            requests = source.claim(order, self.held.values(), now)
+            # Our lease lapsed, and a request came round again: the old claim on it is dead.
+            self._let_go((self.held[request.id], "lost") for request in requests if request.id in self.held)
+            self.held.update((request.id, request) for request in requests)
+            self.preparer.add(requests)
 
     def _start_prepared(self) -> None:
         if not (collected := self.preparer.collect()):
