@@ -1,11 +1,14 @@
 """Random LoRA adapters, saved by peft, and peft's own answers with them."""
 
 import functools
+import shutil
 import warnings
 
 import peft
 import torch
 import transformers
+
+COMMIT = "a" * 40
 
 
 def _base(model):
@@ -26,6 +29,14 @@ def save_adapter(folder, model, seed=0, strength=0.2, **config):
                 parameter.data.normal_(std=strength)
         adapted.save_pretrained(folder)
     return str(folder)
+
+
+def put_in_hub_cache(cache, hub_id, folder):
+    """Lay a folder out as if it had been downloaded."""
+    repository = cache / f"models--{hub_id.replace('/', '--')}"
+    shutil.copytree(folder, repository / "snapshots" / COMMIT)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
 
 
 @functools.lru_cache(maxsize=8)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import safetensors.torch
 import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import hub, peft_utils
@@ -50,13 +52,8 @@ class Adapter:
     @classmethod
     def open(cls, name: str, source: EngineOptions) -> "Adapter":
         with _blaming(name, source):
-            if not (config_file := find_file(source, CONFIG_FILE)):
-                raise BadAdapter(f"it has no {CONFIG_FILE}; give the folder that PEFT saved")
-            config = LoraConfig.read(config_file)
-            if not (
-                weights := next(filter(None, (find_file(source, file) for file in _WEIGHTS_FILES)), None)
-            ):
-                raise BadAdapter(f"it has no {' or '.join(_WEIGHTS_FILES)}")
+            config = LoraConfig.read(_required_file(source, CONFIG_FILE))
+            weights = _required_file(source, *_WEIGHTS_FILES)
             return cls(name, source, config, weights, _digest(weights))
 
     def base_options(self) -> EngineOptions:
@@ -145,6 +142,18 @@ def find_file(source: EngineOptions, name: str) -> Path | None:
         source.model, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
     )
     return Path(found) if found else None
+
+
+def _required_file(source: EngineOptions, *names: str) -> Path:
+    """The first of these that it has."""
+    if found := next(filter(None, (find_file(source, name) for name in names)), None):
+        return found
+    # The cache remembers what the hub has said is missing, so here the hub has said nothing.
+    if not Path(source.model).is_dir() and not try_to_load_from_cache(
+        source.model, names[0], revision=source.revision
+    ):
+        raise LocalEntryNotFoundError(names[0])
+    raise BadAdapter(f"it has no {' or '.join(names)}; give the folder that PEFT saved")
 
 
 @contextlib.contextmanager

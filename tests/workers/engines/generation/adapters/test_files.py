@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from busload.errors import ModelLoadError
@@ -13,7 +14,7 @@ from busload.workers.engines import generation
 from busload.workers.engines.generation.adapters.adapter import Adapter
 from busload.workers.engines.generation.checkpoint import open_checkpoint
 from busload.workers.engines.protocol import EngineOptions
-from tests.support.adapters import save_adapter
+from tests.support.adapters import COMMIT, put_in_hub_cache, save_adapter
 from tests.support.generation import GROUPED, save_tiny_model
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -164,6 +165,22 @@ def test_a_base_on_the_hub_is_known_by_its_name(folder, caplog, stated, verdict)
     else:
         opened(folder).check_base(EngineOptions(SMOL))
     assert ("cannot tell" in caplog.text) == (verdict == "unknown")
+
+
+def test_a_hub_id_opens_as_its_folder_does_or_says_that_it_was_not_fetched(
+    model, saved, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    put_in_hub_cache(tmp_path, "acme/legal", saved)
+    assert opened("acme/legal").digest == opened(saved).digest
+    with pytest.raises(ModelLoadError, match=r"legal \(acme/other\): it is not in the cache"):
+        opened("acme/other")
+    put_in_hub_cache(tmp_path, "acme/whole", model)
+    (known_missing := tmp_path / "models--acme--whole" / ".no_exist" / COMMIT).mkdir(parents=True)
+    (known_missing / "adapter_config.json").touch()
+    with pytest.raises(ModelLoadError, match=r"it has no adapter_config\.json"):
+        opened("acme/whole")
 
 
 def test_as_the_model_an_adapter_has_its_own_chat_template_and_beside_others_a_warning(model, folder, caplog):
