@@ -111,9 +111,10 @@ class HalfWeightLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         self._packed = torch.ops.quantized.linear_prepack_fp16(layer.weight, layer.bias)
+        self._product = torch.ops.quantized.linear_dynamic_fp16.default.op
 
     def forward(self, rows: Tensor) -> Tensor:
-        result: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, self._packed)
+        result: Tensor = self._product(rows, self._packed)
         return result
 
 

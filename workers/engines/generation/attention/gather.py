@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from busload.batching.scheduler.sequences import TokenChunk
+from busload.batching.scheduler.sequences import TokenChunk, decode_rows
 from busload.workers.engines.generation.attention.cache import KVCache
 
 MOST_GATHERED = 2**16  # tokens of context that are copied at once, unless one sequence has more
@@ -33,21 +33,22 @@ class PagedAttention(ABC):
     grows_with_context: ClassVar[bool] = True  # whether its working memory does
 
     def __init__(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> None:
-        self._cache = cache
+        self.cache = cache
         self._chunks = chunks
         self._layer = 0
         self._new_slots = cache.upload(cache.new_slots(chunks))
 
+    @abstractmethod
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Store the keys and values, and attend. All are (tokens, heads, size), and so is the result."""
-        keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
-        self._layer = (self._layer + 1) % len(self._cache.keys)
-        keys.index_copy_(0, self._new_slots, key)
-        values.index_copy_(0, self._new_slots, value)
-        return self._attend(query, keys, values, scoring)
 
-    @abstractmethod
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor: ...
+    def _store(self, key: Tensor, value: Tensor) -> int:
+        """Write to the cache of the layer whose turn it is, and return its number."""
+        layer, cache = self._layer, self.cache
+        self._layer = (layer + 1) % len(cache.keys)
+        cache.keys[layer].index_copy_(0, self._new_slots, key)
+        cache.values[layer].index_copy_(0, self._new_slots, value)
+        return layer
 
 
 class AttentionPart(ABC):
@@ -56,7 +57,7 @@ class AttentionPart(ABC):
     tokens: int
 
     @abstractmethod
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor: ...
+    def attend(self, query: Tensor, layer: int, scoring: Scoring) -> Tensor: ...
 
 
 class GatherAttention(PagedAttention):
@@ -68,18 +69,19 @@ class GatherAttention(PagedAttention):
         super().__init__(cache, chunks)
         self._parts: dict[int | None, list[AttentionPart]] = {}
 
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        layer = self._store(key, value)
         if scoring.window not in self._parts:
             self._parts[scoring.window] = self._plan(scoring, query)
         parts = self._parts[scoring.window]
         if len(parts) == 1:
-            return parts[0].attend(query, keys, values, scoring)
+            return parts[0].attend(query, layer, scoring)
         queries = query.split_with_sizes([part.tokens for part in parts])
-        return torch.cat([p.attend(q, keys, values, scoring) for p, q in zip(parts, queries, strict=True)])
+        return torch.cat([part.attend(q, layer, scoring) for part, q in zip(parts, queries, strict=True)])
 
     def _plan(self, scoring: Scoring, query: Tensor) -> list[AttentionPart]:
         runs: list[list[TokenChunk]] = []
-        for chunk in self._chunks:
+        for chunk in decode_rows(self._chunks):
             if runs and chunk.size == runs[-1][0].size == 1 and self._belongs(chunk, runs[-1]):
                 runs[-1].append(chunk)
             else:
@@ -90,11 +92,11 @@ class GatherAttention(PagedAttention):
         """Whether padding a single token's context to the run's costs less than another call."""
         if (len(run) + 1) * chunk.end > MOST_GATHERED:
             return False
-        slack = 48 if self._cache.device.type == "cpu" else 1024
+        slack = 48 if self.cache.device.type == "cpu" else 1024
         return abs(chunk.end - run[0].end) <= max(slack, run[0].end // 4)
 
     def _part(self, run: list[TokenChunk], scoring: Scoring, query: Tensor) -> AttentionPart:
-        return _Gathered(self._cache, run, scoring.window, query.dtype)
+        return _Gathered(self.cache, run, scoring.window, query.dtype)
 
 
 class _Gathered(AttentionPart):
@@ -103,6 +105,7 @@ class _Gathered(AttentionPart):
     def __init__(
         self, cache: KVCache, chunks: Sequence[TokenChunk], window: int | None, dtype: torch.dtype
     ) -> None:
+        self._cache = cache
         self._count = len(chunks)
         self._size = chunks[0].size
         self.tokens = self._count * self._size
@@ -118,8 +121,8 @@ class _Gathered(AttentionPart):
         hidden = hidden | (column < cache.upload(longest - lengths).view(-1, 1, 1, 1))
         self._mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        count = self._count
+    def attend(self, query: Tensor, layer: int, scoring: Scoring) -> Tensor:
+        count, keys, values = self._count, self._cache.keys[layer], self._cache.values[layer]
         heads, kv_heads = query.shape[1], keys.shape[1]
         key = keys.index_select(0, self._slots).view(count, -1, *keys.shape[1:]).transpose(1, 2)
         value = values.index_select(0, self._slots).view(count, -1, *values.shape[1:]).transpose(1, 2)

@@ -27,11 +27,11 @@ class SparseAttention(GatherAttention):
         return abs(chunk.end - run[0].end) <= max(512, run[0].end // 2)  # only the scores are padded
 
     def _part(self, run: list[TokenChunk], scoring: Scoring, query: Tensor) -> AttentionPart:
-        if scoring.cap or len({layer.shape for layer in self._cache.keys}) > 1:
+        if scoring.cap or len({layer.shape for layer in self.cache.keys}) > 1:
             raise Unsupported("its attention scores are capped, or its layers differ in shape")
         if run[0].size > 1:
             return super()._part(run, scoring, query)
-        return _InPlace(self._cache, run, scoring.window, query.shape[1])
+        return _InPlace(self.cache, run, scoring.window, query.shape[1])
 
 
 class _InPlace(AttentionPart):
@@ -53,17 +53,25 @@ class _InPlace(AttentionPart):
             self._scores = torch.sparse_csr_tensor(
                 bounds, self._rows, torch.zeros(len(rows)), shape, check_invariants=False
             )
-        self._padded = torch.full((len(lengths), lengths.max()), -torch.inf)
-        self._places = torch.from_numpy(np.flatnonzero(np.arange(lengths.max()) < lengths[:, None]))
+        self._matrices = cache.matrices
+        self._dense = self._scores.values()
+        self._padding: tuple[Tensor, Tensor] | None = None
+        if lengths.min() == lengths.max():
+            self._dense = self._dense.view(len(lengths), -1)
+        else:
+            places = np.flatnonzero(np.arange(lengths.max()) < lengths[:, None])
+            self._padding = torch.full((len(lengths), lengths.max()), -torch.inf), torch.from_numpy(places)
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        scores = self._scores
+    def attend(self, query: Tensor, layer: int, scoring: Scoring) -> Tensor:
+        (keys, values), scores = self._matrices[layer], self._scores
         torch.sparse.sampled_addmm(
-            scores, query.flatten(0, 1), keys.flatten(0, 1).T, beta=0.0, alpha=scoring.scale, out=scores
+            scores, query.flatten(0, 1), keys.t(), beta=0.0, alpha=scoring.scale, out=scores
         )
-        self._padded.view(-1).scatter_(0, self._places, scores.values())
-        weights = self._padded.softmax(-1).view(-1).index_select(0, self._places)
-        mixed = torch.nn.functional.embedding_bag(
-            self._rows, values.flatten(0, 1), self._starts, mode="sum", per_sample_weights=weights
-        )
+        if self._padding is None:
+            weights = self._dense.softmax(-1).view(-1)
+        else:
+            padded, places = self._padding
+            padded.view(-1).scatter_(0, places, self._dense)
+            weights = padded.softmax(-1).view(-1).index_select(0, places)
+        mixed, *_ = torch.embedding_bag(values, self._rows, self._starts, per_sample_weights=weights)
         return mixed.view(self.tokens, query.shape[1], -1)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from busload.batching.scheduler.sequences import TokenChunk
+from busload.batching.scheduler.sequences import TokenChunk, decode_rows
 from busload.workers.engines.generation.attention.cache import KVCache, Unsupported
 from busload.workers.engines.generation.attention.gather import PagedAttention, Scoring
 
@@ -23,6 +23,7 @@ class VarlenAttention(PagedAttention):
 
     def __init__(self, cache: KVCache, chunks: Sequence[TokenChunk], longest: int | None = None) -> None:
         """`longest` leaves room for the contexts that `point_at` may bring."""
+        chunks = decode_rows(chunks)
         super().__init__(cache, chunks)
         self._largest = max(chunk.size for chunk in chunks)
         self._longest = longest or max(chunk.end for chunk in chunks)
@@ -32,38 +33,40 @@ class VarlenAttention(PagedAttention):
         self._lengths, self._query_bounds, self._key_bounds = self._extents.split(sizes)
 
     def point_at(self, chunks: Sequence[TokenChunk]) -> None:
-        """Overwrite its tensors, in place, for other chunks of the same sizes."""
-        cache = self._cache
+        """Overwrite its tensors, in place, for other chunks that make as many rows."""
+        cache = self.cache
+        chunks = decode_rows(chunks)
         pages = self._pages(chunks, max(chunk.end for chunk in chunks))
         self._table[:, : pages.shape[1]].copy_(cache.upload(pages))  # no page past a context's end is read
         self._extents.copy_(cache.upload(_extents(chunks)))
         self._new_slots.copy_(cache.upload(cache.new_slots(chunks)))
 
     def _pages(self, chunks: Sequence[TokenChunk], longest: int) -> NDArray[np.int32]:
-        width = -(-longest // self._cache.block_size)
-        filler = [self._cache.spare_block] * width
+        width = -(-longest // self.cache.block_size)
+        filler = [self.cache.spare_block] * width
         return np.array([(chunk.sequence.blocks + filler)[:width] for chunk in chunks], np.int32)
 
     def _window(self, scoring: Scoring) -> tuple[int, int]:
         """How far a token sees to its left and right."""
         return _UNBOUNDED if scoring.window is None else scoring.window - 1, 0
 
-    def _attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         if scoring.cap:
             raise Unsupported("its attention scores are capped")
-        pages = (-1, self._cache.block_size)
+        layer = self._store(key, value)
+        pages = (-1, self.cache.block_size)
         # The kernel lines a chunk's last token up with its last key, which is what a chunked prompt needs.
         mixed = varlen_attn(
             query,
-            keys.unflatten(0, pages),
-            values.unflatten(0, pages),
+            self.cache.keys[layer].unflatten(0, pages),
+            self.cache.values[layer].unflatten(0, pages),
             self._query_bounds,
             self._key_bounds,
             self._largest,
             self._longest,
             scale=scoring.scale,
             window_size=self._window(scoring),
-            enable_gqa=query.shape[1] != keys.shape[1],
+            enable_gqa=query.shape[1] != key.shape[1],
             seqused_k=self._lengths,
             block_table=self._table,
             # Left to choose, the kernel splits long contexts, and with pages it then writes every sequence's

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from busload.batching.scheduler.sequences import SequenceState, TokenChunk, decode_rows, output_rows
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk, output_rows
 from busload.workers.engines.generation.attention.cache import Indices, KVCache, Unsupported
 from busload.workers.engines.generation.attention.gather import PagedAttention
 from busload.workers.engines.generation.attention.varlen import VarlenAttention
@@ -77,7 +77,7 @@ class DecodeGraphs:
 
         def run(chunks: Sequence[TokenChunk]) -> Tensor:
             inputs.copy_(cache.upload(_inputs(chunks)))
-            attention.point_at(decode_rows(chunks))
+            attention.point_at(chunks)
             replay()
             return logits
 

@@ -3,6 +3,7 @@
 At 16 tokens a step the small operators between the matrix products cost as much as attention does.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -34,7 +35,7 @@ class FusedLlama(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         stock = model.model
-        self.embed, self.rotary, self.norm = stock.embed_tokens, stock.rotary_emb, stock.norm
+        self.embed, self.rotary, self.norm = stock.embed_tokens, stock.rotary_emb, _norm(stock.norm)
         self.layers = nn.ModuleList(_FusedLayer(stock.layers.pop(0), w) for w in layer_windows(model.config))
         self.head = model.lm_head
         del model.lm_head
@@ -72,16 +73,17 @@ class _FusedLayer(nn.Module):
         self.gate_up = _joined(mlp.gate_proj, mlp.up_proj)
         self.down = mlp.down_proj
         self.inner = mlp.gate_proj.out_features
-        self.epsilon = stock.input_layernorm.variance_epsilon
-        self.floor = torch.tensor(self.epsilon)
-        self.gains = (stock.input_layernorm.weight, stock.post_attention_layernorm.weight)
+        self.norms = _norm(stock.input_layernorm), _norm(stock.post_attention_layernorm)
+        self.head_norm = partial(
+            torch.rms_norm, normalized_shape=[size], eps=stock.input_layernorm.variance_epsilon
+        )
         self.head_gains = _head_gains(attention, self.heads) if hasattr(attention, "q_norm") else None
 
     def forward(self, hidden: Tensor, turn: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
-        heads = self.qkv(self._normed(hidden, self.gains[0])).view(len(hidden), -1, self.size)
-        turned = heads[:, : self.heads[0] + self.heads[1]]  # the queries and the keys
+        heads = self.qkv(self.norms[0](hidden)).view(-1, sum(self.heads), self.size)
+        turned = heads.narrow(1, 0, self.heads[0] + self.heads[1])  # the queries and the keys
         # The gains are float32, so their product also widens the heads for the rotation.
-        wide = turned.float() if self.head_gains is None else self._normed(turned) * self.head_gains
+        wide = turned.float() if self.head_gains is None else self.head_norm(turned) * self.head_gains
         _rotate(wide, turn)
         if wide is not turned:
             turned.copy_(wide)
@@ -91,7 +93,7 @@ class _FusedLayer(nn.Module):
             # The last layer has stored its keys and values; the rest of it matters only to the logits.
             hidden, mixed = hidden[wanted], mixed[wanted]
         hidden = _plus_product(hidden, self.out, mixed)
-        gate, up = self.gate_up(self._normed(hidden, self.gains[1])).chunk(2, -1)
+        gate, up = self.gate_up(self.norms[1](hidden)).split_with_sizes((self.inner, self.inner), 1)
         return _plus_product(hidden, self.down, nn.functional.silu(gate).mul_(up))
 
     def place_of(self, name: str, is_last: bool) -> Place:
@@ -107,14 +109,15 @@ class _FusedLayer(nn.Module):
             "down_proj": Place(self.down, only_wanted=is_last),
         }[name]
 
-    def _normed(self, hidden: Tensor, gain: Tensor | None = None) -> Tensor:
-        size = hidden.shape[-1]
-        if not hidden.is_cpu or hidden.dtype != torch.float32:
-            return torch.rms_norm(hidden, [size], gain, self.epsilon)
-        # On a CPU, torch's own is a dozen operators.
-        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-        normed: Tensor = hidden * torch.addcmul(self.floor, length, length, value=1 / size).rsqrt_()
-        return normed if gain is None else normed.mul_(gain)
+
+def _norm(stock: Any) -> Callable[[Tensor], Tensor]:
+    """An RMS norm, in few operators."""
+    gain, epsilon = stock.weight.detach(), stock.variance_epsilon
+    if not gain.is_cpu or gain.dtype != torch.float32:
+        return partial(torch.rms_norm, normalized_shape=gain.shape, weight=gain, eps=epsilon)
+    # On a CPU, torch's own is a dozen. A row's length is its RMS times the root of its size.
+    gain, floor = gain * len(gain) ** 0.5, torch.tensor(epsilon * len(gain)).sqrt()
+    return lambda rows: rows.mul(gain).div_(torch.linalg.vector_norm(rows, 2, -1, True).hypot_(floor))
 
 
 def _plus_product(hidden: Tensor, layer: nn.Module, rows: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor, nn
 
-from busload.batching.scheduler.sequences import TokenChunk, decode_rows, output_rows
+from busload.batching.scheduler.sequences import TokenChunk, output_rows
 from busload.workers.engines.generation.adapters.stacked import StackedAdapters
 from busload.workers.engines.generation.attention.cache import KVCache, LayerShape
 from busload.workers.engines.generation.attention.gather import PagedAttention
@@ -17,11 +17,12 @@ from busload.workers.engines.generation.paged.graphs import DecodeGraphs
 class ModelRunner:
     """A way to run the model. Each fast feature is one argument, and is chosen apart from the others."""
 
-    decoder: nn.Module  # `FusedLlama` or `StockDecoder`
+    decoder: nn.Module  # `FusedLlama`, `StockDecoder` or `Int8Llama`
     layers: list[LayerShape]
     attention: type[PagedAttention]  # the kernel; `GroupedVarlenAttention` adds grouped-query decoding
     graphs: bool = False  # whether decode-only steps are CUDA graphs, which takes a varlen attention
     adapters: StackedAdapters = field(default_factory=StackedAdapters)  # attached to the decoder
+    precision: str = ""  # if it is not the checkpoint's dtype
     _captured: DecodeGraphs | None = field(default=None, init=False, repr=False)
 
     def run(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
@@ -50,5 +51,5 @@ class ModelRunner:
         uploaded = cache.upload(np.concatenate([tokens, positions, wanted]))
         inputs = uploaded.split([len(tokens), len(tokens), len(wanted)])
         with self.adapters.applied([chunk.sequence.adapter for chunk in packed], sizes, wanted):
-            logits: Tensor = self.decoder(*inputs, self.attention(cache, decode_rows(packed)))
+            logits: Tensor = self.decoder(*inputs, self.attention(cache, packed))
         return logits.float()
