@@ -57,6 +57,7 @@ class Checked(Generic[Path]):
 class Rung(Generic[Path]):
     name: str
     build: Callable[[], Checked[Path]]  # whatever it raises rules this rung out
+    required: bool = False  # the user asked for it, so at load no other will do
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,8 @@ class Ladder(Generic[Path]):
                 return
             del self._rungs[0]
             reason = f" (the last, {rung.name}: {finding.reason})"
+            if rung.required:
+                break
             level = logging.WARNING if finding.outcome == "wrong" else logging.INFO
             message = "%s does not run as %s: %s"
             log.log(level if at_load else logging.DEBUG, message, self._model, rung.name, finding.reason)

@@ -11,8 +11,9 @@ import huggingface_hub
 import transformers
 from huggingface_hub import errors as hub_errors
 
-from busload.errors import BusloadError, ModelLoadError
+from busload.errors import BusloadError, ConfigurationError, ModelLoadError
 from busload.workers.engines.failures import is_out_of_memory
+from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.protocol import EngineOptions
 
 # Weights, configuration, vocabularies, templates and code; not model cards, or exports for other runtimes.
@@ -36,6 +37,9 @@ def loading(options: EngineOptions) -> Iterator[None]:
     except BusloadError:
         raise
     except Exception as error:
+        if isinstance(error, NoSafePath) and options.dtype == "int8":
+            message = f"{options.model} cannot run in int8, because {error.findings[-1].reason}"
+            raise ConfigurationError(f"{message}; drop --dtype int8") from error
         raise ModelLoadError(f"cannot load {options.model}: {failure_reason(error, options)}") from error
 
 

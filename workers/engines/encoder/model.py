@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from sentence_transformers.base.model import BaseModel
 
-from busload.errors import ConfigurationError, InvalidRequest, ItemError
+from busload.errors import InvalidRequest, ItemError
 from busload.workers.engines.encoder.clipping import Clipper, Source
 from busload.workers.engines.encoder.paths.on_torch import EncoderOutput
 from busload.workers.engines.encoder.rungs import EncoderRungs, in_float16, precision_of
@@ -16,7 +16,7 @@ from busload.workers.engines.encoder.tokens import DirectTokenizer, EncoderToken
 from busload.workers.engines.encoder.trial import EncoderSpec, Probe, Trial
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import free_memory
-from busload.workers.engines.ladder import Ladder, NoSafePath
+from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.loading import pinned, weights_revision
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, Item, fingerprint
 
@@ -44,14 +44,7 @@ class Encoder:
         self.width = trial.probes.width
         self._may_leave_float16 = options.dtype != "float16"
         same = replace(pinned(options, self._weights), device=str(self._device))
-        try:
-            self._ladder = Ladder(options.model, EncoderRungs(model, spec, trial, same, self._cores))
-        except NoSafePath as error:
-            if options.dtype != "int8":
-                raise
-            reason = error.findings[-1].reason
-            message = f"{options.model} cannot run in int8, because {reason}; drop --dtype int8"
-            raise ConfigurationError(message) from error
+        self._ladder = Ladder(options.model, EncoderRungs(model, spec, trial, same, self._cores))
         self._budget = self._default_budget(model)
 
     def describe(self, dimensions: int | None = None, **facts: object) -> EngineInfo:

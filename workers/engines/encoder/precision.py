@@ -1,7 +1,6 @@
 """Opens an encoder in its dtype: in half precision, with a float32 head; in float16, only if it has room."""
 
 import gc
-import importlib.util
 import logging
 from collections.abc import MutableMapping
 from typing import Any, TypeVar
@@ -13,7 +12,6 @@ from sentence_transformers.base.modules import Transformer
 from sentence_transformers.util import batch_to_device
 from torch import Tensor, nn
 
-from busload.errors import ConfigurationError
 from busload.workers.engines.encoder.classifier import is_classifier
 from busload.workers.engines.encoder.tokens import StockTokenizer
 from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes, pick_device
@@ -28,17 +26,8 @@ _FLOAT16_PEAK = torch.finfo(torch.float16).max / 4
 _PROBE = "A bus leaves when it is full, or at 18:45 (see §2). Él dijo: «¿Cuándo sale?»\n東京行き"
 
 
-def has_onnx() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
-
-
 def load_model(model_class: type[Model], options: EngineOptions, **extras: Any) -> Model:
-    int8 = options.dtype == "int8"
-    if int8 and not has_onnx():
-        raise ConfigurationError("--dtype int8 needs ONNX Runtime; install busload's [worker] extra")
-    if int8 and options.device not in (None, "auto", "cpu"):
-        raise ConfigurationError("--dtype int8 runs on the CPU only; drop --device, or use float16 on a GPU")
-    device = pick_device("cpu" if int8 else options.device)
+    device = pick_device(options.device, options.dtype)
 
     def open_in(dtype: torch.dtype) -> Model:
         model = model_class(
@@ -54,7 +43,7 @@ def load_model(model_class: type[Model], options: EngineOptions, **extras: Any) 
             _widen_head(model)
         return model
 
-    first, *wider = [torch.float32] if int8 else encoder_dtypes(options.dtype, device)
+    first, *wider = encoder_dtypes(options.dtype, device)
     model = open_in(first)
     if not wider or _fits_float16(model):
         return model

@@ -12,11 +12,10 @@ from torch import nn
 
 from busload.workers.engines.encoder.paths.on_torch import EncoderPath, PackedPath, PaddedPath
 from busload.workers.engines.encoder.paths.row import Head
-from busload.workers.engines.encoder.precision import has_onnx
 from busload.workers.engines.encoder.tokens import DirectTokenizer
 from busload.workers.engines.encoder.trial import EncoderSpec, Trial
 from busload.workers.engines.hardware.cores import CoreShare
-from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes
+from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes, has_onnx
 from busload.workers.engines.hardware.linear import speed_up_linears
 from busload.workers.engines.ladder import Checked, Rung
 from busload.workers.engines.protocol import EngineOptions

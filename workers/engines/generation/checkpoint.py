@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from busload.errors import ModelLoadError
+from busload.errors import ConfigurationError, ModelLoadError
 from busload.workers.engines.generation.adapters.adapter import Adapter, find_file, is_adapter
 from busload.workers.engines.generation.chat.format import ChatFormat
 from busload.workers.engines.hardware.devices import dtype_name, pick_device, pick_dtype
@@ -44,6 +44,11 @@ class ModelCheckpoint:
         return any(not adapter.name for adapter in self.adapters)
 
     @property
+    def is_int8(self) -> bool:
+        """If so, `dtype` is float32: that of the stock model, and of all but the weights' products."""
+        return self.options.dtype == "int8"
+
+    @property
     def has_encoder(self) -> bool:
         return bool(self.config.is_encoder_decoder)
 
@@ -62,12 +67,12 @@ class ModelCheckpoint:
         """The stock model, afresh."""
         return _load_model(self.options, self.config, self.device, self.dtype)
 
-    def info(self, path: str, max_batch_size: int, max_batch_tokens: int) -> EngineInfo:
+    def info(self, path: str, max_batch_size: int, max_batch_tokens: int, precision: str = "") -> EngineInfo:
         return EngineInfo(
             fingerprint=self.fingerprint,
             max_batch_size=max_batch_size,
             max_batch_tokens=max_batch_tokens,
-            description=f"{path}, {dtype_name(self.dtype)}, {self.device}",
+            description=f"{path}, {precision or dtype_name(self.dtype)}, {self.device}",
             device=str(self.device),
             max_tokens=self.context,
             adapters=self.adapter_fingerprints,
@@ -76,6 +81,10 @@ class ModelCheckpoint:
 
 def open_checkpoint(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
     """The checkpoint, and its stock model."""
+    if options.dtype == "int8" and (options.adapters or is_adapter(options)):
+        raise ConfigurationError(
+            "adapters do not run in int8; drop --dtype int8, or serve a copy of the base with one merged in"
+        )
     if is_adapter(options):
         return _open_on_its_base(Adapter.open("", options))
     # Before the base, which may take minutes.
@@ -114,7 +123,7 @@ def _warn_of_another_template(adapter: Adapter, checkpoint: ModelCheckpoint) -> 
 
 
 def _open_base(options: EngineOptions, tokenizer_source: EngineOptions) -> tuple[ModelCheckpoint, Any]:
-    device = pick_device(options.device)
+    device = pick_device(options.device, options.dtype)
     dtype = pick_dtype(options.dtype, device)
     config = transformers.AutoConfig.from_pretrained(options.model, **_source(options))
     has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)

@@ -14,6 +14,7 @@ from busload.workers.engines.hardware.reference import affordable_tokens
 
 # The distance between two rows of logits, as a part of their spread.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+INT8_TOLERANCE = 0.3  # for a path that is broken; its accuracy has a finer check
 DECODED = 3  # the last tokens of each text, which a check feeds one by one
 
 _PROBE = (

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from busload.workers.engines.generation.attention.gather import GatherAttention,
 from busload.workers.engines.generation.attention.sparse import SparseAttention
 from busload.workers.engines.generation.attention.varlen import GroupedVarlenAttention, VarlenAttention
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
+from busload.workers.engines.generation.int8.loss import LossCheck
 from busload.workers.engines.generation.paged.checks import check_adapters, check_kernel, check_model
 from busload.workers.engines.generation.paged.decoder import StockDecoder, layer_shapes, refuse_unknown_layers
 from busload.workers.engines.generation.paged.engine import PagedEngine
 from busload.workers.engines.generation.paged.llama import FusedLlama, is_llama
 from busload.workers.engines.generation.paged.probe import ResidentProbe
 from busload.workers.engines.generation.paged.runner import ModelRunner
-from busload.workers.engines.generation.reference import TOLERANCES, StockReference
+from busload.workers.engines.generation.reference import INT8_TOLERANCE, TOLERANCES, StockReference
 from busload.workers.engines.generation.windowed.engine import WindowedEngine
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.linear import halve_weights, speed_up_linears
@@ -55,6 +57,8 @@ class GenerationRungs:
             self._refusals[False] = str(refusal)
 
     def __iter__(self) -> Iterator[Rung[GenerationPath]]:
+        if self._checkpoint.is_int8:  # the rungs below it are for after a failed audit
+            yield Rung("paged on ONNX Runtime, int8", self._int8, required=True)
         if self._reference is None:  # this rung only reports why the model was refused
             yield Rung("paged", partial(self._paged, tuned=False, attention=GatherAttention, graphs=False))
         else:
@@ -82,6 +86,27 @@ class GenerationRungs:
             require_stock(distance, self._tolerance)
         probe = ResidentProbe(self._reference, attention.block_size)
         return self._checked(PagedEngine(checkpoint, runner, self._cores, probe), distance)
+
+    @torch.no_grad()
+    def _int8(self) -> Checked[GenerationPath]:
+        from busload.workers.engines.generation.int8.attention import OnnxAttention
+        from busload.workers.engines.generation.int8.llama import Int8Llama
+
+        checkpoint = self._checkpoint
+        model = self._take_stock()
+        if not (self._reference and is_llama(model)):
+            raise Unsupported("it is not a stock Llama, Mistral, Qwen 2 or Qwen 3")
+        loss = LossCheck(checkpoint, model)
+        decoder = Int8Llama(checkpoint, model, self._cores.most)
+        del model
+        runner = ModelRunner(decoder, decoder.layers, OnnxAttention, precision="int8")
+        check_kernel(runner, checkpoint)
+        loss.require_small(runner)
+        distance = check_model(runner, checkpoint, self._reference)
+        probe = ResidentProbe(self._reference, OnnxAttention.block_size)
+        # What is left for torch is tiny, and its idle threads would spin on the cores that the graph needs.
+        engine = PagedEngine(checkpoint, runner, CoreShare(threads=1), probe)
+        return replace(self._checked(engine, distance), tolerance=INT8_TOLERANCE)
 
     @torch.no_grad()
     def _windowed(self) -> Checked[GenerationPath]:

@@ -1,5 +1,7 @@
 """Which device and dtype a model runs in, and how much memory it has there."""
 
+import importlib.util
+
 import numpy as np
 import psutil
 import torch
@@ -12,8 +14,14 @@ from busload.workers.engines.hardware.gpus import claim_gpu
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def pick_device(requested: str | None) -> torch.device:
+def pick_device(requested: str | None, dtype: str | None = None) -> torch.device:
     """The device asked for, else CUDA when present, else the CPU. A bare `cuda` is the least used GPU."""
+    if dtype == "int8":
+        if not has_onnx():
+            raise ConfigurationError("--dtype int8 needs ONNX Runtime; install busload's [worker] extra")
+        if requested not in (None, "auto", "cpu"):
+            raise ConfigurationError("--dtype int8 runs on the CPU only; drop either it or --device")
+        return torch.device("cpu")
     if requested in (None, "auto"):
         requested = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -37,15 +45,16 @@ def pick_device(requested: str | None) -> torch.device:
 
 
 def pick_dtype(requested: str | None, device: torch.device) -> torch.dtype:
-    """The dtype asked for, else bfloat16 where the hardware is fast at it."""
+    """The dtype asked for, else bfloat16 where the hardware is fast at it. int8 is made from float32."""
+    if requested == "int8":
+        return torch.float32
     if requested in (None, "auto"):
         if device.type == "cuda":
             return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
         return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
     if requested not in FLOAT_DTYPES:
         raise ConfigurationError(
-            f"--dtype {requested} is not supported here; use {', '.join(FLOAT_DTYPES)}, "
-            "or int8 for an embedding or rerank model on a CPU"
+            f"--dtype {requested} is not supported; use {', '.join(FLOAT_DTYPES)} or int8"
         )
     return FLOAT_DTYPES[requested]
 
@@ -56,6 +65,10 @@ def encoder_dtypes(requested: str | None, device: torch.device) -> list[torch.dt
     if device.type != "cuda" or requested not in (None, "auto"):
         return [usual]
     return [torch.float16, torch.float32 if usual == torch.float16 else usual]
+
+
+def has_onnx() -> bool:
+    return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -40,9 +40,9 @@ def model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("qwen3"), "qwen3", **GROUPED)
 
 
-@pytest.fixture(scope="module")
-def driver(model):
-    return Driver(model)
+@pytest.fixture(scope="module", params=["float32", "int8"])
+def driver(model, request):
+    return Driver(model, dtype=request.param)
 
 
 class Oracle:

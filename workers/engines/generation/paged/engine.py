@@ -69,7 +69,7 @@ class PagedEngine:
         self._steps_since_shortage = 0
         graphs = ", CUDA graphs" if runner.graphs else ""
         path = f"paged ({runner.attention.name} attention{graphs}, KV cache of {self.capacity} tokens)"
-        self.info = checkpoint.info(path, size, tokens)
+        self.info = checkpoint.info(path, size, tokens, runner.precision)
 
     def add(self, sequence: int, item: Item, rank: Rank, progress: SavedProgress) -> Delta | None:
         answer = Answer(sequence, item.payload, self._checkpoint, progress)

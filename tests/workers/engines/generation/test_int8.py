@@ -1,0 +1,149 @@
+"""Generation in int8: close to float32, the same in any batch, and refused where it would do harm."""
+
+import inspect
+import logging
+import textwrap
+
+import pytest
+import torch
+import transformers
+
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk
+from busload.errors import ConfigurationError
+from busload.workers.engines.generation.int8 import attention
+from tests.support.adapters import save_adapter
+from tests.support.encoders import passages
+from tests.support.faulty import audit_every_batch
+from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model, stock_logits
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONG = GROUPED | {"max_position_embeddings": 700}
+FAMILIES = {
+    "llama": LONG | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    "mistral": LONG | {"sliding_window": 7},
+    "qwen2": LONG
+    | {
+        "sliding_window": 300,
+        "use_sliding_window": True,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "qwen3": LONG | {"tie_word_embeddings": True},
+}
+SEEDED = {"temperature": 1, "seed": 1, "ignore_eos": True, "logprobs": 0}
+TEXTS = [" ".join(passages(9))[:620], *PROMPTS]
+
+
+def int8(model, **options):
+    return Driver(model, dtype="int8", **options)
+
+
+def logprobs(stream):
+    return [entry["logprob"] for delta in stream.deltas for entry in delta.logprobs]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("qwen3"), "qwen3", **FAMILIES["qwen3"])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_are_close_to_float32_and_exactly_the_same_in_any_batch(tmp_path, family):
+    model = save_tiny_model(tmp_path, family, **FAMILIES[family])
+    driver = int8(model, max_batch_tokens=200)
+    assert driver.engine.info.description.endswith("int8, cpu")
+    alone = [driver.answer(text, tenant=text, **SEEDED) for text in TEXTS]
+    for stream in alone:
+        logits = stock_logits(model, stream.prompt_tokens + stream.tokens[:-1])[-len(stream.tokens) :]
+        expected = logits.log_softmax(-1)[range(len(logits)), stream.tokens].tolist()
+        assert logprobs(stream) == pytest.approx(expected, abs=0.2)
+    together = driver.staggered(TEXTS[::-1], **SEEDED)[::-1]
+    assert [(s.tokens, logprobs(s)) for s in together] == [(s.tokens, logprobs(s)) for s in alone]
+    for stream, text in zip(alone, TEXTS, strict=True):
+        resumed = driver.answer(text, tenant="another", progress=stream.progress(3), **SEEDED)
+        assert logprobs(resumed) == logprobs(stream)[len(stream.progress(3).token_ids) :]
+
+
+def test_a_long_prompt_attends_in_pieces_of_bounded_size():
+    sequences = [SequenceState(number, 0, []) for number in range(40)]
+    chunks = [
+        *(TokenChunk(each, 8999, 9000) for each in sequences[1:]),
+        TokenChunk(sequences[0], 30000, 30256),
+    ]
+    runs = attention._runs(chunks)
+    positions = [(c.sequence, at) for run in runs for c in run for at in range(c.start, c.end)]
+    assert positions == [(c.sequence, at) for c in chunks for at in range(c.start, c.end)]
+    assert max(len(run) * run[0].size * run[-1].end for run in runs) <= 2**19
+    assert max(len(run) * run[-1].end for run in runs) <= 2**16
+
+
+def test_it_is_the_same_version_as_float32_and_falls_back_to_that_after_a_failed_audit(model, monkeypatch):
+    audit_every_batch(monkeypatch.setattr)
+    driver = int8(model)
+    stream = driver.add(
+        PROMPTS[1], structured_outputs={"regex": "([a-z]{2} ){9}end"}, max_tokens=50, **SEEDED
+    )
+    for _ in range(4):
+        driver.step()
+    ladder = driver.engine.info.ladder
+    assert ladder.audits == {"passed": 3, "failed": 0}
+    for values in ladder.path._cache.values:
+        values.neg_()
+    driver.finish()
+    assert ladder.audits["failed"] == 1
+    assert ladder.description.endswith("float32, cpu")
+    assert (len(stream.text), stream.last.finish_reason) == (30, "stop")
+    assert driver.engine.info.fingerprint == Driver(model).engine.info.fingerprint
+
+
+def test_a_model_that_int8_harms_is_refused(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, "llama", **GROUPED))
+    model.lm_head.weight.data *= 30  # so sure of itself that a small error changes its mind
+    model.save_pretrained(tmp_path)
+    with pytest.raises(
+        ConfigurationError, match=r"perplexity would rise by .* limit is 1%; drop --dtype int8"
+    ):
+        int8(str(tmp_path))
+
+
+def test_wrong_attention_is_caught_at_load(model, monkeypatch):
+    monkeypatch.setattr(attention, "_pieces", lambda chunks: sorted(chunks, key=lambda chunk: -chunk.end))
+    with pytest.raises(ConfigurationError, match="differ from plain attention"):
+        int8(model)
+
+
+def test_what_int8_cannot_serve_is_refused_and_never_quietly_run_in_float(tmp_path, model):
+    adapter = save_adapter(tmp_path / "adapter", model)
+    for served, options, cause in [
+        (save_tiny_model(tmp_path / "gpt2", "gpt2"), {}, "not a stock Llama"),
+        (model, {"device": "cuda"}, "CPU only"),
+        (model, {"adapters": {"legal": adapter}}, "adapters do not run in int8"),
+        (adapter, {}, "adapters do not run in int8"),
+    ]:
+        with pytest.raises(ConfigurationError, match=cause):
+            int8(served, **options)
+
+
+@pytest.mark.slow
+def test_a_real_models_perplexity_stays_within_one_percent(caplog):
+    with caplog.at_level(logging.INFO, "busload"):
+        driver = int8(SMOL)
+    assert "int8 raises the perplexity" in caplog.text
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    assert driver.answer(messages=chat).text == "The capital of France is Paris."
+
+    path = driver.engine.info.ladder.path
+    texts = [" ".join(passages(None)[at : at + 20]) for at in range(0, 480, 40)]
+    texts += [inspect.getsource(textwrap)[at : at + 3000] for at in range(0, 12000, 3000)]
+    rises = []
+    for text in texts:
+        first, *rest = tokens = path._checkpoint.encode(text)[:512]
+        sequence = SequenceState(0, 0, [first], blocks=list(range(128)))
+        with torch.inference_mode():
+            found = path._runner.run(path._cache, [TokenChunk(sequence, 0, len(tokens), tuple(rest))])
+        exact, rough = (
+            rows.log_softmax(-1)[range(len(rest)), rest] for rows in (stock_logits(SMOL, tokens), found)
+        )
+        rises.append(exact - rough)
+    rise = float(torch.cat(rises).mean().expm1())
+    print(f"perplexity rises by {rise:.2%} over {len(torch.cat(rises))} tokens")
+    assert abs(rise) < 0.01
