@@ -104,6 +104,8 @@ services:
     environment:
       <<: *worker-environment
       BUSLOAD_ADAPTER: ${GENERATE_ADAPTERS:-}
+      BUSLOAD_GRACE_PERIOD: 300 # new weights cannot go on with a stream, so let it end here
+    stop_grace_period: 320s
 
   flower:
     <<: *busload

@@ -10,7 +10,7 @@ spec:
     metadata:
       labels: { app: generate-worker }
     spec:
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 320
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -29,6 +29,8 @@ spec:
             - { name: BUSLOAD_METRICS_HOST, value: 0.0.0.0 }
             - { name: BUSLOAD_METRICS_PORT, value: "9400" }
             - { name: BUSLOAD_LOG_FORMAT, value: json }
+            # New weights cannot go on with a stream, so let it end here.
+            - { name: BUSLOAD_GRACE_PERIOD, value: "300" }
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: { name: busload, key: hf-token, optional: true }

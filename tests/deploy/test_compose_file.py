@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from busload.cli import _build
-from busload.settings import WorkerSettings
+from busload.settings import DEFAULT_GRACE_PERIOD
 from busload.store.connection.address import DEFAULT_PORT, Address
 from tests.deploy.compose import compose, seconds, services
 from tests.support.processes import ROOT
@@ -53,9 +53,8 @@ def test_workers_can_be_scaled_share_a_model_cache_and_get_time_to_drain(everyth
     for worker in map(everything.get, WORKERS):
         assert not {"container_name", "hostname", "ports"} & worker.keys()
         assert [volume["source"] for volume in worker["volumes"]] == ["models"]
-        assert (
-            seconds(worker["stop_grace_period"]) >= WorkerSettings.model_fields["grace_period"].default + 15
-        )
+        grace = float(worker["environment"].get("BUSLOAD_GRACE_PERIOD", DEFAULT_GRACE_PERIOD))
+        assert seconds(worker["stop_grace_period"]) >= grace + 15
 
 
 def test_what_is_mounted_from_the_repository_is_there_and_read_only(everything):

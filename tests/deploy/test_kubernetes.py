@@ -10,7 +10,7 @@ import yaml
 from cloudcoil.models.keda.v1alpha1 import ScaledObject
 
 from busload.cli import _build
-from busload.settings import WorkerSettings
+from busload.settings import DEFAULT_GRACE_PERIOD
 from tests.support.processes import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -118,7 +118,8 @@ def test_busload_takes_a_pods_arguments_and_variables(name):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_worker_gets_time_to_drain_and_prometheus_finds_each_replica(kind):
-    grace = WorkerSettings.model_fields["grace_period"].default
+    variables = {variable["name"]: variable.get("value") for variable in container(f"{kind}-worker")["env"]}
+    grace = float(variables.get("BUSLOAD_GRACE_PERIOD", DEFAULT_GRACE_PERIOD))
     assert PODS[f"{kind}-worker"]["spec"]["terminationGracePeriodSeconds"] >= grace + 15
     assert MANIFESTS["Service", f"{kind}-worker"]["spec"]["clusterIP"] == "None"
     assert container(f"{kind}-worker")["livenessProbe"]["httpGet"]["path"] == "/health"
