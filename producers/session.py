@@ -10,13 +10,13 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from datetime import date
 
-from busload.errors import ConfigurationError, Conflict, Overloaded, RedisUnavailable
+from busload.errors import ConfigurationError, Overloaded, RedisUnavailable
 from busload.kinds import KINDS
 from busload.producers.submission import Submission
 from busload.producers.tokenizer import ServedTokenizer, no_tokenizer
 from busload.store.connection.address import Address
 from busload.store.connection.inbox import Waiter
-from busload.store.registry import Registry
+from busload.store.registry import Outlook, Registry
 from busload.store.requests import RequestStore, unknown
 from busload.store.tenants import RosterStore
 from busload.store.usage import DailyUsage, fetch_usage
@@ -71,13 +71,11 @@ class Session:
 
         Raises `UnknownModel`, or `Conflict` if the model has no such version.
         """
-        registry = await self.registry()
-        current = registry.find(kind, name)
-        if not (version := registry.version(current, fingerprint)):
-            found = f"{current.name!r} has the fingerprint {current.fingerprint}"
-            message = f"{found}, and no standby has the pinned one"
-            raise Conflict(message, code="fingerprint_mismatch", param="fingerprint")
-        return version
+        return (await self.registry()).find(kind, name, fingerprint)
+
+    async def outlook(self, version: ModelInfo) -> Outlook:
+        """Whether this version can be counted on to answer its model's next requests."""
+        return await self._requests.outlook(version)
 
     async def tokenizer(self, model: ModelInfo) -> ServedTokenizer:
         """A loaded model's own tokenizer, fetched once. Raises `InvalidRequest` if it has none."""
@@ -106,24 +104,17 @@ class Session:
                     raise
                 await asyncio.sleep(min(left, min(refusal.retry_after, 1.0) * random.uniform(0.5, 1)))
 
-    async def call(self, submission: Submission, *, endure: bool = True) -> Snapshot:
-        """`submit` and `wait` in one, which saves a read. A transient request is released here.
+    async def call(self, submission: Submission) -> Snapshot:
+        """`submit` and `wait` in one, which saves a read. A transient request is released here."""
+        return await self._call(submission, endure=True, brief=False, first_wait=submission.expires)
 
-        A caller that will not `endure` must bring a timeout that is no later than the request's expiry.
+    async def call_for_http(self, submission: Submission) -> Snapshot:
+        """`call`, for one who gives up in an outage, and has a timeout no later than the request's expiry.
+
+        That needs neither a timer for the expiry, nor a result that outlasts an outage.
         """
-        stored_id = scoped_id(self.tenant.name, submission.id)
-        # One that gives up in an outage has no use for a result that outlasts it.
-        brief = submission.transient and not endure and _has_a_plain_result(submission)
-        with self._requests.inbox.waiter(stored_id) as waiter:
-            waiter.kind = submission.body.kind
-            if await self._admit(submission, watch=True, brief=brief):
-                await waiter.wait(submission.expires if endure else None)
-            snapshot = await self._until_final(stored_id, waiter, endure)
-        if brief:
-            self._requests.release_brief(stored_id)
-        elif submission.transient:
-            self._requests.release(stored_id)
-        return snapshot
+        brief = submission.transient and _has_a_plain_result(submission)
+        return await self._call(submission, endure=False, brief=brief, first_wait=None)
 
     async def read(self, request_id: str, offset: int | None = None) -> Snapshot:
         """A request as it is now, with its events after `offset` if given. Raises `UnknownRequest`."""
@@ -194,6 +185,21 @@ class Session:
         self.tenant = tenant
         self._tenant_fresh_until = time.monotonic() + _TENANT_FRESH_SECONDS
 
+    async def _call(
+        self, submission: Submission, *, endure: bool, brief: bool, first_wait: float | None
+    ) -> Snapshot:
+        stored_id = scoped_id(self.tenant.name, submission.id)
+        with self._requests.inbox.waiter(stored_id) as waiter:
+            waiter.kind = submission.body.kind
+            if await self._admit(submission, watch=True, brief=brief):
+                await waiter.wait(first_wait)
+            snapshot = await self._until_final(stored_id, waiter, endure)
+        if brief:
+            self._requests.release_brief(stored_id)
+        elif submission.transient:
+            self._requests.release(stored_id)
+        return snapshot
+
     async def _submit(self, submission: Submission) -> bool:
         """A session that has waited is likely to again, and watching from the start saves a read."""
         inbox = self._requests.inbox
@@ -212,17 +218,14 @@ class Session:
         if check := submission.body.start_check():
             with suppress(ConfigurationError):  # the worker checks too
                 await asyncio.wrap_future(check)
-        kind, pinned = submission.body.kind, submission.body.fingerprint
-        is_stale = False
+        wanted = submission.body.kind, submission.model, submission.body.fingerprint
+        model = self._registry.get(*wanted) or await self.model(*wanted)
         while True:
-            current = self._registry.get(kind, submission.model)
-            if is_stale or not (current and (model := self._registry.version(current, pinned))):
-                model = await self.model(kind, submission.model, pinned)
-                current = self._registry.get(kind, submission.model)
-            admission = submission.admission(model, self.tenant, standby=model is not current)
+            admission = submission.admission(model, self.tenant, standby=self._registry.stands_by(model))
             verdict = await self._requests.admit(admission, watch=watch, brief=brief)
-            if not (is_stale := verdict == "stale"):
+            if verdict != "stale":
                 return verdict == "accepted"
+            model = await self.model(*wanted)
 
     async def _until_final(self, stored_id: str, waiter: Waiter, endure: bool) -> Snapshot:
         while True:

@@ -61,7 +61,7 @@ class SyncCalls:
             return EventStream(self._stream(request, call, submission, ours), wait)
         try:
             with wait:
-                snapshot = await session.call(submission, endure=False)
+                snapshot = await session.call_for_http(submission)
         except BaseException as error:
             if ours and not isinstance(error, Overloaded):
                 session.abandon(submission.id)

@@ -99,7 +99,7 @@ class FileJob:
     async def run(self, address: Address) -> JobSummary:
         checkpoint = self._journal.checkpoint
         if not checkpoint.finished:
-            async with aclosing(BulkSender(address, self._spec.tenant)) as sender:
+            async with aclosing(BulkSender(address, self._spec.tenant, self._progress.note)) as sender:
                 model = await self._pin(sender)
                 await self._work.begin(sender, model)
                 chat = self._work.options.get("chat")
@@ -135,19 +135,27 @@ class FileJob:
         checkpoint.identity = identity
 
     async def _pin(self, sender: BulkSender) -> ModelInfo:
-        """The version that the job stays on: the current one, or the one that it began with."""
+        """The version that the job stays on: the one that will answer, or the one that it began with."""
+        checkpoint, asked = self._journal.checkpoint, self._spec.model
+        if self._resumed:
+            model = await self._earlier_version(sender)
+        else:  # a job that reuses every row needs no worker
+            model = await sender.version_to_pin(self._work.kind, asked, wakes=not self._earlier)
+        checkpoint.fingerprints = {model.name: model.fingerprint or ""}
+        checkpoint.aliases = {asked: model.name} if asked and asked != model.name else {}
+        return model
+
+    async def _earlier_version(self, sender: BulkSender) -> ModelInfo:
         checkpoint, asked = self._journal.checkpoint, self._spec.model
         model = await sender.model(self._work.kind, asked)
         own_name = checkpoint.aliases.get(asked or "", model.name)  # an alias may have moved since
         for name, before in checkpoint.fingerprints.items():
-            if self._resumed and before != model.fingerprint:
+            if before != model.fingerprint:
                 try:
                     model = await sender.model(model.kind, own_name, before)
                 except (Conflict, UnknownModel):
                     change = f"from {name!r} at {before} to {model.name!r} at {model.fingerprint}"
                     raise self._refusal(f"the model's fingerprint has changed, {change},") from None
-        checkpoint.fingerprints = {model.name: model.fingerprint or ""}
-        checkpoint.aliases = {asked: model.name} if asked and asked != model.name else {}
         return model
 
     def _refusal(self, change: str) -> JobError:

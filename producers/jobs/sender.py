@@ -1,8 +1,10 @@
 """Sends a job's requests until they are answered, through full lanes and a Redis that restarts or forgets."""
 
 import asyncio
+import itertools
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -40,7 +42,10 @@ _BACKEND_DOWN = {"backend_misconfigured", "backend_unavailable"}
 
 
 class BulkSender:
-    def __init__(self, address: Address, tenant: str | None = None) -> None:
+    def __init__(
+        self, address: Address, tenant: str | None = None, note: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._note = note
         self._session = Session(address, tenant=tenant)
         self._full_lane = asyncio.Lock()
 
@@ -60,6 +65,27 @@ class BulkSender:
                 if not outlast_outage:
                     raise
             await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def version_to_pin(
+        self, kind: str, name: str | None, *, outlast_outage: bool = False, wakes: bool = True
+    ) -> ModelInfo:
+        """The current version, once it is known to stay: in a rollout, the one that is current may be gone.
+
+        Nobody knows which weights a model with no worker will come back with. So this `wakes` one with a
+        small request, which an autoscaler sees; or else it makes do with the last version.
+        """
+        for attempt in itertools.count():
+            model = await self.model(kind, name, outlast_outage=outlast_outage)
+            with suppress(RedisUnavailable):
+                outlook = await self._session.outlook(model)
+                if outlook == "settled" or (outlook == "no worker" and not wakes):
+                    break
+                if attempt == 0:
+                    self._note(f"waiting for a worker of {model.name!r}")
+                if outlook == "no worker":
+                    await self.send(_small_body(kind), model.name)
+            await asyncio.sleep(_PAUSE_SECONDS)
+        return model
 
     async def tokenizer(self, model: ModelInfo) -> ServedTokenizer:
         return await self._session.tokenizer(model)
@@ -115,3 +141,9 @@ class BulkSender:
                 ):
                     raise
             await asyncio.sleep(_PAUSE_SECONDS)
+
+
+def _small_body(kind: str) -> Body:
+    declared = KINDS[kind]
+    body: Body = declared.body.parse(declared.example | ({"max_tokens": 1} if declared.streams else {}))
+    return body

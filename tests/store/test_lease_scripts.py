@@ -300,6 +300,7 @@ class Scripts(RuleBasedStateMachine):
         heard = {"renewed": time.time() * 1000 if outage == "none" else 1, "lease": HOUR * 1000}
         self.redis.hset("busload:workers", mapping=dict.fromkeys(OWNERS, json.dumps(heard)))
         self.redis.hdel("busload:workers", "reaper")
+        self.redis.set("busload:attended", 2)
         redone = self.model.counters["redone"]
         if outage != "just ended":
             while self.lapsed:

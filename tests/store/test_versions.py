@@ -15,6 +15,7 @@ from busload.store.registry import Registry
 from busload.store.status import summarise
 from busload.store.survey import survey
 from tests.support.line import Line
+from tests.support.waiting import wait_until
 
 ROOM = [100, 0, 0, 0]
 
@@ -98,10 +99,17 @@ def charges(redis):
     return {name: value for name, value in fields if name.startswith(counts) and int(value)}
 
 
-def end_wait(redis, line, fingerprint, ago_ms=0):
+def now_ms(redis):
     seconds, microseconds = redis.time()
-    now = seconds * 1000 + microseconds // 1000
-    redis.zadd(keys.GIVE_UP, {keys.pinned_queue(line.queue, fingerprint): now - ago_ms})
+    return seconds * 1000 + microseconds // 1000
+
+
+def attended_for(redis, seconds):
+    redis.set(keys.ATTENDED, now_ms(redis) - 1000 * seconds)
+
+
+def end_wait(redis, line, fingerprint):
+    redis.zadd(keys.GIVE_UP, {keys.pinned_queue(line.queue, fingerprint): now_ms(redis)})
 
 
 @pytest.mark.parametrize("tenant", ["default", "search"])
@@ -153,6 +161,46 @@ def test_a_request_that_the_wrong_version_claimed_is_passed_on_if_there_is_a_rig
     )
 
 
+@pytest.mark.parametrize(
+    ("reading", "begins_again"),
+    [
+        ({"watcher": keys.TELLING_INBOX + "a"}, True),
+        ({"watcher": keys.TELLING_INBOX + "a", "offset": 0}, False),
+        ({"watcher": keys.INBOX + "a"}, False),  # the first release's, which may have read events unnoticed
+    ],
+)
+def test_a_generation_begins_again_on_the_new_version_unless_some_of_it_was_shown(
+    line, redis, old, new, reading, begins_again
+):
+    (request_id,) = line.admit(1)
+    (claim,) = old.claim()
+    old.lease.settle([Update(claim, [b"begun"])], "cheap-1")
+    line.connection.run(scripts.READ, [{"id": request_id, **reading}])
+    registry.promote(line.connection, line.model, "cheap-2")
+    old.lease.reconcile([])
+    assert new.finish(new.claim(), "failed", pinned="cheap-1", begin_again=True) == ["queued"]
+
+    heir = new if begins_again else old
+    (claim,) = wait_until(heir.claim)
+    fetched = heir.lease.fetch(claim)
+    assert (fetched.fingerprint, fetched.events) == (("", []) if begins_again else ("cheap-1", [b"begun"]))
+    assert (heir.finish([claim]), charges(redis)) == (["succeeded"], {})
+
+
+def test_after_an_outage_a_new_worker_gives_the_others_a_lease_in_which_to_come_back(line, redis, old):
+    line.admit(1)
+    old.claim()
+    redis.zadd(keys.LEASES, {old.lease.owner: 0})
+    described = orjson.loads(redis.hget(keys.WORKERS, old.lease.owner))
+    redis.hset(keys.WORKERS, old.lease.owner, orjson.dumps(described | {"renewed": now_ms(redis) - 10_000}))
+    redis.delete(keys.ATTENDED)
+    newcomer = Pretend(line, "cheap-2")  # on a former replica, which has been up for days
+    assert ([newcomer.renew(), newcomer.renew()], status(line).totals["redone"]) == (["cheap-1"] * 2, 0)
+
+    attended_for(redis, 3600)
+    assert (newcomer.renew(), status(line).totals["redone"]) == ("cheap-2", 1)
+
+
 def test_the_newest_ready_standby_takes_over_from_the_last_worker(line, old, new):
     second = Pretend(line, "cheap-1")
     second.renew("loading")  # as when it waits for its backend
@@ -163,6 +211,19 @@ def test_the_newest_ready_standby_takes_over_from_the_last_worker(line, old, new
     assert new.renew() == "cheap-1"
     second.renew("stopping")
     assert new.renew() == "cheap-3"
+
+
+def test_a_version_is_settled_only_while_it_is_current_and_has_a_worker_or_a_pin(line, old):
+    def outlook(fingerprint="cheap-1"):
+        return line.connection.run(scripts.OUTLOOK, [{"queue": line.queue, "fingerprint": fingerprint}])[0]
+
+    assert (outlook(), outlook("cheap-2")) == (b"settled", b"changing")
+    old.renew("stopping")
+    assert outlook() == b"no worker"
+    Pretend(line, None).renew("loading")
+    assert outlook() == b"changing"
+    registry.set_pinned(line.connection, line.model, True)
+    assert outlook() == b"settled"
 
 
 def test_a_released_worker_stays_current_from_the_moment_that_it_has_loaded(line, redis, old):
@@ -194,15 +255,14 @@ def test_what_waits_for_a_version_that_is_gone_fails_after_its_wait(line, redis,
     line.cancel(pinned[500:501])
     new.claim()
     redis.zadd(keys.LEASES, {new.lease.owner: 0})
-    end_wait(
-        redis, line, "cheap-2", ago_ms=60_000
-    )  # as after an outage of Redis, which is no fault of its own
+    end_wait(redis, line, "cheap-1")
+    end_wait(redis, line, "cheap-2")
+    redis.delete(keys.ATTENDED)  # as after an outage of Redis, from which its workers may yet return
     line.connection.run(scripts.GIVE_UP, [0])
     assert status(line).totals["failed"] == 0
 
-    end_wait(redis, line, "cheap-1")
-    end_wait(redis, line, "cheap-2")
     for _ in range(2):
+        attended_for(redis, 60)
         line.connection.run(scripts.GIVE_UP, [0])
     seen = status(line)
     assert (seen.totals["failed"], [version.fingerprint for version in seen.versions]) == (1099, ["cheap-1"])

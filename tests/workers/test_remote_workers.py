@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import busload
+from busload.store import keys
 from tests.support import fake_backend as fake
 from tests.support.fake_vllm import FakeVllm
 from tests.support.gateway import start_gateway
@@ -28,12 +29,12 @@ def test_callers_share_a_remote_call_and_a_429_is_waited_out(stack, client, back
     assert [body["input"] for body in backend.bodies] == [["a", "b", "c"]] * 2
 
 
-def test_a_cancel_closes_the_remote_stream_and_a_crash_ends_it_with_an_error(stack, client, backend):
+def test_a_cancel_closes_the_remote_stream_and_a_crash_fails_only_one_that_was_read(stack, client, backend):
     settings = {"generate": "theirs", "backend_url": backend.url, "lease": 1}
     worker = stack.worker(**settings)
     assert client.generate("one two").result(60).text == "one two "
 
-    backend.script.extend([fake.stream(fake.word("begun"), then=fake.hold)] * 2)
+    backend.script.extend([fake.stream(fake.word("begun"), then=fake.hold)] * 3)
     cancelled = client.generate("a")
     assert next(cancelled.stream(timeout=60)).text == "begun"
     cancelled.cancel()
@@ -41,11 +42,14 @@ def test_a_cancel_closes_the_remote_stream_and_a_crash_ends_it_with_an_error(sta
 
     stream = client.generate("b").stream(timeout=60)
     assert next(stream).text == "begun"
+    unseen = client.generate("one two")
+    wait_until(lambda: stack.redis.client.exists(keys.STREAM + unseen.id))
     worker.kill()
     stack.worker(**settings)
     with pytest.raises(busload.RequestFailed) as failure:
         list(stream)
     assert failure.value.code == "stream_interrupted"
+    assert unseen.result(60).text == "one two "
 
 
 def readiness(worker):

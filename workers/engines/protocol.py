@@ -22,6 +22,9 @@ from busload.kinds.generate import ToolCall, ToolCallDelta
 from busload.wire.tenants import DEFAULT_TENANT
 from busload.workers.engines.ladder import Ladder
 
+# The code of an answer that an engine cannot go on with, though it could begin it again.
+STREAM_INTERRUPTED = "stream_interrupted"
+
 
 @dataclass(frozen=True)
 class EngineOptions:

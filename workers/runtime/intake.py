@@ -39,10 +39,10 @@ class Intake:
             if not message.admitted and self._comes_early(request, message, time.monotonic()):
                 return
             body = request.body = request.body or self._body_of(message)
-            if fetched.events:
-                self._check_version(request, fetched.fingerprint, "its first tokens came from")
             if body.fingerprint:
                 self._check_version(request, body.fingerprint, "the request is pinned to")
+            if fetched.events:
+                self._check_version(request, fetched.fingerprint, "its first tokens came from")
             if not request.is_checked and (check := body.start_check()):
                 request.check = check
                 return

@@ -142,6 +142,7 @@ def _news(request: Request) -> Update:
 def _ending(request: Request, model: ModelInfo, *, large: bool) -> Update:
     update = _news(request)
     update.canvas = request.message is not None and request.message.has_canvas
+    update.begin_again = request.claim.streamed and streams.cannot_continue(request)
     if request.error is None:
         try:
             update.result, update.work = _result(request, model, large)

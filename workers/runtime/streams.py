@@ -9,7 +9,7 @@ from busload.kinds.generate import GenerateBody, ToolCallDelta
 from busload.kinds.generate.answers import join_tool_calls
 from busload.wire.results import Event, Usage, decode_item_error
 from busload.wire.text import mend_all
-from busload.workers.engines.protocol import Delta, Item, SavedProgress
+from busload.workers.engines.protocol import STREAM_INTERRUPTED, Delta, Item, SavedProgress
 from busload.workers.runtime.request import PartialAnswer, Request, detached
 
 
@@ -55,6 +55,13 @@ def progress(request: Request, index: int) -> SavedProgress | None:
         return None
     calls = join_tool_calls(answer.tool_calls)
     return SavedProgress(list(answer.token_ids), "".join(answer.pieces), "".join(answer.reasoning), calls)
+
+
+def cannot_continue(request: Request) -> bool:
+    """Whether an earlier worker's events are in the way: another version's, or no use to the engine."""
+    if request.pinned and request.body:
+        return request.pinned != request.body.fingerprint
+    return any(isinstance(value, ItemError) and value.code == STREAM_INTERRUPTED for value in request.values)
 
 
 def usage(request: Request) -> Usage:

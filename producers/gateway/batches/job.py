@@ -142,9 +142,8 @@ class BatchJob:
             name, fingerprint = await self._pinned(sender, call.model)
             if call.body.fingerprint not in (None, fingerprint):
                 fingerprint = call.body.fingerprint or ""
-                await sender.model(
-                    self._kind, name, fingerprint, outlast_outage=True
-                )  # or only this line fails
+                # So that an unknown version fails this line, and not the batch.
+                await sender.model(self._kind, name, fingerprint, outlast_outage=True)
             with call.callers_names():
                 snapshot = await sender.send(call.body.model_copy(update={"fingerprint": fingerprint}), name)
                 result = call.result(snapshot)
@@ -162,7 +161,7 @@ class BatchJob:
         async with self._pinning:
             name = checkpoint.aliases.get(asked, asked) if asked else identity.default_model
             if name is None or name not in fingerprints:
-                model = await sender.model(self._kind, name, outlast_outage=True)
+                model = await sender.version_to_pin(self._kind, name, outlast_outage=True)
                 name = model.name
                 fingerprints.setdefault(name, model.fingerprint or "")
                 if not asked:

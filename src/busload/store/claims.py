@@ -85,6 +85,7 @@ class Update:
     dead: str | None = None  # why the message belongs with the dead letters
     eta: float | None = None
     pinned: str | None = None  # the version to pass it on to; the `state` is for when there is no such one
+    begin_again: bool = False  # rather than either of those, if nobody has seen its events
     work: Work | None = None
     uploaded: int = 0  # how much of a large result Redis has
 

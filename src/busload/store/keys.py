@@ -27,6 +27,7 @@ DEAD = "busload:dead"  # stream of dead letters
 DEAD_SIZE = "busload:dead-size"  # hash; how many `letters` it had when last counted, and their `bytes`
 
 LEASES = "busload:leases"  # zset: owner -> when its lease lapses
+ATTENDED = "busload:attended"  # string; since when workers or waiters have been calling. It expires in a gap
 HELD = "busload:held:"  # + owner: set of the ids under that lease
 WORKERS = "busload:workers"  # hash: owner -> how the worker describes itself
 
@@ -76,6 +77,8 @@ WORK = "busload:work:"  # + queue: channel; "" when a lane stops being empty, an
 TENANT_NOTICE = "\t"  # on that channel, in place of "" for a named tenant's list; it is nobody's id
 # + client: channel; {id: state} for the requests that it watches, with a small result's size for "succeeded"
 INBOX = "busload:inbox:"
+# The inbox of a client whose reads mark a request's events as `shown`. Those of version 1 do not
+TELLING_INBOX = INBOX + "tells:"
 
 REPLICATED = (
     "busload:replicated"  # channel with no subscriber; a message to it gives WAIT something to wait for

@@ -252,6 +252,8 @@ class Lease:
             more["canvas"] = True
         if update.pinned:
             more["pinned"] = update.pinned
+        if update.begin_again:
+            more["begin_again"] = True
         if update.dead:
             more["dead"] = update.dead
         if update.eta is not None:

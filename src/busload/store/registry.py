@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import orjson
 from pydantic import ValidationError
 
-from busload.errors import BusloadError, ConfigurationError, UnknownModel
+from busload.errors import BusloadError, ConfigurationError, Conflict, UnknownModel
 from busload.kinds import KINDS
 from busload.store import scripts
 from busload.store.connection.blocking import Connection
@@ -16,6 +16,9 @@ from busload.wire.models import ModelInfo, kind_of_queue, name_of_queue, queue_n
 
 # How long a tokenizer outlives its last worker. A job can then start while its workers are scaled to zero.
 _TOKENIZER_LIFETIME_MS = 7 * 86_400_000
+
+# Whether a version will answer its model's next requests, as lua/registry/outlook.lua tells it.
+Outlook = Literal["settled", "changing", "no worker"]
 
 
 @dataclass(frozen=True)
@@ -56,20 +59,28 @@ class Registry:
             if model := self.get(kind, name):
                 yield name, model
 
-    def get(self, kind: str, name: str | None) -> ModelInfo | None:
+    def get(self, kind: str, name: str | None, fingerprint: str | None = None) -> ModelInfo | None:
+        """The model of a name or an alias, or the default of its kind: the current version, or the one given.
+
+        Until a version has loaded, any fingerprint may turn out to be its own.
+        """
         key = kind, self.defaults.get(kind, "") if name is None else name
-        return self.models.get(key) or self.models.get((kind, self.aliases.get(key, "")))
+        current = self.models.get(key) or self.models.get((kind, self.aliases.get(key, "")))
+        if not (current and fingerprint) or current.fingerprint in (fingerprint, None):
+            return current
+        return self.versions.get((current.queue, fingerprint))
 
-    def version(self, model: ModelInfo, fingerprint: str | None) -> ModelInfo | None:
-        """The version of a model that answers a request with this pin. Until one has loaded, any may."""
-        if not fingerprint or model.fingerprint in (fingerprint, None):
-            return model
-        return self.versions.get((model.queue, fingerprint))
+    def stands_by(self, version: ModelInfo) -> bool:
+        return version.fingerprint != self.models[version.kind, version.name].fingerprint
 
-    def find(self, kind: str, name: str | None) -> ModelInfo:
-        """The model of a name or an alias, or the default of its kind."""
-        if model := self.get(kind, name):
+    def find(self, kind: str, name: str | None, fingerprint: str | None = None) -> ModelInfo:
+        """`get`, which raises `UnknownModel`, or `Conflict` if the model has no such version."""
+        if model := self.get(kind, name, fingerprint):
             return model
+        if current := self.get(kind, name):
+            found = f"{current.name!r} has the fingerprint {current.fingerprint}"
+            message = f"{found}, and no standby has the pinned one"
+            raise Conflict(message, code="fingerprint_mismatch", param="fingerprint")
         what = "task" if kind == "task" else f"{kind} model"
         known = ", ".join(repr(other) for of_kind, other in self.models if of_kind == kind)
         if name is None and known:

@@ -14,8 +14,8 @@ from busload.store.connection.diagnosis import out_of_memory
 from busload.store.connection.inbox import Inbox
 from busload.store.connection.multiplexed import MultiplexedConnection
 from busload.store.connection.outages import OutageLog
-from busload.store.registry import Registry, tokenizer_name
-from busload.wire.messages import LATEST_VERSION, encode_stub
+from busload.store.registry import Outlook, Registry, tokenizer_name
+from busload.wire.messages import FIRST_VERSION_WITH_PIECES, encode_stub
 from busload.wire.models import ModelInfo, kind_of_queue, queue_name
 from busload.wire.results import Snapshot, Status, is_success
 from busload.wire.tenants import DEFAULT_TENANT, FIRST_VERSION_WITH_TENANTS, own_id
@@ -72,6 +72,11 @@ class RequestStore:
 
     async def registry(self) -> Registry:
         return Registry.decode(await self.connection.call(scripts.MODELS, 0))
+
+    async def outlook(self, version: ModelInfo) -> Outlook:
+        query = {"queue": version.queue, "fingerprint": version.fingerprint}
+        outlook: Outlook = (await self.connection.call(scripts.OUTLOOK, query)).decode()
+        return outlook
 
     async def tokenizer(self, model: ModelInfo) -> bytes | None:
         """A model's packed tokenizer, if a worker has published one."""
@@ -235,7 +240,7 @@ class RequestStore:
                 piece = message[start : start + _PIECE_BYTES]
                 if not await connection.call(scripts.UPLOAD, {"upload": name, "number": number}, piece):
                     break
-            in_pieces = entry | {"version": LATEST_VERSION, "upload": upload}
+            in_pieces = entry | {"version": FIRST_VERSION_WITH_PIECES, "upload": upload}
             return await connection.call(scripts.ADMIT, in_pieces, encode_stub(entry["id"]))
         except asyncio.CancelledError:
             # No limit counts these bytes, so callers who hang up could fill Redis before they expire.

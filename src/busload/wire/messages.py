@@ -21,6 +21,7 @@ from busload.wire.tenants import DEFAULT_TENANT, NAME_RULE, TENANT_HEADER, TENAN
 VERSION = 1  # of a message and of a result
 # The latest format version that this code knows. What needs it waits where no earlier worker looks.
 LATEST_VERSION = 2
+FIRST_VERSION_WITH_PIECES = 2  # whose workers can fetch a message for which only a stub waits in line
 
 # A Lua pattern for how `encode_message` begins, by which the scripts find an id without parsing.
 ID_PATTERN = '^{"headers":{"busload":1,"id":"([%w_.:@=+~-]+)"'

@@ -152,6 +152,8 @@ def test_a_job_that_cut_texts_says_how_many_and_names_the_flag(served, tmp_path)
 def test_a_job_that_cannot_split_says_why_and_leaves_nothing(served, tmp_path, options, refusal):
     entry = json.loads(served.redis.client.hget(keys.MODELS, "busload.embed.cheap")) | {"name": "bare"}
     served.redis.client.hset(keys.MODELS, "busload.embed.bare", json.dumps(entry))
+    pin = {"fingerprint": entry["fingerprint"], "pinned": True, "rank": 0}  # or the job waits for a worker
+    served.redis.client.hset(keys.CURRENT, "busload.embed.bare", json.dumps(pin))
     write_tree(tmp_path, {"in.jsonl": '{"text": "a", "start": 1}'})
     with pytest.raises(JobError, match=refusal):
         embed_file(tmp_path, tmp_path / options.pop("output", "out.jsonl"), url=served.url, **options)

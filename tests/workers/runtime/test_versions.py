@@ -9,10 +9,13 @@ from itertools import groupby
 import pytest
 
 import busload
-from busload.store import registry
+from busload.store import keys, registry
+from busload.store.usage import read_usage
+from tests.producers.gateway.test_batches import create, ended, lines_for
 from tests.producers.jobs.files import rows_done, write_texts
 from tests.support.cheap import answer_of
 from tests.support.gateway import events, start_gateway
+from tests.support.line import line_on
 from tests.support.stock import stock_celery
 from tests.support.tenants import connect
 from tests.support.waiting import wait_until
@@ -130,6 +133,49 @@ def test_a_stream_resumes_on_its_own_version_and_names_the_one_that_answered(sta
         stack.run("models", "unpin", "cheap", check=True)
         assert list(calls) == [{OLD}, {OLD}]
     assert "is now cheap-1, in place of cheap-2" in second.log
+
+
+@pytest.mark.slow
+def test_an_answer_that_nobody_has_seen_begins_again_on_the_new_version(stack, client):
+    old = stack.cheap("generate", grace_period=0, version_wait=1)
+    unseen, seen, pinned = (
+        client.generate("!gate g", max_tokens=6, **pin) for pin in ({}, {}, {"fingerprint": OLD})
+    )
+    next(seen.stream(timeout=60))
+    wait_until(lambda: all(stack.redis.client.llen(keys.STREAM + each.id) == 3 for each in (unseen, pinned)))
+    stack.cheap("generate", env=NEWER_WEIGHTS)
+    old.stop()
+    stack.open_gate("g")
+
+    result = unseen.result(60)
+    assert (result.fingerprint, result.text) == (NEW, answer_of("!gate g", 6))
+    assert "".join(chunk.text for chunk in unseen.stream(timeout=60)) == result.text
+    for bound in (seen, pinned):
+        with pytest.raises(busload.RequestFailed, match="is not current and has had no worker for 1 s"):
+            bound.result(60)
+    with connect(stack) as connection:
+        (usage,) = read_usage(connection)
+    assert (usage.prompt_tokens, usage.completion_tokens, result.usage.completion_tokens) == (2, 6, 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replacement", ["loading", "not started"])
+def test_a_job_and_a_batch_that_start_between_two_versions_take_the_one_that_answers(
+    stack, tmp_path, replacement
+):
+    api = start_gateway(stack).openai
+    source = write_texts(tmp_path / "in.jsonl", ["a bus"])
+    with line_on(stack, version_wait=1) as line, ThreadPoolExecutor() as pool:  # OLD, with no worker
+        if replacement == "loading":
+            line.lease.renew({"name": "w", "state": "loading", "host": "h", "pid": 1}, 0, {})
+        job = pool.submit(busload.embed_file, source, tmp_path / "out.jsonl", url=stack.url)
+        batch = create(api, lines_for(["a bus"]))
+        wait_until(lambda: api.batches.retrieve(batch.id).status == "in_progress")
+        if replacement == "not started":  # they must show an autoscaler that they are waiting
+            wait_until(lambda: stack.survey().queues[line.queue].lanes[-1].length == 2)
+        stack.cheap(env=NEWER_WEIGHTS)
+        assert (job.result(60).fingerprint, job.result().failed) == (NEW, 0)
+    assert ended(api, batch).request_counts.completed == 1
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from busload.errors import ItemError, TransientError
+from busload.workers.engines.protocol import STREAM_INTERRUPTED
 
 LONGEST_RETRY_AFTER = 120.0
 
@@ -57,7 +58,7 @@ _PASSING = {
 
 def interrupted(cause: str) -> ItemError:
     message = f"{cause} in mid-answer, and this backend cannot continue an answer; send the request again"
-    return ItemError(message, code="stream_interrupted")
+    return ItemError(message, code=STREAM_INTERRUPTED)
 
 
 def diverged() -> ItemError:
@@ -65,7 +66,7 @@ def diverged() -> ItemError:
         "the answer broke off, and the backend answered otherwise when it was asked again; "
         "send the request again, with a seed or a temperature of 0 if it should survive that"
     )
-    return ItemError(message, code="stream_interrupted")
+    return ItemError(message, code=STREAM_INTERRUPTED)
 
 
 def unreadable() -> Refused:

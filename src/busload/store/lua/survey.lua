@@ -71,7 +71,7 @@ local function queue_of(queue, model)
 end
 
 expire_overdue()
-give_up_overdue()
+give_up_overdue(attend())
 local queues, workers = {}, live_workers()
 for queue, entry in pairs(registry_entries()) do queues[queue] = queue_of(queue, cjson.decode(entry)) end
 for queue, count in pairs(unattended()) do

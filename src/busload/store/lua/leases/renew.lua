@@ -43,6 +43,10 @@ end
 local before = described(args.owner)
 local steady_since = before.renewed and now - before.renewed < args.lease / 2 and before.steady_since
   or now - args.uptime
+-- A new worker has no gap of its own to go by. A gap in everybody's calls is a reason to wait; but not to withhold the
+-- blame, since the death of the only worker leaves one too.
+local attended_since = attend(args.lease / 2)
+local reachable_since = math.max(steady_since, attended_since)
 
 args.worker.renewed, args.worker.lease, args.worker.steady_since = now, args.lease, steady_since
 call('ZADD', LEASES, now + args.lease, args.owner)
@@ -52,8 +56,10 @@ for field, amount in pairs(args.recent) do tally_recent(args.worker.queue, field
 for _, owner in ipairs(call('ZRANGE', LEASES, '-inf', '(' .. now, 'BYSCORE', 'LIMIT', 0, 16)) do
   local worker = described(owner)
   -- Last heard from before an outage ended: it gets a whole lease to come back, and is not blamed if it doesn't.
-  local cut_off = (worker.renewed or 0) < steady_since
-  if not cut_off or now - steady_since >= (worker.lease or args.lease) then recover(owner, not cut_off) end
+  local renewed = worker.renewed or 0
+  if renewed >= reachable_since or now - reachable_since >= (worker.lease or args.lease) then
+    recover(owner, renewed >= steady_since)
+  end
 end
 
 flush()
@@ -82,6 +88,6 @@ if args.worker.fingerprint then
     call('HSET', WORKERS, args.owner, cjson.encode(args.worker))
   end
 end
-give_up_overdue()
+give_up_overdue(attended_since)
 report.callbacks_due = call('ZCOUNT', OUTBOX, '-inf', now) > 0
 return flush(cjson.encode(report))

@@ -1,12 +1,13 @@
 -- Store what a worker has to say of the requests it holds. Sending the same call again changes nothing.
 -- In:  {queue, owner, fingerprint, id, serial, state, ending, tokens, more}. From `id` on, each is a column with that
 --      part of every update, or false. `tokens` has three for each: prompt, completion and cached.
---      `more` is {events?, offset?, at?, canvas?, dead?, eta?, deadline?, pinned?}, and is false only for a small message
---      with no events, of the `queue` itself and not of a pinned one.
+--      `more` is {events?, offset?, at?, canvas?, dead?, eta?, deadline?, pinned?, begin_again?}, and is false only
+--      for a small message with no events, of the `queue` itself and not of a pinned one.
 --      Then, for each update in turn, its `events` events, and its result if it has a final `state`.
 --      A large result comes in pieces, each `at` its place in the whole, and only the last with the `state`.
 --      `offset` is how many events are stored already. `eta` sets the request aside until then.
 --      A request that is `pinned` to another version is passed on to it, and gets its `state` only if there is none.
+--      With `begin_again`, a generation that nobody has seen loses its events and goes back in line instead.
 -- Out: each request's state, or "lost" if it is open but this claim no longer counts.
 
 local UPLOAD_TTL_MS = 600000
@@ -46,6 +47,20 @@ local function set_aside(record, more)
     call('HSET', record.key, 'deadline', more.deadline)
     call('ZADD', DEADLINES, more.deadline, record.id)
   end
+end
+
+-- A client of version 1 leaves no mark on what it reads, so any request that it watches counts as shown.
+local function was_shown(record)
+  for channel in string.gmatch(record.watchers or '', '%S+') do
+    if string.sub(channel, 1, #TELLING_INBOX) ~= TELLING_INBOX then return true end
+  end
+  return call('HEXISTS', record.key, 'shown') == 1
+end
+
+local function begin_again(record)
+  call('UNLINK', STREAM .. record.id)
+  call('HDEL', record.key, 'fingerprint')
+  put_back(record)
 end
 
 local function count_tokens_of(record, i) count_tokens(record.list, unpack(args.tokens, 3 * i - 2, 3 * i)) end
@@ -90,6 +105,10 @@ local function apply(i)
   end
   if not is_claimed_by(record, args.owner, args.serial[i]) then return 'lost' end
 
+  if more.begin_again and not was_shown(record) then
+    begin_again(record)
+    return 'queued'
+  end
   if more.events and not append(record, more.offset, first, last) then return 'lost' end
   if more.pinned and pass_on(record, more.pinned) then return 'queued' end
   if more.eta then

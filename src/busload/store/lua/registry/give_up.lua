@@ -2,5 +2,5 @@
 -- In:  [anything], one for each caller.
 -- Out: the same.
 
-give_up_overdue()
+give_up_overdue(attend())
 return args

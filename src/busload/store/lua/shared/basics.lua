@@ -98,6 +98,14 @@ local function registry_entries()
   return entries
 end
 
+-- Note that somebody who keeps calling has reached Redis, and return since when that has been so without a gap.
+-- A gap may have been an outage, which no uptime shows after a failover or a partition.
+local function attend(gap_ms)
+  local since = call('GET', ATTENDED) or text(now)
+  call('SET', ATTENDED, since, 'PX', text(math.min(gap_ms or math.huge, 5000)))
+  return tonumber(since)
+end
+
 local function live_workers()
   local workers = {}
   for _, owner in ipairs(call('ZRANGE', LEASES, now, '+inf', 'BYSCORE')) do

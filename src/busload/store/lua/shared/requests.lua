@@ -31,6 +31,7 @@ end
 --   tokens          its producer's estimate, where tenants exist
 --   owner, serial   the one claim that may settle it
 --   fingerprint     of the model that its events came from, once it has any
+--   shown           set once a client has read one of those
 --   kept            'due' if its result will count towards its lane's limit, and later the receipt. A client of
 --                   version 1 sets none, which is as well: it would drop the result without taking it off the count
 --   retained        a copy of the message, which goes with the result. Being a field of its own, it is safe from

@@ -1,6 +1,6 @@
 -- The versions behind a model's name. Only the current one reads the name's queue, and each reads its pinned queue.
 
-local GIVE_UP_PAGE, GIVE_UP_LATE_MS = 1000, 3000
+local GIVE_UP_PAGE, COME_BACK_MS = 1000, 10000
 
 -- Which version is current: {fingerprint, pinned, rank, safe_until?}, or nil. `rank` is as in DEFAULT_RANKS.
 local function choice_of(queue)
@@ -123,21 +123,18 @@ local function give_up(pinned, code, why)
 end
 
 -- Give up the versions whose wait for a worker is over. The current one is waited for without end.
-local function give_up_overdue()
-  local due = call('ZRANGE', GIVE_UP, '-inf', now, 'BYSCORE', 'LIMIT', 0, 4, 'WITHSCORES')
-  for i = 1, #due, 2 do
-    local pinned = due[i]
+-- After an outage of Redis, a version's workers get time to come back.
+local function give_up_overdue(attended_since)
+  for _, pinned in ipairs(call('ZRANGE', GIVE_UP, '-inf', now, 'BYSCORE', 'LIMIT', 0, 4)) do
     local choice, entry = choice_of(model_queue(pinned)), call('HGET', VERSIONS, pinned)
     local model = entry and cjson.decode(entry)
+    local wait = model and model.version_wait or VERSION_WAIT
     if not model or (choice and choice.fingerprint == model.fingerprint) then
       call('ZREM', GIVE_UP, pinned)
-    elseif now - due[i + 1] > GIVE_UP_LATE_MS then
-      -- Nobody has looked for a while, as in an outage of Redis, so its workers may be about to return.
-      call('ZADD', GIVE_UP, now + GIVE_UP_LATE_MS, pinned)
-    else
+    elseif now - attended_since >= math.min(1000 * wait, COME_BACK_MS) then
       local why = string.format("the request needs the version %s of '%s', which is not current and has had no worker for %g s",
-        model.fingerprint, model.name, model.version_wait or VERSION_WAIT)
-      if not give_up(pinned, 'fingerprint_mismatch', why) then call('ZADD', GIVE_UP, now, pinned) end
+        model.fingerprint, model.name, wait)
+      give_up(pinned, 'fingerprint_mismatch', why)
     end
   end
 end
