@@ -16,6 +16,8 @@ from busload.batching.scheduler.drafter import Draft
 from busload.batching.scheduler.sequences import LONGEST_DECODE, SequenceState, TokenChunk
 
 _CONTEXT_PER_ROW = 400  # attention over so many tokens costs about as much as the rest of a row
+# Beside other answers, an accepted token may save no step, since they still need it. So ask more of a guess.
+_BATCH_MARGIN = 1.6
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,11 +71,12 @@ class DraftPlanner:
         urgent = min(chunk.sequence.rank for chunk in chunks)  # which is never slowed for a lower rank
         each = [_offers(chunk) for chunk in chunks if chunk.sequence.rank == urgent]
         cost = self._budget.step_cost + sum(chunk.size * _row_cost(chunk) for chunk in chunks)
+        slowed = 1 if len(chunks) == 1 else len(chunks) * _BATCH_MARGIN
         drafts: dict[TokenChunk, Draft] = {}
         for gain, chunk, token in islice(
             heapq.merge(*each, key=attrgetter("gain"), reverse=True), spare_rows
         ):
-            if gain <= len(chunks) / cost:
+            if gain <= slowed / cost:
                 break
             drafts[chunk] = (*drafts.get(chunk, ()), token)
             cost += _row_cost(chunk)
