@@ -49,6 +49,7 @@ _TINY = 1e-12
 class RoundedRows(NamedTuple):
     whole: str  # (1, tokens, width)
     steps: str  # (1, tokens, 1)
+    factor: float = 1.0  # by which the steps are still to be multiplied
 
 
 class Inputs(list[Tensor]):
@@ -107,6 +108,14 @@ def add_rounding(graph: Graph, rows: str) -> RoundedRows:
     return RoundedRows(graph.add("QuantizeLinear", rows, flat, zeros, axis=1), steps)
 
 
+def add_short_rounding(graph: Graph, rows: str) -> RoundedRows:
+    """The same in four operators, but one more pass. It is faster for a few rows, or on several threads."""
+    peaks = graph.add("ReduceMax", graph.add("Abs", rows), [2])
+    step = np.float32(1 / _INPUT_STEPS)
+    whole = graph.add("QuantizeLinear", graph.add("Div", rows, peaks), step, _INPUT_ZERO)
+    return RoundedRows(whole, peaks, float(step))
+
+
 def add_product(
     graph: Graph,
     rows: str | RoundedRows,
@@ -118,11 +127,10 @@ def add_product(
 
     The rows, the weight and the samples all come already smoothed and rotated.
     """
-    whole_rows, row_steps = add_rounding(graph, rows) if isinstance(rows, str) else rows
+    whole_rows, row_steps, factor = add_rounding(graph, rows) if isinstance(rows, str) else rows
     whole_weight, weight_steps = round_weights(weight, samples)
-    product = graph.add(
-        "com.microsoft.MatMulIntegerToFloat", whole_rows, whole_weight, row_steps, weight_steps, _INPUT_ZERO
-    )
+    steps = row_steps, weight_steps * factor
+    product = graph.add("com.microsoft.MatMulIntegerToFloat", whole_rows, whole_weight, *steps, _INPUT_ZERO)
     return product if bias is None else graph.add("Add", product, bias)
 
 

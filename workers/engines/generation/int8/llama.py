@@ -1,6 +1,7 @@
 """The Llama family's forward pass as an ONNX graph with int8 products: one call for a whole step."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from busload.workers.engines.hardware.int8 import (
     Inputs,
     add_product,
     add_rotation,
+    add_short_rounding,
     observing,
     rotated,
     smoothing,
@@ -34,14 +36,14 @@ class Int8Llama(nn.Module):
             for sentence in SENTENCES:
                 model(torch.tensor([checkpoint.encode(sentence)]), use_cache=False)
         stock, config = model.model, model.config
-        self.embed, self.rotary = stock.embed_tokens, stock.rotary_emb
+        self.embed = stock.embed_tokens
         shape = (config.num_key_value_heads, stock.layers[0].self_attn.head_dim)
         self.layers = [LayerShape(shape, shape)] * len(stock.layers)
         self._heads = config.num_attention_heads
         self._windows = set(layer_windows(config))
-        writer = _Writer(dict(seen), config.hidden_size)
+        writer = _Writer(model, seen, checkpoint.context)
         seen.clear()
-        logits = writer.model(model)
+        logits = writer.logits(model)
         self._caches = writer.attention.caches
         self._session = open_session(writer.graph.serialize(logits, *self._caches.values()), threads)
         self._bound: tuple[KVCache, InPlaceSession] | None = None
@@ -49,63 +51,65 @@ class Int8Llama(nn.Module):
     def forward(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: OnnxAttention) -> Tensor:
         if self._bound is None or self._bound[0] is not attend.cache:
             self._bound = attend.cache, over_cache(self._session, self._caches, attend.cache)
-        hidden = self.embed(tokens[None])
-        cos, sin = (part.chunk(2, -1)[0].contiguous() for part in self.rotary(hidden, positions[None]))
-        given = {"hidden": hidden, "cos": cos, "sin": sin, "wanted": wanted}
+        given = {"hidden": self.embed(tokens[None]), "positions": positions[None], "wanted": wanted}
         inputs = {name: tensor.numpy() for name, tensor in given.items()}
         return torch.from_numpy(self._bound[1].run(inputs | attend.inputs(self._heads, self._windows))[0])
+
+
+class _Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
 
 
 class _Writer:
     """Smoothing costs nothing: it is folded into the norm, or into the layer, that comes before."""
 
-    def __init__(self, seen: dict[nn.Module, Inputs], width: int) -> None:
+    def __init__(self, model: Any, seen: dict[nn.Module, Inputs], context: int) -> None:
         self.graph = graph = Graph()
         self.attention = AttentionWriter(graph)
-        self._seen = seen
-        self._hidden = graph.input("hidden", np.float32, [1, "tokens", width])
-        self._turn = [graph.input(name, np.float32, [1, "tokens", "pairs"]) for name in ("cos", "sin")]
+        self._seen_peaks = {id(layer): inputs.peaks for layer, inputs in seen.items()}  # and not the layers
+        self._hidden = graph.input("hidden", np.float32, [1, "tokens", model.config.hidden_size])
+        tables = model.model.rotary_emb(torch.zeros(()), torch.arange(context)[None])
+        self._turn = [graph.constant(table[0].chunk(2, -1)[0]) for table in tables]
+        self._turn.append(graph.input("positions", np.int64, [1, "tokens"]))
         self._wanted = graph.input("wanted", np.int64, ["wanted"])
 
-    def model(self, model: Any) -> str:
+    def logits(self, model: Any) -> str:
         graph, hidden, layers = self.graph, self._hidden, model.model.layers
         for window in layer_windows(model.config):
             layer = layers.pop(0)
-            mixed, out = self._attend(hidden, layer, window)
+            mixed, weight = self._attend(hidden, layer, window)
             if not layers:  # it has stored its keys and values; the rest of it matters only to the logits
                 hidden, mixed = (graph.add("Gather", rows, self._wanted, axis=1) for rows in (hidden, mixed))
-            hidden = graph.add("Add", hidden, add_product(graph, mixed, out, layer.self_attn.o_proj.bias))
+            (attended,) = self._products(mixed, _Linear(weight, layer.self_attn.o_proj.bias))
+            hidden = graph.add("Add", hidden, attended)
             hidden = graph.add("Add", hidden, self._feed_forward(hidden, layer))
-            for part in layer.modules():
-                self._seen.pop(part, None)
         head = model.lm_head
-        return self._normed_product(hidden, model.model.norm, self._peaks(head), head.weight, head.bias)
+        return self._normed_products(hidden, model.model.norm, self._peaks(head), head)[0]
 
     def _attend(self, hidden: str, layer: Any, window: int | None) -> tuple[str, Tensor]:
         """The heads' outputs, and the weight that they go through."""
         graph, attention = self.graph, layer.self_attn
-        size, out = attention.head_dim, attention.o_proj
+        query, key, out = attention.q_proj, attention.k_proj, attention.o_proj
+        size = attention.head_dim
+        heads, key_heads = query.out_features // size, key.out_features // size
         # Attention only averages values, so they can be smoothed and rotated for `out` before it.
-        groups = (-1, attention.num_key_value_groups, size)
-        peaks = (self._peaks(out), out.weight.abs().amax(dim=0))
-        input_peaks, weight_peaks = (each.view(groups).amax(dim=1).flatten() for each in peaks)
-        scale = smoothing(input_peaks, weight_peaks[None])
-        block = size & -size
-        query, key, value = (_with_bias(p) for p in (attention.q_proj, attention.k_proj, attention.v_proj))
-        value = rotated(value.T / scale, block).T
-        shared_scale = scale.view(-1, 1, size).expand(groups).flatten()
-        joined = _split_bias(torch.cat([query, key, value]))
-        projected = self._normed_product(
-            hidden, layer.input_layernorm, self._peaks(attention.q_proj), *joined
-        )
-        sizes = [len(query), len(key), len(value)]
+        groups = (key_heads, -1, size)
+        grouped = out.weight.unflatten(1, groups)
+        input_peaks = self._peaks(out).view(groups).amax(dim=1).flatten()
+        scale = smoothing(input_peaks, grouped.transpose(1, 2).reshape(-1, key_heads * size))
+        value = _with_outputs(attention.v_proj, lambda outputs: rotated(outputs / scale, size & -size))
+        weight = rotated((grouped * scale.view(groups)).flatten(1), size & -size)
+        joined = _joined(query, key, value)
+        (projected,) = self._normed_products(hidden, layer.input_layernorm, self._peaks(query), joined)
+        sizes = [heads * size, key_heads * size, key_heads * size]
         queries, keys, values = graph.add_with_outputs(3, "Split", projected, sizes, axis=2)
-        queries = self._turned(queries, len(query) // size, getattr(attention, "q_norm", None))
-        keys = self._turned(keys, len(key) // size, getattr(attention, "k_norm", None))
+        queries = self._turned(queries, heads, getattr(attention, "q_norm", None))
+        keys = self._turned(keys, key_heads, getattr(attention, "k_norm", None))
         mixed = self.attention.add(
-            queries, keys, values, (len(key) // size, size), Scoring(attention.scaling, window)
+            queries, keys, values, (key_heads, size), Scoring(attention.scaling, window)
         )
-        return graph.add("Reshape", mixed, [1, -1, len(query)]), rotated(out.weight * shared_scale, block)
+        return graph.add("Reshape", mixed, [1, -1, heads * size]), weight
 
     def _turned(self, rows: str, heads: int, norm: Any) -> str:
         """After the rotary embedding. Qwen3 first normalises each head."""
@@ -116,35 +120,39 @@ class _Writer:
         return graph.add("RotaryEmbedding", rows, *self._turn, num_heads=heads)
 
     def _feed_forward(self, hidden: str, layer: Any) -> str:
-        graph, mlp = self.graph, layer.mlp
-        down = mlp.down_proj
+        graph, norm = self.graph, layer.post_attention_layernorm
+        gate, up, down = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
         scale = smoothing(self._peaks(down), down.weight)
-        joined = _split_bias(torch.cat([_with_bias(mlp.gate_proj), _with_bias(mlp.up_proj) / scale[:, None]]))
-        wide = self._normed_product(hidden, layer.post_attention_layernorm, self._peaks(mlp.up_proj), *joined)
-        gate, up = graph.add_with_outputs(2, "Split", wide, axis=2, num_outputs=2)
-        gated = graph.add("Mul", graph.add("com.microsoft.QuickGelu", gate, alpha=1.0), up)  # that is, SiLU
-        rows = add_rotation(graph, gated, down.in_features, _BLOCK)
-        return add_product(graph, rows, rotated(down.weight * scale, _BLOCK), down.bias)
+        smoothed = _with_outputs(up, lambda outputs: outputs / scale)
+        gates, ups = self._normed_products(hidden, norm, self._peaks(up), gate, smoothed)
+        gated = graph.add("Mul", graph.add("com.microsoft.QuickGelu", gates, alpha=1.0), ups)  # that is, SiLU
+        return self._rotated_products(gated, scale, down)[0]
 
-    def _normed_product(
-        self, rows: str, norm: Any, peaks: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> str:
-        scale = smoothing(peaks, weight)
-        rows = add_rotation(self.graph, self._normed(rows, norm, norm.weight / scale), len(scale), _BLOCK)
-        return add_product(self.graph, rows, rotated(weight * scale, _BLOCK), bias)
+    def _normed_products(self, rows: str, norm: Any, peaks: Tensor, *layers: _Linear) -> list[str]:
+        scale = smoothing(peaks, torch.stack([layer.weight.abs().amax(dim=0) for layer in layers]))
+        return self._rotated_products(self._normed(rows, norm, norm.weight / scale), scale, *layers)
+
+    def _rotated_products(self, rows: str, scale: Tensor, *layers: _Linear) -> list[str]:
+        """The rows have been divided by `scale`."""
+        turned = (_Linear(rotated(layer.weight * scale, _BLOCK), layer.bias) for layer in layers)
+        return self._products(add_rotation(self.graph, rows, len(scale), _BLOCK), *turned)
+
+    def _products(self, rows: str, *layers: _Linear) -> list[str]:
+        rounded = add_short_rounding(self.graph, rows)
+        return [add_product(self.graph, rounded, layer.weight, layer.bias) for layer in layers]
 
     def _normed(self, rows: str, norm: Any, gain: Tensor) -> str:
         return self.graph.add("RMSNormalization", rows, gain, epsilon=norm.variance_epsilon)
 
     def _peaks(self, layer: nn.Module) -> Tensor:
-        return self._seen[layer].peaks
+        return self._seen_peaks[id(layer)]
 
 
-def _with_bias(layer: nn.Linear) -> Tensor:
-    """The weight with the bias as a last column, so that what is done to its outputs is done to both."""
-    bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias
-    return torch.column_stack([layer.weight, bias])
+def _joined(*layers: _Linear) -> _Linear:
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    return _Linear(torch.cat([layer.weight for layer in layers]), torch.cat(biases) if biases else None)
 
 
-def _split_bias(joined: Tensor) -> tuple[Tensor, Tensor | None]:
-    return joined[:, :-1], joined[:, -1] if joined[:, -1].any() else None
+def _with_outputs(layer: nn.Linear, change: Callable[[Tensor], Tensor]) -> _Linear:
+    """The layer, followed by a linear `change` to the last dimension."""
+    return _Linear(change(layer.weight.T).T, None if layer.bias is None else change(layer.bias))
