@@ -22,6 +22,7 @@ from busload.workers.engines.generation.paged.engine import PagedEngine
 from busload.workers.engines.generation.paged.llama import FusedLlama, is_llama
 from busload.workers.engines.generation.paged.probe import ResidentProbe
 from busload.workers.engines.generation.paged.runner import ModelRunner
+from busload.workers.engines.generation.paged.traced import TracedLlama
 from busload.workers.engines.generation.reference import INT8_TOLERANCE, TOLERANCES, StockReference
 from busload.workers.engines.generation.windowed.engine import WindowedEngine
 from busload.workers.engines.hardware.cores import CoreShare
@@ -46,6 +47,7 @@ class GenerationRungs:
         self._cores = cores
         self._tolerance = TOLERANCES[checkpoint.dtype]
         self._can_tune = checkpoint.device.type == "cpu" or is_llama(model)
+        self._can_trace = is_llama(model) and (SparseAttention, False) in fast_attentions(checkpoint)
         self._stock = model
         self._decoder: _Decoder | None = None
         self._refusals: dict[bool, str] = {}  # why the tuned or the stock decoder cannot be made
@@ -64,6 +66,9 @@ class GenerationRungs:
         else:
             attentions = fast_attentions(self._checkpoint)
             attentions.append((GatherAttention, False))
+            if self._can_trace:
+                name = "paged, tuned layers, sparse attention, traced"
+                yield Rung(name, partial(self._paged, True, SparseAttention, graphs=False, traced=True))
             for tuned in (True, False) if self._can_tune else (False,):
                 for attention, graphs in attentions:
                     name = f"paged, {'tuned' if tuned else 'stock'} layers, {attention.name} attention"
@@ -73,10 +78,15 @@ class GenerationRungs:
         yield Rung("windowed", self._windowed)
 
     @torch.no_grad()
-    def _paged(self, tuned: bool, attention: type[PagedAttention], graphs: bool) -> Checked[GenerationPath]:
+    def _paged(
+        self, tuned: bool, attention: type[PagedAttention], graphs: bool, traced: bool = False
+    ) -> Checked[GenerationPath]:
         checkpoint = self._checkpoint
         _, decoder, layers, adapters = self._decoder_for(tuned)
         assert self._reference
+        if traced:
+            assert isinstance(decoder, FusedLlama)
+            decoder = TracedLlama(decoder)
         runner = ModelRunner(decoder, layers, attention, graphs, adapters)
         check_kernel(runner, checkpoint)
         distance = check_model(runner, checkpoint, self._reference)

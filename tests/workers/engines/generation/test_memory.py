@@ -21,7 +21,7 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_the_weights_are_on_the_device_as_soon_as_they_are_loaded(model, monkeypatch, device):
-    monkeypatch.setattr(checkpoint, "pick_device", torch.device)
+    monkeypatch.setattr(checkpoint, "pick_device", lambda name, dtype: torch.device(name))
     monkeypatch.setattr(transformers.PreTrainedModel, "to", lambda self, device: self)
     _, loaded = checkpoint.open_checkpoint(EngineOptions(model, device=device, dtype="float16"))
     assert {tensor.device for tensor in (*loaded.parameters(), *loaded.buffers())} == {torch.device(device)}

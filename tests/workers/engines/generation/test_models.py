@@ -47,7 +47,9 @@ def test_the_paged_path_equals_generate_with_chunked_and_shared_prompts(tmp_path
     model = save_tiny_model(tmp_path, model_type, **PAGED[model_type])
     driver = Driver(model, max_batch_tokens=24)
     assert driver.engine.info.description.startswith("paged")
-    assert "tuned layers" in driver.engine.info.ladder.findings[-1].name
+    finding = driver.engine.info.ladder.findings[-1]
+    assert "tuned layers" in finding.name
+    assert ("traced" in finding.name) == (model_type in ("llama", "mistral", "qwen2", "qwen3"))
     assert_equal_to_generate(driver, model)
 
 
@@ -75,6 +77,20 @@ def test_a_wrong_fused_forward_pass_gives_way_to_the_stock_one(tmp_path, monkeyp
     driver = Driver(model)
     assert driver.engine.info.description.startswith("paged")
     assert_equal_to_generate(driver, model)
+
+
+def test_a_traced_step_calls_no_layer_from_python_and_without_a_tracer_steps_are_eager(tmp_path, monkeypatch):
+    model = save_tiny_model(tmp_path, "llama", **GROUPED)
+    traced = Driver(model)
+    monkeypatch.delattr(torch.jit, "trace")
+    eager = Driver(model)
+    assert [finding.outcome for finding in eager.engine.info.ladder.findings] == ["unavailable", "passed"]
+    assert_equal_to_generate(eager, model)
+    streams = traced.add_all(PROMPTS[:3])
+    traced.step()
+    monkeypatch.delattr(llama, "_rotate")
+    traced.finish()
+    assert [s.tokens for s in streams] == [stock_tokens(model, s.prompt_tokens, 12) for s in streams]
 
 
 def test_the_cuda_paths_page_tables_and_windows_give_generates_output(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -53,11 +52,6 @@ class KVCache:
         slots = (blocks + 1) * block_size
         self.keys = [_reserve((slots, *layer.key), dtype, device) for layer in layers]
         self.values = [_reserve((slots, *layer.value), dtype, device) for layer in layers]
-
-    @cached_property
-    def matrices(self) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values again, with a row for each slot and head."""
-        return [(k.flatten(0, 1), v.flatten(0, 1)) for k, v in zip(self.keys, self.values, strict=True)]
 
     def new_slots(self, chunks: Sequence[TokenChunk]) -> Indices:
         """The slots that the chunks' own tokens go to."""

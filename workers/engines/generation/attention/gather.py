@@ -71,22 +71,21 @@ class GatherAttention(PagedAttention):
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         layer = self._store(key, value)
-        if scoring.window not in self._parts:
-            self._parts[scoring.window] = self._plan(scoring, query)
-        parts = self._parts[scoring.window]
+        parts = self._parts.get(scoring.window) or self._plan(scoring, query.shape[1])
         if len(parts) == 1:
             return parts[0].attend(query, layer, scoring)
         queries = query.split_with_sizes([part.tokens for part in parts])
         return torch.cat([part.attend(q, layer, scoring) for part, q in zip(parts, queries, strict=True)])
 
-    def _plan(self, scoring: Scoring, query: Tensor) -> list[AttentionPart]:
+    def _plan(self, scoring: Scoring, heads: int) -> list[AttentionPart]:
         runs: list[list[TokenChunk]] = []
         for chunk in decode_rows(self._chunks):
             if runs and chunk.size == runs[-1][0].size == 1 and self._belongs(chunk, runs[-1]):
                 runs[-1].append(chunk)
             else:
                 runs.append([chunk])
-        return [self._part(run, scoring, query) for run in runs]
+        self._parts[scoring.window] = [self._part(run, scoring, heads) for run in runs]
+        return self._parts[scoring.window]
 
     def _belongs(self, chunk: TokenChunk, run: list[TokenChunk]) -> bool:
         """Whether padding a single token's context to the run's costs less than another call."""
@@ -95,16 +94,14 @@ class GatherAttention(PagedAttention):
         slack = 48 if self.cache.device.type == "cpu" else 1024
         return abs(chunk.end - run[0].end) <= max(slack, run[0].end // 4)
 
-    def _part(self, run: list[TokenChunk], scoring: Scoring, query: Tensor) -> AttentionPart:
-        return _Gathered(self.cache, run, scoring.window, query.dtype)
+    def _part(self, run: list[TokenChunk], scoring: Scoring, heads: int) -> AttentionPart:
+        return _Gathered(self.cache, run, scoring.window)
 
 
 class _Gathered(AttentionPart):
     """Chunks of one size, their contexts padded on the left to one length."""
 
-    def __init__(
-        self, cache: KVCache, chunks: Sequence[TokenChunk], window: int | None, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, cache: KVCache, chunks: Sequence[TokenChunk], window: int | None) -> None:
         self._cache = cache
         self._count = len(chunks)
         self._size = chunks[0].size
@@ -119,7 +116,7 @@ class _Gathered(AttentionPart):
         behind = column[longest - self._size :, None] - column
         hidden = (behind < 0) | (behind >= (window or longest))
         hidden = hidden | (column < cache.upload(longest - lengths).view(-1, 1, 1, 1))
-        self._mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        self._mask = torch.zeros_like(hidden, dtype=cache.keys[0].dtype).masked_fill_(hidden, -torch.inf)
 
     def attend(self, query: Tensor, layer: int, scoring: Scoring) -> Tensor:
         count, keys, values = self._count, self._cache.keys[layer], self._cache.values[layer]

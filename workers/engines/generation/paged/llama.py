@@ -36,14 +36,23 @@ class FusedLlama(nn.Module):
         super().__init__()
         stock = model.model
         self.embed, self.rotary, self.norm = stock.embed_tokens, stock.rotary_emb, _norm(stock.norm)
-        self.layers = nn.ModuleList(_FusedLayer(stock.layers.pop(0), w) for w in layer_windows(model.config))
+        layers = [_FusedLayer(stock.layers.pop(0), window) for window in layer_windows(model.config)]
+        self.layers = nn.ModuleList(layers)
+        self.scorings = list(dict.fromkeys(layer.scoring for layer in layers))  # each kind once
+        self.heads: int = model.config.num_attention_heads
         self.head = model.lm_head
         del model.lm_head
 
     def forward(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: Attend) -> Tensor:
+        return self.logits(*self.embedded(tokens, positions), wanted, attend)
+
+    def embedded(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens' rows, and the complex numbers that rotate their queries and keys."""
         hidden = self.embed(tokens)
         cos, sin = (part[0, :, None].float().chunk(2, -1)[0] for part in self.rotary(hidden, positions[None]))
-        turn = torch.complex(cos, sin)
+        return hidden, torch.complex(cos, sin)
+
+    def logits(self, hidden: Tensor, turn: Tensor, wanted: Tensor, attend: Attend) -> Tensor:
         *layers, last = self.layers
         for layer in layers:
             hidden = layer(hidden, turn, attend)
@@ -130,7 +139,7 @@ def _plus_product(hidden: Tensor, layer: nn.Module, rows: Tensor) -> Tensor:
 
 def _rotate(heads: Tensor, turn: Tensor) -> None:
     """Rotary embedding of float32 heads in place, as one complex product."""
-    heads.view(torch.complex64).mul_(turn)
+    torch.view_as_complex(heads.view(-1, heads.shape[1], turn.shape[2], 2)).mul_(turn)
 
 
 def _head_gains(attention: Any, heads: list[int]) -> Tensor:
