@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -29,7 +30,7 @@ def main() -> int:
         folder=BUILD / "logs",
         rounds=arguments.rounds or (1 if arguments.quick else 3),
         quick=arguments.quick,
-        peer_urls=tuple(url.rstrip("/") for url in arguments.peer_url),
+        peers=dict(arguments.peer_url),
         peer_model=arguments.peer_model,
     )
     finished, failed = {}, []
@@ -68,6 +69,15 @@ def _report(path: Path, images: Path) -> int:
     return 0
 
 
+def labelled_url(argument: str) -> tuple[str, str]:
+    """A peer's label and its base URL, which is also its label if it is given none."""
+    if not (found := re.fullmatch(r"(?:([^=/]+)=)?(https?://.*?)/*", argument)):
+        raise argparse.ArgumentTypeError("the URL must begin with http:// or https://")
+    if found[1] and found[1].startswith(("busload", "Infinity")):
+        raise argparse.ArgumentTypeError(f"{found[1]} could be taken for one of the benchmarks' own sides")
+    return found[1] or found[2], found[2]
+
+
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
@@ -86,9 +96,11 @@ def _parse() -> argparse.Namespace:
         "--peer-url",
         action="append",
         default=[],
-        metavar="URL",
+        type=labelled_url,
+        metavar="[LABEL=]URL",
         help="add the OpenAI-compatible server "
-        "at this base URL, such as http://127.0.0.1:8080/v1, to embed-http, generate and labelling",
+        "at this base URL, such as http://127.0.0.1:8080/v1, to embed-http, generate-http and labelling; "
+        "generate-http has targets for the labels llama.cpp-q8_0, llama.cpp-f16 and vllm-float32",
     )
     add("--peer-model", metavar="NAME", help="that server's name for the model (default: its hub id)")
     add("--results", type=Path, metavar="FILE", help="the results (default: build/benchmarks/results.json)")
@@ -105,8 +117,8 @@ def _parse() -> argparse.Namespace:
         parser.error(f"no benchmark is named {min(unknown)}; choose from {', '.join(BENCHMARKS)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    if not all(url.startswith(("http://", "https://")) for url in arguments.peer_url):
-        parser.error("--peer-url must begin with http:// or https://")
+    if len(dict(arguments.peer_url)) < len(set(arguments.peer_url)):
+        parser.error("two peers have the same label")
     return arguments
 
 

@@ -20,7 +20,7 @@ Vector = NDArray[np.float32]
 
 DIMENSIONS = 384
 # The lowest cosine to float32 sentence-transformers that counts as the same answer. An int8 side is held to
-# its rival's cosine by a target; its floor here only catches a vector that belongs to another text.
+# a higher cosine by a target; its floor here only catches a vector that belongs to another text.
 LOWEST_COSINE = {"float32": 0.99999, "bfloat16": 0.999, "int8": 0.9}
 # In logits, which span about 20.
 SCORE_TOLERANCE = {"float32": 0.01, "bfloat16": 0.5}

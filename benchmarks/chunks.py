@@ -1,7 +1,9 @@
 """A job that splits a folder of documents, against the engine alone on the same chunks."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -24,9 +26,18 @@ from tests.support.processes import Stack
 
 TOKENS, OVERLAP = 200, 20
 PARAGRAPHS = 32  # in a document
-SECONDS = 8  # that the engine would take over the paragraphs alone
+SECONDS = 6  # that the engine would take over the paragraphs alone
 
 JOB, ENGINE, SPLITTER = "chunked job", "the engine in this process", "splitting alone, on one core"
+
+
+class Corpus(NamedTuple):
+    """One round's documents."""
+
+    folder: Path
+    documents: dict[str, str]  # by file name
+    chunks: list[str]
+    splitting_seconds: float
 
 
 def run(plan: Plan) -> list[Table]:
@@ -34,26 +45,24 @@ def run(plan: Plan) -> list[Table]:
         worker = start_worker(stack, embed=EMBEDDER)
         engine = embed.load(EngineOptions(EMBEDDER, device="cpu"))
         stack.ready(worker)
-        paragraphs = plan.seconds(SECONDS) * passages_per_second(engine, texts.take(texts.passages(), 128))
-        corpus = plan.folder / "corpus"
-        documents = _write_documents(corpus, 1 + int(paragraphs / PARAGRAPHS))
+        passages = texts.passages()
+        paragraphs = plan.seconds(SECONDS) * passages_per_second(engine, texts.take(passages, 128))
         splitter = Splitter(ModelCounter(ServedTokenizer(engine.info.tokenizer), ""), TOKENS, OVERLAP)
-
-        def split() -> list[str]:
-            return [chunk.text for text in documents.values() for chunk in splitter.split([text])]
-
-        def splitting_rate() -> float:
-            start = time.process_time()
-            return len(split()) / (time.process_time() - start)
-
-        chunks = split()
+        corpora = [
+            _write_corpus(
+                plan.folder / f"corpus-{number}", passages, 1 + int(paragraphs / PARAGRAPHS), splitter
+            )
+            for number in range(plan.rounds)
+        ]
+        for_job, for_engine = iter(corpora), iter(corpora)
         rates = plan.alternate(
             {
-                JOB: lambda: _job_rate(stack, corpus, documents, chunks),
-                ENGINE: lambda: passages_per_second(engine, chunks),
+                JOB: lambda: _job_rate(stack, next(for_job)),
+                ENGINE: lambda: passages_per_second(engine, next(for_engine).chunks),
             }
         )
-        splitting = plan.alternate({SPLITTER: splitting_rate})
+    splitting = {SPLITTER: [len(corpus.chunks) / corpus.splitting_seconds for corpus in corpora]}
+    documents, chunks = corpora[0].documents, corpora[0].chunks
     usual = np.mean([texts.count_tokens(chunk) for chunk in chunks])
     note = f"{len(documents)} documents to Parquet, timed whole: {len(chunks)} chunks of {usual:.0f} tokens."
     table = Table.of("A chunked job", "chunks/s", rates, note)
@@ -61,19 +70,21 @@ def run(plan: Plan) -> list[Table]:
     return [table, Table.of("The most that one job can split", "chunks/s of CPU time", splitting)]
 
 
-def _write_documents(folder: Path, count: int) -> dict[str, str]:
+def _write_corpus(folder: Path, passages: Iterator[str], count: int, splitter: Splitter) -> Corpus:
     folder.mkdir()
-    passages = texts.passages()
     documents = {f"{number:05}.md": "\n\n".join(texts.take(passages, PARAGRAPHS)) for number in range(count)}
     for name, text in documents.items():
         (folder / name).write_text(text, encoding="utf-8")
-    return documents
+    start = time.process_time()
+    chunks = [chunk.text for text in documents.values() for chunk in splitter.split([text])]
+    return Corpus(folder, documents, chunks, time.process_time() - start)
 
 
-def _job_rate(stack: Stack, corpus: Path, documents: dict[str, str], chunks: list[str]) -> float:
+def _job_rate(stack: Stack, corpus: Corpus) -> float:
+    folder, documents, chunks, _ = corpus
     output = stack.folder / "chunks.parquet"
     start = time.perf_counter()
-    embed_file(corpus, output, chunk_tokens=TOKENS, chunk_overlap=OVERLAP, overwrite=True, url=stack.url)
+    embed_file(folder, output, chunk_tokens=TOKENS, chunk_overlap=OVERLAP, overwrite=True, url=stack.url)
     seconds = time.perf_counter() - start
     rows = pq.read_table(output).to_pylist()
     if [documents[row["id"]][row["start"] : row["end"]] for row in rows] != chunks:

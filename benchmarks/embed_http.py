@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from benchmarks import texts
 from benchmarks.checks import LOWEST_COSINE, check_vectors
@@ -18,11 +19,23 @@ from benchmarks.texts import EMBEDDER
 from tests.support.processes import Stack
 
 CLIENTS = 64
-WORKLOADS: dict[str, Callable[[], Iterator[str]]] = {"passages": texts.passages, "queries": texts.queries}
-# Against Infinity's defaults, and against it tuned.
-TARGETS = {"passages": (4, 2.5), "queries": (3, 2)}
 BATCH_SIZES = (2, 4, 8, 16)
-TRIAL_TEXTS = {"passages": 128, "queries": 256}
+LOWEST_INT8_COSINE = 0.998
+
+
+class Workload(NamedTuple):
+    make: Callable[[], Iterator[str]]
+    trial_texts: int
+    seconds: float  # of a round
+    over_defaults: float  # the targets for busload against Infinity
+    over_tuned: float
+
+
+WORKLOADS = {
+    "passages": Workload(texts.passages, 96, 2.5, 4, 2.5),
+    "licence paragraphs": Workload(partial(texts.passages, texts.LICENCES), 64, 2.5, 4, 2.5),
+    "queries": Workload(texts.queries, 256, 1.5, 3, 2),
+}
 
 OURS, OURS_INT8 = "busload", "busload int8"
 STOCK, TUNED, TUNED_INT8 = "Infinity, defaults", "Infinity, tuned", "Infinity int8, tuned"
@@ -31,10 +44,14 @@ STOCK, TUNED, TUNED_INT8 = "Infinity, defaults", "Infinity, tuned", "Infinity in
 class Server:
     """An embedding server, with its place in each stream of texts and its worst answer so far."""
 
-    def __init__(self, url: str, model: str, dtype: str, setting: object = "") -> None:
+    def __init__(
+        self, url: str, model: str, dtype: str, setting: object = "", *, lasting: bool = False
+    ) -> None:
         self._endpoint = embeddings(url, model)
         self._dtype = dtype
-        self._streams = {name: texts.ahead(make, 2**15) for name, make in WORKLOADS.items()}
+        self._streams = {name: texts.ahead(workload.make, 2**15) for name, workload in WORKLOADS.items()}
+        if lasting:  # it may remember an earlier run
+            self._streams = {name: texts.unseen(stream) for name, stream in self._streams.items()}
         self.setting = str(setting or dtype)
         self.cosine = dict.fromkeys(WORKLOADS, 1.0)
         self.trial("queries", 16)  # to warm it up
@@ -79,7 +96,7 @@ def run(plan: Plan) -> list[Table]:
         quantised = {OURS_INT8: Server(url, "int8", "int8")}
 
         def tuned(workload: str, settings: list[Setting]) -> tuple[Server, str]:
-            count = plan.size(TRIAL_TEXTS[workload], 4)
+            count = plan.size(WORKLOADS[workload].trial_texts, 4)
             trials = {setting: partial(peers[setting].trial, workload, count) for setting in settings}
             best, note = sweep(f"Infinity setting for {workload}", trials)
             return peers[best], note
@@ -96,13 +113,13 @@ def run(plan: Plan) -> list[Table]:
 
 def _named_peers(plan: Plan) -> dict[str, Server]:
     """Their precision is unknown, so they are held to the lowest floor, and their cosine is shown."""
-    model = plan.peer_model or EMBEDDER
-    serving = [url for url in plan.peer_urls if accepts(embeddings(url, model), "Do you embed?")]
-    return {url: Server(url, model, "int8", "as found") for url in serving}
+    model, probe = plan.peer_model or EMBEDDER, next(texts.unseen(texts.queries()))
+    serving = {label: url for label, url in plan.peers.items() if accepts(embeddings(url, model), probe)}
+    return {label: Server(url, model, "int8", "as found", lasting=True) for label, url in serving.items()}
 
 
 def _throughput(plan: Plan, workload: str, sides: dict[str, Server], *notes: str) -> Table:
-    seconds = plan.seconds(2.5 if workload == "passages" else 1.5)
+    seconds = plan.seconds(WORKLOADS[workload].seconds)
     samples = plan.alternate(
         {name: partial(side.throughput, workload, seconds) for name, side in sides.items()}
     )
@@ -110,10 +127,11 @@ def _throughput(plan: Plan, workload: str, sides: dict[str, Server], *notes: str
     cosine = {name: side.cosine[workload] for name, side in sides.items()}
     for row in table.rows:
         row.note = f"{sides[row.side].setting}; lowest cosine {cosine[row.side]:.5f}"
-    table.compare(OURS, STOCK, TARGETS[workload][0])
-    table.compare(OURS, TUNED, TARGETS[workload][1])
-    table.compare(OURS_INT8, TUNED_INT8, 1.25)
-    floors = {OURS: LOWEST_COSINE["bfloat16"], OURS_INT8: cosine[TUNED_INT8]}
+    table.compare(OURS, STOCK, WORKLOADS[workload].over_defaults)
+    table.compare(OURS, TUNED, WORKLOADS[workload].over_tuned)
+    for other, bound in {OURS: 1.75, TUNED: 2.2, TUNED_INT8: 1.5}.items():
+        table.compare(OURS_INT8, other, bound)
+    floors = {OURS: LOWEST_COSINE["bfloat16"], OURS_INT8: LOWEST_INT8_COSINE}
     for side, floor in floors.items():
         table.targets.append(
             Target(claim=f"{side}, lowest cosine", value=cosine[side], bound=floor, style="plain")

@@ -29,7 +29,7 @@ def run(plan: Plan) -> list[Table]:
         for dtype in dtypes:
             stack.ready(start_worker(stack, embed=EMBEDDER, name=dtype, dtype=dtype))
             sides[f"busload {dtype}"] = _queued(Queue(stack.url, dtype), count)
-            sides[f"encode() {dtype}"], note = _offline(dtype, count)
+            sides[f"encode() {dtype}"], note = _offline(dtype, count, plan.rounds)
             notes.append(note)
         table = Table.of("Passages, one a request", "passages/s", plan.alternate(sides), *notes)
     table.compare("busload float32", "encode() float32", 1.8)
@@ -52,7 +52,7 @@ def _queued(queue: Queue, count: int) -> Callable[[], float]:
     return side
 
 
-def _offline(dtype: str, count: int) -> tuple[Callable[[], float], str]:
+def _offline(dtype: str, count: int, rounds: int) -> tuple[Callable[[], float], str]:
     model = SentenceTransformer(EMBEDDER, device="cpu", model_kwargs={"dtype": dtype})
 
     def encode(passages: list[str], batch_size: int) -> float:
@@ -62,8 +62,10 @@ def _offline(dtype: str, count: int) -> tuple[Callable[[], float], str]:
         check_vectors("encode()", zip(passages, vectors, strict=True), dtype)
         return len(passages) / seconds
 
-    sample = texts.take(texts.passages(), count // 2)
-    model.encode(sample[:8])
-    best, note = sweep(f"{dtype} batch size", {size: partial(encode, sample, size) for size in BATCH_SIZES})
     passages = texts.passages()
+    model.encode(texts.take(texts.queries(), 8))
+    # The sweep reads the texts that come after those of the rounds.
+    later = islice(texts.passages(), rounds * count, None)
+    trials = {size: partial(encode, texts.take(later, count // 4), size) for size in BATCH_SIZES}
+    best, note = sweep(f"{dtype} batch size", trials)
     return lambda: encode(texts.take(passages, count), best), note

@@ -6,10 +6,8 @@ from functools import partial
 from statistics import median
 
 import numpy as np
-import orjson
 
 from benchmarks.contest import Contest, Generate, counted
-from benchmarks.endpoint import Endpoint, accepts
 from benchmarks.figures import Table
 from benchmarks.load import Round, closed_loop, open_loop, percentile_ms
 from benchmarks.machine import cores, default_dtype, dtype_note
@@ -21,7 +19,7 @@ from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, Timed, check_lengths
 from benchmarks.texts import GENERATOR
 from tests.support.processes import Stack
 
-REQUESTS = 48
+REQUESTS = 32
 CONTINUOUS_BATCH_TOKENS = (128, 512)
 
 OURS, STATIC = "busload", f"generate(), static batches of {AT_A_TIME}"
@@ -48,7 +46,7 @@ def run(plan: Plan) -> list[Table]:
         return [
             throughput,
             _latency(f"Token latency, {AT_A_TIME} at a time", streams, burst),
-            _open_arrivals(queue, source.take(count // 3, scale), rate),
+            _open_arrivals(queue, source.take(count // 2, scale), rate),
         ]
 
 
@@ -62,7 +60,7 @@ def _throughput(
     scale: float,
 ) -> Table:
     dtype = default_dtype()
-    sample = source.take(min(count, AT_A_TIME), scale / 4)
+    sample = partial(source.take, min(count, AT_A_TIME), scale / 4)
     stock.static(source.take(2, 0.05))  # to warm it up
     continuous, note = _best(CONTINUOUS, stock.continuous, CONTINUOUS_BATCH_TOKENS, sample)
     converted, other_note = _best(CTRANSLATE2, library.generate, ctranslate2.candidates(cores()), sample)
@@ -73,7 +71,6 @@ def _throughput(
         STATIC: contest.side(STATIC, stock.static, AT_A_TIME),
         CTRANSLATE2: contest.side(CTRANSLATE2, converted, AT_A_TIME),
         CONTINUOUS: contest.side(CONTINUOUS, continuous),
-        **_named_peers(plan, count, scale),
     }
     notes = dtype_note(), note, other_note
     table = Table.of(f"Generation, {dtype}", "output tokens/s", plan.alternate(sides), *notes)
@@ -96,32 +93,13 @@ def _open_arrivals(queue: Queue, prompts: list[Prompt], rate: float) -> Table:
 
 
 def _best(
-    name: str, generate: Callable[..., Timed], settings: Sequence[object], sample: list[Prompt]
+    name: str, generate: Callable[..., Timed], settings: Sequence[object], sample: Callable[[], list[Prompt]]
 ) -> tuple[Generate, str]:
     def trial(setting: object) -> float:
-        return counted(name, partial(generate, setting), sample).rate
+        return counted(name, partial(generate, setting), sample()).rate
 
     best, note = sweep(f"setting for {name}", {setting: partial(trial, setting) for setting in settings})
     return partial(generate, best), note
-
-
-def _named_peers(plan: Plan, count: int, scale: float) -> dict[str, Callable[[], float]]:
-    """They must honour `ignore_eos`, as vLLM and llama.cpp do. Only their token counts are checked."""
-
-    def body(prompt: Prompt) -> dict[str, object]:
-        fields = {"model": plan.peer_model or GENERATOR, "temperature": 0, "ignore_eos": True}
-        return {"prompt": prompt.text, "max_tokens": prompt.answer_tokens, **fields}
-
-    def play(endpoint: Endpoint, source: Prompts) -> float:
-        measured = closed_loop(endpoint.connect, iter(source.take(count, scale)), AT_A_TIME)
-        prompts, replies = zip(*measured.answers, strict=True)
-        lengths = [orjson.loads(reply)["usage"]["completion_tokens"] for reply in replies]
-        check_lengths(endpoint.url, prompts, lengths)
-        return sum(lengths) / measured.seconds
-
-    endpoints = {url: Endpoint(f"{url}/completions", body) for url in plan.peer_urls}
-    probe = Prompt("Do you generate?", (), 1)
-    return {url: partial(play, each, Prompts()) for url, each in endpoints.items() if accepts(each, probe)}
 
 
 def _latency(title: str, rounds: list[Round[Prompt, Stream]], note: str) -> Table:

@@ -22,7 +22,7 @@ from busload.workers.engines.protocol import EngineOptions
 from tests.support.processes import Stack
 
 QUERIES_A_SECOND = 10
-SECONDS = 15  # long enough that a job is more than its start and its last batch
+SECONDS = 10  # long enough that a job is more than its start and its last batch
 
 ENGINE, ALONE, SHARING = "the engine in this process", "job alone", "job beside queries"
 IDLE, BUSY = "idle", "beside a job"
@@ -76,7 +76,7 @@ def run(plan: Plan) -> list[Table]:
         worker = start_worker(stack, embed=EMBEDDER)
         engine, passages = embed.load(EngineOptions(EMBEDDER, device="cpu")), texts.passages()
         stack.ready(worker)
-        rows = int(plan.seconds(SECONDS) * passages_per_second(engine, texts.take(texts.passages(), 128)))
+        rows = int(plan.seconds(SECONDS) * passages_per_second(engine, texts.take(passages, 128)))
         jobs = Jobs(stack, rows)
         turns = plan.alternate(
             {

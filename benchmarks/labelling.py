@@ -2,7 +2,6 @@
 
 import json
 import random
-import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -57,9 +56,9 @@ def run(plan: Plan) -> list[Table]:
     with Stack(plan.folder) as stack:
         worker = start_worker(stack, generate=GENERATOR)
         sides: dict[str, Labeller] = {OURS: partial(_job, stack, count())}
-        for url in plan.peer_urls:
+        for label, url in plan.peers.items():
             if peer := _peer(url, plan.peer_model or GENERATOR):
-                sides[url] = peer
+                sides[label] = peer
         stack.ready(worker)
         labels: dict[str, list[str]] = {side: [] for side in sides}
 
@@ -98,12 +97,12 @@ def _table(rates: dict[str, list[float]], labels: dict[str, list[str]], size: in
 
 
 def _rows() -> Iterator[str]:
-    """Runs of words, each length in turn. Their numbers differ each run, as a peer's cache outlives one."""
-    rng, words = random.Random(5), " ".join(paragraphs()).split()
+    """Runs of words, each length in turn. They differ in every run, as a peer's cache outlives one."""
+    rng, words = random.Random(), " ".join(paragraphs()).split()
     while True:
         for length in rng.sample(WORDS, len(WORDS)):
             start = rng.randrange(len(words) - length)
-            yield f"{1000 + secrets.randbelow(9000)}: {' '.join(words[start : start + length])}"
+            yield f"{rng.randrange(1000, 10_000)}: {' '.join(words[start : start + length])}"
 
 
 def _job(stack: Stack, numbers: Iterator[int], rows: Sequence[str]) -> tuple[float, list[str]]:
@@ -121,7 +120,7 @@ def _peer(url: str, model: str) -> Labeller | None:
     unlikely = ["zqx", "xzq"]
     for name, constraint in CONSTRAINTS.items():
         try:
-            _, (label,) = _ask(url, model, constraint(unlikely), ["A kettle"])
+            _, (label,) = _ask(url, model, constraint(unlikely), [next(_rows())])
         except Refused:
             continue
         if label in unlikely:

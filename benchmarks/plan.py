@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +18,7 @@ class Plan:
     folder: Path  # for this benchmark's logs and files; emptied before it runs
     rounds: int = 3
     quick: bool = False  # only show that the benchmark works
-    peer_urls: tuple[str, ...] = ()
+    peers: Mapping[str, str] = field(default_factory=dict)  # base URLs, by label
     peer_model: str | None = None
 
     def size(self, full: T, quick: T) -> T:

@@ -2,13 +2,26 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.checks import WrongAnswer
-from benchmarks.texts import GENERATOR, paragraphs, tokenizer
+from benchmarks.texts import GENERATOR, MANUAL, paragraphs, tokenizer
 
 AT_A_TIME = 16
+
+# The end of a user's turn, in GENERATOR's chat template.
+REQUEST = "\n\n{}<|im_end|>\n<|im_start|>assistant\n"
+TASKS = (
+    "Now tell me a long story about a fox.",
+    "Now explain at length how bread is made.",
+    "Now plan a week's holiday in Italy.",
+    "Now write an essay on the seasons.",
+    "Now write a long letter to a friend.",
+    "Now explain in detail why volcanoes erupt.",
+    "Now give me advice on learning the piano.",
+    "Now describe life in ancient Rome.",
+)
 
 
 @dataclass(frozen=True)
@@ -29,21 +42,33 @@ class Timed:
 
 
 class Prompts:
-    """A seeded stream. No two prompts begin with the same token, so none can use another's cached prefix."""
+    """A stream in which no two prompts begin with the same token, so none can use another's cached prefix.
 
-    def __init__(self) -> None:
-        self._rng = random.Random(3)
+    With no seed it differs in every run, for a server that outlives one.
+    """
+
+    def __init__(self, corpus: str = MANUAL, seed: int | None = 3) -> None:
+        self._rng = random.Random(seed)
         self._tokenizer = tokenizer(GENERATOR)
-        self._prose = self._tokenizer.encode(" ".join(paragraphs())).ids
+        self._prose = self._tokenizer.encode(" ".join(paragraphs(corpus))).ids
         words = sorted(word for word in self._tokenizer.get_vocab() if word.isascii() and word.isalpha())
         self._openers: Iterator[str] = iter(self._rng.sample(words, len(words)))
 
     def one(self, tokens: int, answer_tokens: int) -> Prompt:
+        """An excerpt and, if there is room, a request for new prose. Left to go on from an excerpt, a small
+        model soon repeats it, and that would favour any side that drafts from the prompt.
+        """
+        request = self._tokenizer.encode(REQUEST.format(self._rng.choice(TASKS))).ids
+        if len(request) >= tokens:
+            request = []
+        length = tokens - len(request) - 1
         while True:
-            start = self._rng.randrange(len(self._prose) - tokens)
-            ids = [self._tokenizer.token_to_id(next(self._openers)), *self._prose[start : start + tokens - 1]]
+            start = self._rng.randrange(len(self._prose) - length)
+            opener = self._tokenizer.token_to_id(next(self._openers))
+            ids = [opener, *self._prose[start : start + length], *request]
             # Some sides take text and others tokens, so the two must say the same.
-            if self._tokenizer.encode(text := self._tokenizer.decode(ids)).ids == ids:
+            text = self._tokenizer.decode(ids, skip_special_tokens=False)
+            if self._tokenizer.encode(text).ids == ids:
                 return Prompt(text, tuple(ids), answer_tokens)
 
     def take(self, count: int, scale: float = 1.0) -> list[Prompt]:
@@ -56,6 +81,16 @@ class Prompts:
             for lengths in zip(asked, answered, strict=True):
                 prompts.append(self.one(*(max(2, round(length * scale)) for length in lengths)))
         return prompts[:count]
+
+
+def repeated_share(answers: Iterable[tuple[Sequence[int], Sequence[int]]]) -> float:
+    """Of the tokens in (prompt, answer) pairs, the share that end a run of four which came earlier."""
+    repeats = []
+    for prompt, answer in answers:
+        tokens = (*prompt, *answer)
+        runs = [tokens[max(0, end - 4) : end] for end in range(1, len(tokens) + 1)]
+        repeats += [runs[at] in runs[:at] for at in range(len(prompt), len(tokens))]
+    return sum(repeats) / len(repeats)
 
 
 def check_lengths(side: str, prompts: Sequence[Prompt], lengths: Sequence[int]) -> None:

@@ -17,6 +17,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "embed-engine": ("The embedding engine, against the GEMM ceiling", ()),
     "rerank": ("Rerank over HTTP, beside Infinity", ("infinity",)),
     "generate": ("Generation through the queue, against transformers and CTranslate2", ("ctranslate2",)),
+    "generate-http": ("Generation over HTTP, in float32 and int8, against llama.cpp and vLLM", ()),
     "generate-engine": ("The generation engine, against its weight GEMMs", ()),
     "generate-host": ("The host's time for a decode step, with kernels that cost nothing", ()),
     "generate-prefix": ("Time to the first token with a shared prefix", ()),

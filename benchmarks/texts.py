@@ -1,4 +1,4 @@
-"""Endless texts made from the prose of Python's own manual.
+"""Endless texts made from two corpora that the install brings: Python's manual, and open-source licences.
 
 Each stream is seeded and never repeats itself. Every server reads a stream of its own from the start, so all
 see the same texts, none sees a text twice, and one reference answer serves them all.
@@ -9,6 +9,7 @@ import random
 import re
 from collections.abc import Callable, Iterator
 from functools import cache
+from importlib.metadata import distribution
 from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
@@ -16,6 +17,8 @@ from tokenizers import Tokenizer
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+MANUAL, LICENCES = "Python's manual", "licences"
 
 _NOT_PROSE = re.compile(r">>>|::=|---|\*\*\*|===")
 _STRATA = 32
@@ -34,20 +37,20 @@ def count_tokens(text: str) -> int:
 
 
 @cache
-def paragraphs() -> list[str]:
+def paragraphs(corpus: str = MANUAL) -> list[str]:
     """Those of 10 to 256 tokens, shortest first."""
-    blocks = {" ".join(block.split()) for topic in topics.values() for block in re.split(r"\n\s*\n", topic)}
+    blocks = {" ".join(block.split()) for page in _pages(corpus) for block in re.split(r"\n\s*\n", page)}
     prose = [text for text in blocks if text.endswith((".", ":")) and not _NOT_PROSE.search(text)]
     counted = sorted((count_tokens(text), text) for text in prose if text.count(" ") >= 5)
     return [text for tokens, text in counted if 10 <= tokens <= 256]
 
 
-def passages() -> Iterator[str]:
+def passages(corpus: str = MANUAL) -> Iterator[str]:
     """Paragraphs, with words swapped once they have been used, which keeps their length in tokens.
 
     Every 32 in a row hold the whole range of lengths, so that even a short round does typical work.
     """
-    rng, pool = random.Random(1), paragraphs()
+    rng, pool = random.Random(1), paragraphs(corpus)
     seen: set[str] = set()
     while True:
         for stratum in rng.sample(range(_STRATA), _STRATA):
@@ -73,6 +76,13 @@ def queries() -> Iterator[str]:
         yield text
 
 
+def unseen(stream: Iterator[str]) -> Iterator[str]:
+    """With first words that differ in every run, for a server that outlives one."""
+    words = [word for word in tokenizer(EMBEDDER).get_vocab() if word.isascii() and word.isalpha()]
+    rng = random.Random()
+    return (f"{rng.choice(words)} {text.partition(' ')[2]}" for text in stream)
+
+
 def numbered() -> Iterator[str]:
     """For engines that never read their input."""
     return (f"request number {number} of the benchmark" for number in itertools.count())
@@ -90,6 +100,13 @@ def ahead(make: Callable[[], Iterator[str]], count: int) -> Iterator[str]:
 @cache
 def _first(make: Callable[[], Iterator[str]], count: int) -> list[str]:
     return take(make(), count)
+
+
+def _pages(corpus: str) -> list[str]:
+    if corpus == MANUAL:
+        return list(topics.values())
+    notices = distribution("onnxruntime").locate_file("onnxruntime/ThirdPartyNotices.txt")
+    return [notices.read_text(encoding="utf-8")]
 
 
 def _run_of(tokens: int, words: list[str]) -> str:

@@ -1,3 +1,4 @@
+import argparse
 import asyncio
 import time
 from contextlib import asynccontextmanager
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import report, texts
+from benchmarks.__main__ import labelled_url
 from benchmarks.charts import draw, publish
 from benchmarks.checks import WrongAnswer, check_cheap, lowest_cosine
 from benchmarks.contest import Contest
@@ -14,7 +16,7 @@ from benchmarks.figures import Result, Results, Table
 from benchmarks.load import closed_loop, open_loop
 from benchmarks.ours import FULL_SIZE_VECTORS, Queue
 from benchmarks.plan import Plan
-from benchmarks.prompts import Prompts, Timed
+from benchmarks.prompts import Prompts, Timed, repeated_share
 
 
 def connected(send):
@@ -48,6 +50,29 @@ def test_prompts_share_no_prefix_and_have_the_stated_lengths():
     assert len({prompt.tokens[0] for prompt in prompts}) == len(prompts)
     assert all(20 <= len(prompt.tokens) <= 200 and 8 <= prompt.answer_tokens <= 128 for prompt in prompts)
     assert mean(prompt.answer_tokens for prompt in prompts) == pytest.approx(43, abs=3)
+
+
+def test_a_peer_that_outlives_a_run_gets_new_texts_in_the_next():
+    def run():
+        prompts = [prompt.text for prompt in Prompts(texts.LICENCES, seed=None).take(4)]
+        return prompts, texts.take(texts.unseen(texts.passages(texts.LICENCES)), 4)
+
+    assert all(first != second for first, second in zip(run(), run(), strict=True))
+
+
+def test_copying_and_looping_count_as_repeats():
+    assert repeated_share([((1, 2, 3, 4, 5), (6, 7, 8, 9))]) == 0
+    assert repeated_share([((1, 2, 3, 4, 5), (1, 2, 3, 4, 5))]) == 2 / 5
+    assert repeated_share([((1,), (7,) * 8)]) == 4 / 8
+
+
+def test_a_peer_is_named_by_its_label_or_else_its_url():
+    url = "http://127.0.0.1:1/a=b/v1"
+    assert labelled_url(f"{url}/") == (url, url)
+    assert labelled_url(f"llama.cpp-f16={url}") == ("llama.cpp-f16", url)
+    for wrong in ("127.0.0.1:1", f"busload={url}"):
+        with pytest.raises(argparse.ArgumentTypeError):
+            labelled_url(wrong)
 
 
 def test_a_server_that_gives_another_texts_vector_fails_its_round(stack):

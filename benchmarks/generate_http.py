@@ -1,0 +1,114 @@
+"""Generation over HTTP, streamed: busload in float32 and int8, against any OpenAI-compatible servers."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import orjson
+
+from benchmarks.checks import WrongAnswer
+from benchmarks.endpoint import Endpoint, accepts
+from benchmarks.figures import Table
+from benchmarks.greedy import Answer, check_greedy
+from benchmarks.load import closed_loop
+from benchmarks.ours import start_gateway, start_worker
+from benchmarks.plan import Plan
+from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths, repeated_share
+from benchmarks.texts import GENERATOR, LICENCES, MANUAL, tokenizer
+from tests.support.processes import Stack
+
+FLOAT32, INT8 = "busload float32", "busload int8"
+DTYPES = {FLOAT32: "float32", INT8: "int8"}
+# By the number of streams: our side, the peer's label, and the least ratio.
+TARGETS = {
+    AT_A_TIME: [(INT8, "llama.cpp-q8_0", 2), (INT8, "vllm-float32", 1.8)],
+    1: [(INT8, "llama.cpp-q8_0", 1), (FLOAT32, "llama.cpp-f16", 0.9)],
+}
+MEAN_LENGTHS = 110, 43  # of a prompt and of an answer, in `Prompts.take`
+
+METHOD = "Greedy and streamed. Every side gets the same new prompts, and reading them is part of its time."
+
+
+def run(plan: Plan) -> list[Table]:
+    sources = {corpus: Prompts(corpus, seed=None) for corpus in (MANUAL, LICENCES)}
+    with Stack(plan.folder) as stack:
+        workers = [start_worker(stack, generate=GENERATOR, name=each, dtype=each) for each in DTYPES.values()]
+        _, url = start_gateway(stack)
+        for worker in workers:
+            stack.ready(worker)
+        sides = {side: completions(url, dtype) for side, dtype in DTYPES.items()}
+        for label, url in plan.peers.items():
+            if accepts(peer := completions(url, plan.peer_model or GENERATOR), sources[MANUAL].one(4, 1)):
+                sides[label] = peer
+        for side, endpoint in sides.items():  # to warm it up
+            _play(side, endpoint, iter([sources[MANUAL].take(plan.size(AT_A_TIME, 2), 0.1)]), AT_A_TIME, [])
+        return [
+            _compare(plan, sides, streams, corpus, _rounds(plan, source, streams))
+            for streams in TARGETS
+            for corpus, source in sources.items()
+        ]
+
+
+def completions(base_url: str, model: str) -> Endpoint:
+    """The server must honour `ignore_eos`, as vLLM and llama.cpp do."""
+    fields = {"model": model, "temperature": 0, "ignore_eos": True}
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    return Endpoint(
+        f"{base_url}/completions",
+        lambda prompt: {"prompt": prompt.text, "max_tokens": prompt.answer_tokens, **fields, **streamed},
+    )
+
+
+def read_stream(side: str, prompt: Prompt, reply: bytes) -> Answer:
+    """A stream's answer, provided that the server read and wrote as many tokens as every other side."""
+    events: list[dict[str, Any]] = [
+        orjson.loads(line[5:]) for line in reply.splitlines() if line.startswith(b"data:") and b"{" in line
+    ]
+    if not events or not (usage := events[-1].get("usage")):
+        raise WrongAnswer(f"{side}'s stream did not end with its usage: {reply[-300:]!r}")
+    check_lengths(side, [prompt], [usage["completion_tokens"]])
+    if usage["prompt_tokens"] != len(prompt.tokens):
+        raise WrongAnswer(f"{side} read {usage['prompt_tokens']} tokens in a prompt of {len(prompt.tokens)}")
+    text = "".join(choice["text"] for event in events for choice in event["choices"])
+    return Answer(prompt.tokens, tuple(tokenizer(GENERATOR).encode(text).ids))
+
+
+def _rounds(plan: Plan, source: Prompts, streams: int) -> list[list[Prompt]]:
+    if streams == 1:
+        count, lengths = plan.size((3, MEAN_LENGTHS), (1, (40, 24)))
+        return [[source.one(*lengths) for _ in range(count)] for _ in range(plan.rounds)]
+    return [source.take(*plan.size((2 * streams, 1), (4, 0.3))) for _ in range(plan.for_long_rounds().rounds)]
+
+
+def _compare(
+    plan: Plan, sides: dict[str, Endpoint], streams: int, corpus: str, rounds: Sequence[list[Prompt]]
+) -> Table:
+    answers: dict[str, list[Answer]] = {side: [] for side in sides}
+    samples = (plan if streams == 1 else plan.for_long_rounds()).alternate(
+        {side: partial(_play, side, sides[side], iter(rounds), streams, answers[side]) for side in sides}
+    )
+    table = Table.of(f"{streams} at a time, {corpus}", "output tokens/s", samples, METHOD)
+    for row in table.rows:
+        same, checked = check_greedy(row.side, answers[row.side], exact=row.side.endswith("float32"))
+        repeated = repeated_share(answers[row.side])
+        row.note = f"{same} of {checked} tokens are float32's choice; {repeated:.0%} repeat earlier text"
+    for ours, peer, bound in TARGETS[streams]:
+        if {ours, peer} <= sides.keys():
+            table.compare(ours, peer, bound)
+        else:
+            table.notes.append(f"No peer is labelled {peer}, so the target of {bound}× it is untested.")
+    for ours in DTYPES:
+        if ahead := [row.side for row in table.rows[len(DTYPES) :] if row.median > table[ours].median]:
+            table.notes.append(f"Ahead of {ours}: {', '.join(ahead)}.")
+    return table
+
+
+def _play(
+    side: str, endpoint: Endpoint, rounds: Iterator[list[Prompt]], streams: int, answers: list[Answer]
+) -> float:
+    """Output tokens a second in the next round, whose answers are added to `answers`."""
+    prompts = next(rounds)
+    measured = closed_loop(endpoint.connect, iter(prompts), streams)
+    replies = dict(measured.answers)
+    answers += [read_stream(side, prompt, replies[prompt]) for prompt in prompts]
+    return sum(prompt.answer_tokens for prompt in prompts) / measured.seconds
