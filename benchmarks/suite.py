@@ -15,6 +15,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "embed-http": ("Embedding over HTTP, against Infinity", ("infinity",)),
     "embed-offline": ("Embedding through the queue, against sentence-transformers", ()),
     "embed-engine": ("The embedding engine, against the GEMM ceiling", ()),
+    "int8-accuracy": ("How close int8's vectors stay to float32's, on varied text", ()),
     "rerank": ("Rerank over HTTP, beside Infinity", ("infinity",)),
     "generate": ("Generation through the queue, against transformers and CTranslate2", ("ctranslate2",)),
     "generate-http": ("Generation over HTTP, in float32 and int8, against llama.cpp and vLLM", ()),

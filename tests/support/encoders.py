@@ -19,6 +19,8 @@ from busload.workers.engines.encoder import embed
 from busload.workers.engines.protocol import EngineOptions
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+E5 = "intfloat/e5-small-v2"
 TINY_LIMIT = 40
 TINY_TEXTS = ["a b c", "d", "e f g h a b c d e f g h a b c d e", "c b a", "a <pad> b c", "b " * 60]
 

@@ -84,3 +84,10 @@ def test_a_model_with_no_trained_classifier_is_refused(tmp_path):
 def test_a_language_model_is_refused():
     with pytest.raises(ModelLoadError, match="not a sequence classifier"):
         load("HuggingFaceTB/SmolLM2-135M-Instruct", engine=classify)
+
+
+@pytest.mark.slow
+def test_int8_scores_stay_near_the_pipelines():
+    engine = load(Classify.default_model, engine=classify, dtype="int8")
+    assert engine.info.description == "packed on ONNX Runtime, int8, cpu"
+    assert_scores_equal(engine, INPUT, expected(), tolerance=0.02)

@@ -1,6 +1,7 @@
 """The embedding engine on real models, against sentence-transformers in float32."""
 
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,10 +9,9 @@ import pytest
 
 from busload.errors import InvalidRequest, ItemError
 from busload.kinds.embed import EmbedBody
-from tests.support.encoders import MINILM, cosines, load, passages, shared, stock_model, vectors
+from tests.support.encoders import E5, MINILM, MPNET, cosines, load, passages, shared, stock_model, vectors
+from tests.support.varied import LEAST_OVERLAP, LOWEST_COSINE, top_ten_overlap, varied_texts
 
-MPNET = "sentence-transformers/all-mpnet-base-v2"
-E5 = "intfloat/e5-small-v2"
 MIXED = ["kettle", *passages(2), "spoon", " Ünïcode, 東京 and 🚌\n", "a literal <pad> or [PAD] token"]
 LONG = "word " * 3000
 
@@ -63,12 +63,22 @@ def test_a_text_has_the_same_vector_alone_and_among_longer_ones(options):
     assert cosines(alone, vectors(engine, [LONG, *MIXED])[1:]).min() >= 0.99999
 
 
-def test_int8_stays_close_and_finds_the_same_neighbours(engine):
-    texts = passages(60)
-    exact, rough = vectors(engine, texts), vectors(shared(MINILM, dtype="int8"), texts)
-    nearest = [np.argsort(-found @ found.T)[:, 1:11] for found in (exact, rough)]
-    assert cosines(exact, rough).min() >= 0.985
-    assert np.mean([len(set(left) & set(right)) for left, right in zip(*nearest, strict=True)]) >= 9
+@pytest.mark.parametrize(
+    "model", [MINILM, *(pytest.param(each, marks=pytest.mark.slow) for each in (E5, MPNET))]
+)
+def test_int8_stays_close_and_finds_the_same_neighbours_in_any_kind_of_text(model):
+    texts = list(itertools.chain(*varied_texts(30 if model == E5 else 10).values()))
+    opened = shared if model == MINILM else load
+    exact, rough = vectors(opened(model), texts), vectors(opened(model, dtype="int8"), texts)
+    assert cosines(exact, rough).min() >= LOWEST_COSINE[model]
+    assert top_ten_overlap(exact, rough).mean() >= LEAST_OVERLAP
+
+
+@pytest.mark.slow
+def test_int8_gives_a_text_the_same_vector_whether_its_batch_is_split_or_shared():
+    engine = load(MINILM, dtype="int8", threads=2)
+    alone = np.concatenate([vectors(engine, [text]) for text in MIXED])
+    assert cosines(alone, vectors(engine, MIXED * 2)[: len(MIXED)]).min() >= 0.99999
 
 
 def test_several_threads_give_the_same_vectors_whether_a_batch_is_split_or_shared():

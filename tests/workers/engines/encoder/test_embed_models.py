@@ -19,6 +19,7 @@ from busload.workers.engines.hardware import linear
 from tests.support.encoders import (
     TINY_LIMIT,
     TINY_TEXTS,
+    cosines,
     load,
     save_tiny_embedder,
     save_tiny_transformer,
@@ -60,6 +61,21 @@ def test_each_architecture_takes_the_fastest_path_that_is_right(
     folder = save_tiny_embedder(tmp_path, model_type, **settings)
     assert_matches_stock(load(folder), folder, with_onnx)
     assert_matches_stock(load(folder, onnx=False), folder, without)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("bert", {"hidden_size": 18, "num_attention_heads": 3, "intermediate_size": 37}),
+        ("distilbert", {"hidden_dim": 64}),
+        ("mpnet", {}),
+    ],
+)
+def test_int8_takes_each_family_and_widths_that_make_no_whole_block(tmp_path, model_type, settings):
+    pooling = Pooling(settings.get("hidden_size", 32), "cls")
+    folder = save_tiny_embedder(tmp_path, model_type, pooling=pooling, **settings)
+    found = vectors(load(folder, dtype="int8"), TINY_TEXTS)
+    assert cosines(found, stock_model(folder).encode(TINY_TEXTS)).min() >= 0.998
 
 
 @pytest.mark.parametrize("mode", ["cls", "max", "lasttoken", ("weightedmean", "mean_sqrt_len_tokens")])

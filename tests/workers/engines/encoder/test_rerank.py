@@ -44,7 +44,7 @@ def engine():
     [
         ({}, "packed on ONNX Runtime, float32, cpu", 1e-4),
         ({"onnx": False}, "packed, float32, cpu", 1e-4),
-        ({"dtype": "int8"}, "packed on ONNX Runtime, int8, cpu", 0.5),
+        ({"dtype": "int8"}, "packed on ONNX Runtime, int8, cpu", 0.2),
     ],
 )
 def test_scores_equal_the_cross_encoders(options, description, tolerance):
