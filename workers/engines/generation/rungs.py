@@ -86,7 +86,7 @@ class GenerationRungs:
         assert self._reference
         if traced:
             assert isinstance(decoder, FusedLlama)
-            decoder = TracedLlama(decoder)
+            decoder = TracedLlama(decoder, adapters)
         runner = ModelRunner(decoder, layers, attention, graphs, adapters)
         check_kernel(runner, checkpoint)
         distance = check_model(runner, checkpoint, self._reference)

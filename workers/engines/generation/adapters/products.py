@@ -78,11 +78,10 @@ class SparseProduct:
 
     def __init__(self, stack: Stack, rows: Numbers) -> None:
         is_own = [layer.owners()[:, None] == rows for layer in stack.layers]
-        self._low = _sparse_like(np.concatenate(is_own))
-        self._values = self._low.values().numpy()
+        low = _sparse_like(np.concatenate(is_own))
         # There is a bag for each row of each of the output's tiles. It sums that tile of the row's own ranks.
-        width = stack.tiles.shape[1]
-        self._shape = stack.layers[-1].columns.stop // width, len(rows), width
+        self._width = width = stack.tiles.shape[1]
+        self._tiles_across = stack.layers[-1].columns.stop // width
         tiles, places, bags = [], [], []
         first_tile = first_place = 0
         for layer, own in zip(stack.layers, is_own, strict=True):
@@ -93,18 +92,20 @@ class SparseProduct:
             bags.append((layer.columns.start // width + nth) * len(rows) + row)
             first_tile += len(own) * len(nth)
             first_place += len(row)
-        self._tiles = torch.from_numpy(np.concatenate(tiles, axis=None))
-        self._places = np.concatenate(places, axis=None)  # of each tile's weight, among the values
-        every_bag = np.arange(self._shape[0] * len(rows))
-        self._starts = torch.from_numpy(np.concatenate(bags, axis=None).searchsorted(every_bag))
+        starts = np.concatenate(bags, axis=None).searchsorted(np.arange(self._tiles_across * len(rows)))
+        # A place is that of a tile's weight, among the values.
+        indices = np.concatenate(tiles, axis=None), np.concatenate(places, axis=None), starts
+        self.tensors = low, low.values(), *map(torch.from_numpy, indices)
 
     def add(self, stack: Stack, tokens: Tensor, output: Tensor) -> None:
-        self._values.fill(0)  # a beta of zero would keep an earlier row's NaN
-        torch.sparse.sampled_addmm(self._low, stack.down, tokens.T, beta=0.0, out=self._low)
-        low = torch.from_numpy(self._values.take(self._places))
-        sums, *_ = torch.embedding_bag(stack.tiles, self._tiles, self._starts, per_sample_weights=low)
-        by_tile = output.as_strided(self._shape, (self._shape[2], output.stride(0), 1))
-        by_tile.add_(sums.view(self._shape))
+        low, values, tiles, places, starts = self.tensors
+        values.zero_()  # a beta of zero would keep an earlier row's NaN
+        torch.sparse.sampled_addmm(low, stack.down, tokens.t(), beta=0.0, out=low)
+        weights = values.index_select(0, places)
+        sums, *_ = torch.embedding_bag(stack.tiles, tiles, starts, per_sample_weights=weights)
+        (rows, outputs), width = output.shape, self._width
+        shape = self._tiles_across, rows, width
+        output.as_strided(shape, (width, outputs, 1)).add_(sums.view(shape))
 
 
 Product = MaskedProduct | SparseProduct

@@ -16,7 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from busload.workers.engines.generation.adapters.adapter import Adapter, LowRank
-from busload.workers.engines.generation.adapters.products import Layer, Numbers, Product, Stack, plan_product
+from busload.workers.engines.generation.adapters.products import (
+    Layer,
+    Numbers,
+    Product,
+    SparseProduct,
+    Stack,
+    plan_product,
+)
 
 _NO_ADAPTER = -1
 
@@ -61,6 +68,7 @@ class StackedAdapters:
         self._numbers = {adapter.name: number for number, adapter in enumerate(adapters)}
         self._unattached = [adapter.read(stock) for adapter in adapters] if stock else []
         self._last = _Batch([], [])
+        self._kinds: dict[object, tuple[Stack, bool]] = {}  # a stack of each shape
 
     def attach(self, find: Callable[[str], Place]) -> None:
         """Call this last: a layer that is swapped for a faster one loses its hooks."""
@@ -71,10 +79,23 @@ class StackedAdapters:
             places.setdefault(place.module, {})[layer] = place
         for module, layers in places.items():
             only_wanted = any(place.only_wanted for place in layers.values())
-            module.register_forward_hook(partial(_add_adapters, _stacked(layers, by_adapter), only_wanted))
+            stack = _stacked(layers, by_adapter)
+            self._kinds[stack.layers, only_wanted] = stack, only_wanted
+            module.register_forward_hook(partial(_add_adapters, stack, only_wanted))
 
     def any_of(self, names: Iterable[str]) -> bool:
         return bool(self._numbers) and not self._numbers.keys().isdisjoint(names)
+
+    def tensors(self) -> list[Tensor] | None:
+        """All that is planned for the packed batch in hand, for a trace. None unless it is all sparse."""
+        tensors: list[Tensor] = []
+        if batch := _batch.get():
+            for stack, only_wanted in self._kinds.values():
+                rows = batch.wanted if only_wanted else batch.adapters
+                if not isinstance(product := batch.product(stack, only_wanted, len(rows)), SparseProduct):
+                    return None
+                tensors += product.tensors
+        return tensors
 
     @contextlib.contextmanager
     def applied(
@@ -126,7 +147,7 @@ def _add_adapters(
     (tokens,) = inputs
     if tokens.dim() > 2:
         tokens, output = tokens.flatten(0, -2), output.view(-1, output.shape[-1])
-    if product := batch.product(stack, only_wanted, tokens.shape[0]):
+    if product := batch.product(stack, only_wanted, int(tokens.shape[0])):
         product.add(stack, tokens, output)
 
 

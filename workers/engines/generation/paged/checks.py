@@ -101,7 +101,7 @@ def check_model(runner: ModelRunner, checkpoint: ModelCheckpoint, reference: Sto
 
 
 def check_adapters(runner: ModelRunner, checkpoint: ModelCheckpoint, reference: StockReference) -> float:
-    """The same for steps that mix the model and its adapters: all of them, and then every other one."""
+    """The same for steps that mix the model and its adapters: all of them, and then fewer."""
     size, tokens = runner.attention.block_size, reference.short.tokens
     each = -(-len(tokens) // size)
     cache = KVCache(runner.layers, each * len(reference.adapted), size, checkpoint.dtype, checkpoint.device)
@@ -113,6 +113,7 @@ def check_adapters(runner: ModelRunner, checkpoint: ModelCheckpoint, reference: 
     steps = [
         [TokenChunk(sequence, 0, end - 1) for sequence in sequences],
         [TokenChunk(sequence, end - 1, end) for sequence in sequences],
+        [TokenChunk(sequence, end - 1, end) for sequence in reversed(sequences[1:])],
         [
             *(TokenChunk(sequence, 1, end) for sequence in sequences[1::2]),
             TokenChunk(sequences[0], end - 1, end),

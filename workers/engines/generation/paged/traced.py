@@ -10,31 +10,36 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from busload.workers.engines.generation.adapters.stacked import are_applied
+from busload.workers.engines.generation.adapters.stacked import StackedAdapters
 from busload.workers.engines.generation.attention.sparse import SparseAttention
 from busload.workers.engines.generation.paged.llama import FusedLlama
 
 
 class TracedLlama(nn.Module):
-    """One trace serves any number of rows and any cache. Steps with prompts or adapters run eagerly."""
+    """A trace serves any number of rows, and any cache. A step with a prompt in it runs eagerly."""
 
-    def __init__(self, eager: FusedLlama) -> None:
+    def __init__(self, eager: FusedLlama, adapters: StackedAdapters) -> None:
         super().__init__()
         self._eager = eager
-        self._replays: list[Callable[..., Tensor]] = []
+        self._adapters = adapters
+        self._traces: dict[bool, Callable[..., Tensor]] = {}  # without adapters, and with them
 
     def forward(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: SparseAttention) -> Tensor:
         hidden, turn = self._eager.embedded(tokens, positions)
-        tensors = None if are_applied() else attend.tensors(self._eager.scorings, self._eager.heads)
-        if tensors is None:
+        attending, adapting = (
+            attend.tensors(self._eager.scorings, self._eager.heads),
+            self._adapters.tensors(),
+        )
+        if attending is None or adapting is None:
             return self._eager.logits(hidden, turn, wanted, attend)
-        inputs = (hidden, turn, wanted, *tensors)
-        if not self._replays:
+        inputs = (hidden, turn, wanted, *attending, *adapting)
+        if bool(adapting) not in self._traces:
             with warnings.catch_warnings(action="ignore"):
-                self._replays.append(torch.jit.trace(_Step(self._eager, attend), inputs, check_trace=False))
+                step = _Step(self._eager, attend)
+                self._traces[bool(adapting)] = torch.jit.trace(step, inputs, check_trace=False)
         # The optimiser would specialise the trace to each shape.
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            return self._replays[0](*inputs)
+            return self._traces[bool(adapting)](*inputs)
 
 
 class _Step(nn.Module):
@@ -44,5 +49,5 @@ class _Step(nn.Module):
         self.attend = attend
 
     def forward(self, hidden: Tensor, turn: Tensor, wanted: Tensor, *_: Tensor) -> Tensor:
-        """The rest are the attention's own tensors. The tracer knows them when it sees them used."""
+        """The rest belong to the attention and the adapters. The tracer knows them when they are used."""
         return self.model.logits(hidden, turn, wanted, self.attend)

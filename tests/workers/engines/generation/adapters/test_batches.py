@@ -74,6 +74,16 @@ def test_on_the_fused_path_every_adapter_equals_peft_whatever_shares_its_steps(d
     assert_each_equals_peft(driver, model, adapters, PROMPTS[:2])
 
 
+def test_decode_steps_with_adapters_are_replayed_from_a_trace(driver, model, adapters, monkeypatch):
+    names = ["wide", "", "stable", "wide"]
+    streams = [driver.add("Z", adapter=name, max_tokens=8) for name in names]
+    driver.step()
+    monkeypatch.delattr(llama, "_rotate")
+    driver.finish()
+    for name, stream in zip(names, streams, strict=True):
+        assert stream.tokens == peft_tokens(model, adapters.get(name), stream.prompt_tokens, 8), name
+
+
 def save_tiny_t5(folder, tokenizer_from):
     torch.manual_seed(0)
     shutil.copytree(tokenizer_from, folder)
@@ -188,7 +198,9 @@ def test_a_fused_path_that_misplaces_an_adapter_is_refused_at_load(model, adapte
     real = llama.FusedLlama.place_of
     monkeypatch.setattr(llama.FusedLlama, "place_of", lambda *call: real(*call)._replace(reorder=None))
     driver = Driver(model, adapters=adapters)
-    assert [finding.outcome for finding in driver.engine.info.ladder.findings] == ["wrong", "wrong", "passed"]
+    *fused, stock = driver.engine.info.ladder.findings
+    assert {finding.outcome for finding in fused} == {"wrong"}
+    assert (stock.outcome, "stock layers" in stock.name) == ("passed", True)
     assert_each_equals_peft(driver, model, adapters)
 
 
