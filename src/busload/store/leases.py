@@ -23,14 +23,13 @@ from busload.store.claims import (
 )
 from busload.store.connection.blocking import Connection
 from busload.store.history import Work
+from busload.store.uploads import upload_ends
 from busload.wire.lanes import LANES
 from busload.wire.messages import LATEST_VERSION
 from busload.wire.models import kind_of_queue
 
 # As long as a stock Celery worker remembers a revoke.
 _REVOKE_MEMORY_MS = 3 * 3600 * 1000
-# One settle carries this much of the large results, and this much of the small ones.
-_UPLOAD_BYTES, _SMALL_RESULTS_BYTES = 512 * 2**10, 2**20
 _EVENTS_PER_FETCH = 1024
 _FIELDS_PER_CLAIM = 6
 # The current version's pinned queue holds only what is left from its time as a standby.
@@ -159,7 +158,7 @@ class Lease:
             name: [] for name in ("id", "serial", "state", "ending", "tokens", "more")
         }
         values = []
-        ends = _upload_ends(updates)
+        ends = upload_ends(updates)
         now = self._redis_ms(time.monotonic())
         for update, end in zip(updates, ends, strict=True):
             state = end == len(update.result) and update.state
@@ -277,27 +276,3 @@ def notices(connection: Connection, queues: Collection[str]) -> Iterator[tuple[s
     """Queues and their notices: "" or `TENANT_NOTICE` for work, or a held request's id when it is ended."""
     for channel, notice in connection.listen(keys.WORK + queue for queue in queues):
         yield channel.removeprefix(keys.WORK), notice.decode(errors="replace")
-
-
-def _upload_ends(updates: Sequence[Update]) -> list[int]:
-    """How far into each result the next settle goes, so that no settle is long.
-
-    Small results go whole, the most urgent first. Of the large ones, the nearest to its end goes first.
-    """
-    sizes = [len(update.result) for update in updates]
-    if sum(sizes) <= _UPLOAD_BYTES:
-        return sizes
-    ends = [update.uploaded for update in updates]
-    small = [n for n, size in enumerate(sizes) if size <= scripts.LARGE_BYTES]
-    large = [n for n, size in enumerate(sizes) if size > scripts.LARGE_BYTES]
-    budget = _SMALL_RESULTS_BYTES
-    for n in sorted(small, key=lambda n: updates[n].claim.lane):
-        if sizes[n] <= budget:
-            ends[n] = sizes[n]
-            budget -= sizes[n]
-    budget = _UPLOAD_BYTES
-    for n in sorted(large, key=lambda n: sizes[n] - ends[n]):
-        piece = min(sizes[n] - ends[n], budget)
-        ends[n] += piece
-        budget -= piece
-    return ends
