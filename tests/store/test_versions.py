@@ -166,6 +166,7 @@ def test_a_request_that_the_wrong_version_claimed_is_passed_on_if_there_is_a_rig
     [
         ({"watcher": keys.TELLING_INBOX + "a"}, True),
         ({"watcher": keys.TELLING_INBOX + "a", "offset": 0}, False),
+        ({"offset": 1}, False),  # one that goes on after a failover has lost the mark of its first read
         ({"watcher": keys.INBOX + "a"}, False),  # the first release's, which may have read events unnoticed
     ],
 )
@@ -199,6 +200,12 @@ def test_after_an_outage_a_new_worker_gives_the_others_a_lease_in_which_to_come_
 
     attended_for(redis, 3600)
     assert (newcomer.renew(), status(line).totals["redone"]) == ("cheap-2", 1)
+
+
+def test_a_clock_that_goes_back_does_not_put_off_the_recovery_of_leases(redis, old):
+    attended_for(redis, -3600)
+    old.renew()
+    assert int(redis.get(keys.ATTENDED)) <= now_ms(redis)
 
 
 def test_the_newest_ready_standby_takes_over_from_the_last_worker(line, old, new):

@@ -46,8 +46,11 @@ local function read(query)
   local record = glance(query)
   if not record then return {} end
   local events, more = {}, false
-  if query.offset then events, more = events_after(record.id, query.offset) end
-  if #events > 0 and is_open(record) then call('HSETNX', record.key, 'shown', '1') end
+  if query.offset then
+    events, more = events_after(record.id, query.offset)
+    -- The offset counts too, since a failover can lose the mark of an earlier read.
+    if query.offset + #events > 0 and is_open(record) then call('HSETNX', record.key, 'shown', '1') end
+  end
   if more then return { 'running', record.queue, 0, false, events, record.fingerprint } end
   if not is_open(record) then
     return { record.state, record.queue, -1, result_or_size(record.id), events, record.fingerprint }
