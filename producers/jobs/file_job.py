@@ -139,8 +139,9 @@ class FileJob:
         checkpoint, asked = self._journal.checkpoint, self._spec.model
         if self._resumed:
             model = await self._earlier_version(sender)
-        else:  # a job that reuses every row needs no worker
-            model = await sender.version_to_pin(self._work.kind, asked, wakes=not self._earlier)
+        else:
+            may_need_no_worker = self._earlier or self._input.is_empty()
+            model = await sender.version_to_pin(self._work.kind, asked, wakes=not may_need_no_worker)
         checkpoint.fingerprints = {model.name: model.fingerprint or ""}
         checkpoint.aliases = {asked: model.name} if asked and asked != model.name else {}
         return model

@@ -81,7 +81,7 @@ class BulkSender:
                 if outlook == "settled" or (outlook == "no worker" and not wakes):
                     break
                 if attempt == 0:
-                    self._note(f"waiting for a worker of {model.name!r}")
+                    self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
                 if outlook == "no worker":
                     await self.send(_small_body(kind), model.name)
             await asyncio.sleep(_PAUSE_SECONDS)

@@ -108,6 +108,12 @@ def attended_for(redis, seconds):
     redis.set(keys.ATTENDED, now_ms(redis) - 1000 * seconds)
 
 
+def silent_for(redis, worker, seconds):
+    described = orjson.loads(redis.hget(keys.WORKERS, worker.lease.owner))
+    described["renewed"] = now_ms(redis) - 1000 * seconds
+    redis.hset(keys.WORKERS, worker.lease.owner, orjson.dumps(described))
+
+
 def end_wait(redis, line, fingerprint):
     redis.zadd(keys.GIVE_UP, {keys.pinned_queue(line.queue, fingerprint): now_ms(redis)})
 
@@ -192,8 +198,7 @@ def test_after_an_outage_a_new_worker_gives_the_others_a_lease_in_which_to_come_
     line.admit(1)
     old.claim()
     redis.zadd(keys.LEASES, {old.lease.owner: 0})
-    described = orjson.loads(redis.hget(keys.WORKERS, old.lease.owner))
-    redis.hset(keys.WORKERS, old.lease.owner, orjson.dumps(described | {"renewed": now_ms(redis) - 10_000}))
+    silent_for(redis, old, 10)
     redis.delete(keys.ATTENDED)
     newcomer = Pretend(line, "cheap-2")  # on a former replica, which has been up for days
     assert ([newcomer.renew(), newcomer.renew()], status(line).totals["redone"]) == (["cheap-1"] * 2, 0)
@@ -220,11 +225,13 @@ def test_the_newest_ready_standby_takes_over_from_the_last_worker(line, old, new
     assert new.renew() == "cheap-3"
 
 
-def test_a_version_is_settled_only_while_it_is_current_and_has_a_worker_or_a_pin(line, old):
+def test_a_version_is_settled_only_while_it_is_current_and_has_a_worker_or_a_pin(line, redis, old):
     def outlook(fingerprint="cheap-1"):
         return line.connection.run(scripts.OUTLOOK, [{"queue": line.queue, "fingerprint": fingerprint}])[0]
 
     assert (outlook(), outlook("cheap-2")) == (b"settled", b"changing")
+    silent_for(redis, old, 1800)  # as if it was killed, half a lease ago
+    assert outlook() == b"changing"
     old.renew("stopping")
     assert outlook() == b"no worker"
     Pretend(line, None).renew("loading")

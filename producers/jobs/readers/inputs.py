@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
 from busload.errors import JobError
@@ -32,6 +33,12 @@ class Input(ABC):
     def members(self) -> Iterator[Path]:
         """The files of a folder or a glob."""
         return iter(())
+
+    def is_empty(self) -> bool:
+        """Whether no row is left. It takes none."""
+        ahead = list(islice(self.parsed.rows, 1))
+        self.parsed = replace(self.parsed, rows=chain(ahead, self.parsed.rows))
+        return not ahead
 
     @abstractmethod
     def has_changed(self) -> bool:

@@ -178,6 +178,13 @@ def test_a_job_and_a_batch_that_start_between_two_versions_take_the_one_that_ans
     assert ended(api, batch).request_counts.completed == 1
 
 
+def test_a_job_with_no_rows_waits_for_no_worker(stack, tmp_path):
+    (source := tmp_path / "in.csv").write_text("id,text\n")
+    with line_on(stack, dimensions=4):
+        job = busload.embed_file(source, tmp_path / "out.jsonl", url=stack.url)
+    assert (job.rows, job.fingerprint) == (0, OLD)
+
+
 @pytest.mark.slow
 def test_a_pinned_request_ends_after_its_wait_even_with_no_worker_left(stack, client):
     stack.cheap().stop()

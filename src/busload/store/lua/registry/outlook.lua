@@ -5,6 +5,9 @@
 
 local workers = live_workers()
 
+-- A worker renews at least eight times in a lease, so one that is this silent may be dead.
+local function is_silent(worker) return now - worker.renewed > worker.lease / 5 end
+
 local function outlook(query)
   local choice, found = mended_choice(query.queue), 'no worker'
   if not choice or choice.fingerprint ~= query.fingerprint then return 'changing' end
@@ -13,7 +16,7 @@ local function outlook(query)
     if worker.queue == query.queue and worker.state ~= 'stopping' then
       -- A worker of format version 1 never names its version, but makes it current before it is ready.
       local serves = worker.fingerprint == query.fingerprint or (not worker.version and worker.state == 'ready')
-      if serves then return 'settled' end
+      if serves and not is_silent(worker) then return 'settled' end
       found = 'changing'
     end
   end
