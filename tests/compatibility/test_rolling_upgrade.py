@@ -159,6 +159,14 @@ def test_the_released_file_jobs_run_on_todays_workers(shared_old, workers, tmp_p
         assert rows_in(outputs[kind]) == rows_for(kind, texts)
 
 
+@pytest.mark.slow
+def test_todays_job_takes_the_version_of_a_released_worker(old, tmp_path):
+    old.cheap()
+    source, output = write_texts(tmp_path / "in.jsonl", ["a bus"]), tmp_path / "out.jsonl"
+    busload.embed_file(source, output, url=old.url)
+    assert rows_in(output) == rows_for("embed", ["a bus"])
+
+
 def items_answered(worker):
     page = httpx.get(f"{worker.metrics_url}/metrics", timeout=60, trust_env=False).text
     samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
