@@ -1,6 +1,7 @@
 """Generation over HTTP, streamed: busload in float32 and int8, against any OpenAI-compatible servers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,9 +42,9 @@ def run(plan: Plan) -> list[Table]:
             if accepts(peer := completions(url, plan.peer_model or GENERATOR), sources[MANUAL].one(4, 1)):
                 sides[label] = peer
         for side, endpoint in sides.items():  # to warm it up
-            _play(side, endpoint, iter([sources[MANUAL].take(plan.size(AT_A_TIME, 2), 0.1)]), AT_A_TIME, [])
+            _play(side, endpoint, sources[MANUAL].take(plan.size(AT_A_TIME, 2), 0.1), AT_A_TIME, [])
         return [
-            _compare(plan, sides, streams, corpus, _rounds(plan, source, streams))
+            _compare(plan, sides, streams, source, corpus)
             for streams in TARGETS
             for corpus, source in sources.items()
         ]
@@ -80,12 +81,17 @@ def _rounds(plan: Plan, source: Prompts, streams: int) -> list[list[Prompt]]:
     return [source.take(*plan.size((2 * streams, 1), (4, 0.3))) for _ in range(plan.for_long_rounds().rounds)]
 
 
-def _compare(
-    plan: Plan, sides: dict[str, Endpoint], streams: int, corpus: str, rounds: Sequence[list[Prompt]]
-) -> Table:
+def _compare(plan: Plan, sides: dict[str, Endpoint], streams: int, source: Prompts, corpus: str) -> Table:
+    rounds = _rounds(plan, source, streams)
     answers: dict[str, list[Answer]] = {side: [] for side in sides}
-    samples = (plan if streams == 1 else plan.for_long_rounds()).alternate(
-        {side: partial(_play, side, sides[side], iter(rounds), streams, answers[side]) for side in sides}
+
+    def play(side: str, prompts: Iterator[list[Prompt]]) -> float:
+        # A server that has watched another one use the cores is not at its usual speed at once.
+        _play(side, sides[side], [source.one(20, plan.size(24, 1))], 1, [])
+        return _play(side, sides[side], next(prompts), streams, answers[side])
+
+    samples = replace(plan, rounds=len(rounds)).alternate(
+        {side: partial(play, side, iter(rounds)) for side in sides}
     )
     table = Table.of(f"{streams} at a time, {corpus}", "output tokens/s", samples, METHOD)
     for row in table.rows:
@@ -103,11 +109,8 @@ def _compare(
     return table
 
 
-def _play(
-    side: str, endpoint: Endpoint, rounds: Iterator[list[Prompt]], streams: int, answers: list[Answer]
-) -> float:
-    """Output tokens a second in the next round, whose answers are added to `answers`."""
-    prompts = next(rounds)
+def _play(side: str, endpoint: Endpoint, prompts: list[Prompt], streams: int, answers: list[Answer]) -> float:
+    """Output tokens a second for these prompts, whose answers are added to `answers`."""
     measured = closed_loop(endpoint.connect, iter(prompts), streams)
     replies = dict(measured.answers)
     answers += [read_stream(side, prompt, replies[prompt]) for prompt in prompts]
