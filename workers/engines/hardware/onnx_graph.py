@@ -139,7 +139,7 @@ class InPlaceSession:
         self._binding.bind_output(self._result)  # or it would be written over the last run's
         with _memory_errors():
             self._session.run_with_iobinding(self._binding)
-        result: NDArray[Any] = self._binding.get_outputs()[0].numpy()
+        result: NDArray[Any] = self._binding.get_outputs_as_ortvaluevector()[0].numpy()
         return result
 
 
