@@ -224,5 +224,5 @@ class Drain:
             return 0.0
         deadlines = [request.claim.deadline for request in self._with_deadline]
         polls = [source.policy.next_poll for source in self._sources]
-        ahead = [at for at in (*polls, self._stop_by) if at > self.last_turn]
+        ahead = [at for at in (*polls, self._runner.due, self._stop_by) if at > self.last_turn]
         return max(0.0, min([self._next_reconcile, *ahead, *deadlines]) - now)

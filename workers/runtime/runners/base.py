@@ -1,6 +1,7 @@
 """What stands between the drain loop and an engine."""
 
 import itertools
+import math
 import secrets
 import threading
 import time
@@ -16,6 +17,7 @@ class Runner(ABC):
     """Feeds claimed requests to an engine. `work` runs on the engine's threads, the rest on the drain's."""
 
     def __init__(self, observer: Observer, wake: Callable[[], None]) -> None:
+        self.due = math.inf  # when `collect` may have something, though the drain loop is not woken
         self._observer = observer
         self._wake_drain = wake
         self._changed = threading.Condition(threading.Lock())

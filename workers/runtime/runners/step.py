@@ -19,6 +19,9 @@ from busload.workers.runtime.runners.base import Runner
 
 # Sequences held beyond a full batch, so that a freed place is filled in the very next step.
 _SPARE = 2
+# Steps that only continue answers are stored together, this often. Storing and sending each one would take a
+# tenth of a fast model's time, and no reader could tell.
+_STORE_EVERY = 0.04
 
 
 class StepRunner(Runner):
@@ -38,8 +41,10 @@ class StepRunner(Runner):
         self._turns = [Turns() for _ in LANES]
         # The engine thread's.
         self._live: set[int] = set()
+        self._unanswered: set[int] = set()  # those of them that have no token yet
         # Between the two.
         self._orders: list[Callable[[], None]] = []
+        self.due = 0.0
         self._start_by = math.inf
         self._steps: deque[tuple[Step, float, float, float | None]] = deque()
         self._waiting = [0 for _ in LANES]
@@ -87,6 +92,9 @@ class StepRunner(Runner):
         self._order([partial(self._abort, number) for number in unfinished])
 
     def collect(self) -> list[Request]:
+        if not self._steps or (now := time.monotonic()) < self.due:
+            return []
+        self.due = now + _STORE_EVERY
         changed: dict[Request, None] = {}
         while self._steps:
             step, began, seconds, kv_usage = self._steps.popleft()
@@ -118,6 +126,7 @@ class StepRunner(Runner):
                 step = self._engine.step()
             self._live -= {delta.sequence for delta in step.deltas if delta.finish_reason or delta.error}
             self._live -= step.postponed.keys()
+            self._unanswered -= step.postponed.keys()
             self._publish(step, began, time.monotonic() - began)
 
     def _order(self, orders: Sequence[Callable[[], None]], start_by: float = math.inf) -> None:
@@ -149,16 +158,23 @@ class StepRunner(Runner):
     def _publish(self, step: Step, began: float, seconds: float) -> None:
         self._waiting = [self._engine.waiting(lane) for lane in LANES]
         self._steps.append((step, began, seconds, self._engine.kv_usage()))
-        self._wake_drain()
+        first = self._unanswered.intersection(delta.sequence for delta in step.deltas)
+        self._unanswered -= first
+        if first or step.postponed or any(delta.finish_reason or delta.error for delta in step.deltas):
+            self.due = 0.0  # a caller is waiting for these
+        if time.monotonic() >= self.due:
+            self._wake_drain()
 
     def _begin(self, number: int, item: Item, lane: int, progress: SavedProgress) -> None:
         if last := self._engine.add(number, item, lane, progress):
             self._publish(Step([last]), time.monotonic(), 0.0)
         else:
             self._live.add(number)
+            self._unanswered.add(number)
 
     def _abort(self, number: int) -> None:
         self._live.discard(number)
+        self._unanswered.discard(number)
         self._engine.abort(number)
 
     def _forget(self, number: int) -> bool:
