@@ -63,6 +63,18 @@ def test_answers_are_close_to_float32_and_exactly_the_same_in_any_batch(tmp_path
         assert logprobs(resumed) == logprobs(stream)[len(stream.progress(3).token_ids) :]
 
 
+def test_a_step_may_hold_more_tokens_than_the_context_and_a_nan_fails_only_its_own_answer(model):
+    driver = int8(model, max_batch_tokens=1000)
+    expected = driver.answer(TEXTS[0], tenant="another")
+    broken, whole = driver.add("~" * 300), driver.add(TEXTS[0])
+    driver.engine.info.ladder.path._runner.decoder.embed.weight[broken.prompt_tokens[0], 0] = torch.nan
+    step = driver.step()
+    assert (step.tokens, step.retries) == (300 + len(whole.prompt_tokens), 0)
+    driver.finish()
+    assert "NaN" in str(broken.last.error)
+    assert whole.tokens == expected.tokens
+
+
 def test_a_long_prompt_attends_in_pieces_of_bounded_size():
     sequences = [SequenceState(number, 0, []) for number in range(40)]
     chunks = [

@@ -70,8 +70,9 @@ class _Writer:
         self._seen_peaks = {id(layer): inputs.peaks for layer, inputs in seen.items()}  # and not the layers
         self._hidden = graph.input("hidden", np.float32, [1, "tokens", model.config.hidden_size])
         tables = model.model.rotary_emb(torch.zeros(()), torch.arange(context)[None])
-        self._turn = [graph.constant(table[0].chunk(2, -1)[0]) for table in tables]
-        self._turn.append(graph.input("positions", np.int64, [1, "tokens"]))
+        # Given the tables themselves, RotaryEmbedding would refuse a step with more tokens than the context.
+        positions = graph.input("positions", np.int64, [1, "tokens"])
+        self._turn = [graph.add("Gather", table[0].chunk(2, -1)[0], positions) for table in tables]
         self._wanted = graph.input("wanted", np.int64, ["wanted"])
 
     def logits(self, model: Any) -> str:
