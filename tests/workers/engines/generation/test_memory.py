@@ -1,10 +1,14 @@
 """Where the weights go, and how much of a GPU the KV cache takes."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import transformers
 
 from busload.workers.engines.generation import checkpoint
+from busload.workers.engines.generation.attention import cache
 from busload.workers.engines.generation.attention.gather import GatherAttention
 from busload.workers.engines.generation.paged import memory
 from busload.workers.engines.generation.paged.decoder import layer_shapes
@@ -25,6 +29,25 @@ def test_the_weights_are_on_the_device_as_soon_as_they_are_loaded(model, monkeyp
     monkeypatch.setattr(transformers.PreTrainedModel, "to", lambda self, device: self)
     _, loaded = checkpoint.open_checkpoint(EngineOptions(model, device=device, dtype="float16"))
     assert {tensor.device for tensor in (*loaded.parameters(), *loaded.buffers())} == {torch.device(device)}
+
+
+@pytest.mark.parametrize(("dtype", "rung"), [("float32", "traced"), ("int8", "int8")])
+def test_no_cache_is_kept_from_a_check_at_load_or_from_a_path_that_was_left(model, monkeypatch, dtype, rung):
+    storages, reserve = weakref.WeakSet(), cache._reserve
+
+    def noted(*arguments):
+        states = reserve(*arguments)
+        storages.add(states.untyped_storage())
+        return states
+
+    monkeypatch.setattr(cache, "_reserve", noted)
+    ladder = Driver(model, dtype=dtype).engine.info.ladder
+    assert ladder.rung.endswith(rung)
+    gc.collect()
+    assert len(storages) == 4  # the keys and the values of two layers
+    ladder.descend()
+    gc.collect()
+    assert len(storages) == 4
 
 
 @pytest.mark.parametrize(("peak", "room"), [(100, 800), (300, 600), (700, 500), (None, 500)])

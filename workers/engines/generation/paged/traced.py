@@ -26,17 +26,13 @@ class TracedLlama(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: SparseAttention) -> Tensor:
         hidden, turn = self._eager.embedded(tokens, positions)
-        attending, adapting = (
-            attend.tensors(self._eager.scorings, self._eager.heads),
-            self._adapters.tensors(),
-        )
+        attending = attend.tensors(self._eager.scorings, self._eager.heads)
+        adapting = self._adapters.tensors()
         if attending is None or adapting is None:
             return self._eager.logits(hidden, turn, wanted, attend)
         inputs = (hidden, turn, wanted, *attending, *adapting)
         if bool(adapting) not in self._traces:
-            with warnings.catch_warnings(action="ignore"):
-                step = _Step(self._eager, attend)
-                self._traces[bool(adapting)] = torch.jit.trace(step, inputs, check_trace=False)
+            self._traces[bool(adapting)] = _trace(_Step(self._eager, attend), inputs)
         # The optimiser would specialise the trace to each shape.
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return self._traces[bool(adapting)](*inputs)
@@ -51,3 +47,10 @@ class _Step(nn.Module):
     def forward(self, hidden: Tensor, turn: Tensor, wanted: Tensor, *_: Tensor) -> Tensor:
         """The rest belong to the attention and the adapters. The tracer knows them when they are used."""
         return self.model.logits(hidden, turn, wanted, self.attend)
+
+
+def _trace(step: _Step, inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+    with warnings.catch_warnings(action="ignore"):
+        # Stored inputs would keep alive the cache that the check at load ran on.
+        traced: Callable[..., Tensor] = torch.jit.trace(step, inputs, check_trace=False, _store_inputs=False)
+    return traced
