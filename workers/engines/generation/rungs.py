@@ -46,8 +46,7 @@ class GenerationRungs:
         self._checkpoint = checkpoint
         self._cores = cores
         self._tolerance = TOLERANCES[checkpoint.dtype]
-        self._can_tune = checkpoint.device.type == "cpu" or is_llama(model)
-        self._can_trace = is_llama(model) and (SparseAttention, False) in fast_attentions(checkpoint)
+        self._is_llama = is_llama(model)
         self._stock = model
         self._decoder: _Decoder | None = None
         self._refusals: dict[bool, str] = {}  # why the tuned or the stock decoder cannot be made
@@ -64,18 +63,20 @@ class GenerationRungs:
         if self._reference is None:  # this rung only reports why the model was refused
             yield Rung("paged", partial(self._paged, tuned=False, attention=GatherAttention, graphs=False))
         else:
-            attentions = fast_attentions(self._checkpoint)
-            attentions.append((GatherAttention, False))
-            if self._can_trace:
-                name = "paged, tuned layers, sparse attention, traced"
-                yield Rung(name, partial(self._paged, True, SparseAttention, graphs=False, traced=True))
-            for tuned in (True, False) if self._can_tune else (False,):
-                for attention, graphs in attentions:
-                    name = f"paged, {'tuned' if tuned else 'stock'} layers, {attention.name} attention"
-                    if graphs:
-                        name += ", CUDA graphs"
-                    yield Rung(name, partial(self._paged, tuned, attention, graphs))
+            yield from self._paged_rungs()
         yield Rung("windowed", self._windowed)
+
+    def _paged_rungs(self) -> Iterator[Rung[GenerationPath]]:
+        can_tune = self._is_llama or self._checkpoint.device.type == "cpu"
+        attentions = fast_attentions(self._checkpoint)
+        attentions.append((GatherAttention, False))
+        for tuned in (True, False) if can_tune else (False,):
+            for attention, graphs in attentions:
+                name = f"paged, {'tuned' if tuned else 'stock'} layers, {attention.name} attention"
+                build = partial(self._paged, tuned, attention, graphs)
+                if tuned and self._is_llama and attention is SparseAttention:
+                    yield Rung(f"{name}, traced", partial(build, traced=True))
+                yield Rung(f"{name}, CUDA graphs" if graphs else name, build)
 
     @torch.no_grad()
     def _paged(
@@ -102,10 +103,9 @@ class GenerationRungs:
         from busload.workers.engines.generation.int8.attention import OnnxAttention
         from busload.workers.engines.generation.int8.llama import Int8Llama
 
-        checkpoint = self._checkpoint
-        model = self._take_stock()
-        if not (self._reference and is_llama(model)):
+        if not (self._reference and self._is_llama):
             raise Unsupported("it is not a stock Llama, Mistral, Qwen 2 or Qwen 3")
+        checkpoint, model = self._checkpoint, self._take_stock()
         loss = LossCheck(checkpoint, model)
         decoder = Int8Llama(checkpoint, model, self._cores.most)
         del model
@@ -143,7 +143,7 @@ class GenerationRungs:
 
     def _make_decoder(self, model: Any, tuned: bool) -> _Decoder:
         adapters = StackedAdapters(self._checkpoint.adapters, model)
-        decoder = FusedLlama(model) if tuned and is_llama(model) else StockDecoder(model)
+        decoder = FusedLlama(model) if tuned and self._is_llama else StockDecoder(model)
         if tuned:
             halve_weights(decoder)
             speed_up_linears(decoder)

@@ -72,6 +72,7 @@ class AttentionWriter:
         return self.caches[cache]
 
     def _plan(self, window: int | None) -> list[str]:
+        """The inputs that all layers with this window share: the rows' order, and each field of `_Part`."""
         if window not in self._plans:
             graph = self._graph
             self._plans[window] = [
@@ -96,6 +97,7 @@ class OnnxAttention(PagedAttention):
             for run in _runs(self._chunks):
                 parts.append(self._part(run, first, heads, window))
                 first += len(run) * run[0].size
+            # Where each token's heads are, among the rows that the parts give.
             _, order = np.unique(np.concatenate([part.queries.ravel() for part in parts]), return_index=True)
             inputs[f"order {window}"] = order.reshape(1, -1, heads)
             for name, arrays in zip(_Part._fields, zip(*parts, strict=True), strict=True):
@@ -110,17 +112,13 @@ class OnnxAttention(PagedAttention):
         query_rows, key_rows, value_rows = (graph.input(name, np.float32, None) for name in given)
         mixed = writer.add(query_rows, key_rows, value_rows, tuple(key.shape[1:]), scoring)
         session = open_session(graph.serialize(mixed, *writer.caches.values()), threads=1)
-        inputs = self.inputs(query.shape[1], {scoring.window}) | {
-            n: t.contiguous().numpy() for n, t in given.items()
-        }
+        inputs = {name: rows.contiguous().numpy() for name, rows in given.items()}
+        inputs |= self.inputs(query.shape[1], {scoring.window})
         return torch.from_numpy(over_cache(session, writer.caches, self.cache).run(inputs)[0])
 
     def _part(self, run: list[TokenChunk], first: int, heads: int, window: int | None) -> _Part:
-        size, key_heads = run[0].size, self.cache.keys[0].shape[1]
-        rows = first * heads + np.arange(len(run) * size * heads).reshape(len(run), size, key_heads, -1)
-        queries = rows.swapaxes(1, 2).reshape(len(run), key_heads, -1)
-        if queries.shape[2] == 1:  # a single row would get a kernel that sums in another order
-            queries = queries.repeat(2, axis=2)
+        size = run[0].size
+        queries = _query_rows(run, first, heads, key_heads=self.cache.keys[0].shape[1])
         starts = np.array([chunk.start for chunk in run])
         ends = starts + size
         oldest = (starts + 1 - window).clip(0) // _ALIGNMENT * _ALIGNMENT if window else 0 * starts
@@ -141,6 +139,15 @@ def over_cache(session: Any, names: dict[str, str], cache: KVCache) -> InPlaceSe
     return InPlaceSession(session, dict(zip(names.items(), arrays, strict=True)))
 
 
+def _query_rows(run: list[TokenChunk], first: int, heads: int, key_heads: int) -> Indices:
+    """`_Part.queries`, for a run that begins at the step's token `first`."""
+    size = run[0].size
+    rows = first * heads + np.arange(len(run) * size * heads).reshape(len(run), size, key_heads, -1)
+    queries = rows.swapaxes(1, 2).reshape(len(run), key_heads, -1)
+    # A single row would get a kernel that sums in another order.
+    return queries.repeat(2, axis=2) if queries.shape[2] == 1 else queries
+
+
 def _runs(chunks: Sequence[TokenChunk]) -> list[list[TokenChunk]]:
     """Neighbours that are worth padding to one length."""
     runs: list[list[TokenChunk]] = []
@@ -159,6 +166,7 @@ def _fit_together(run: list[TokenChunk]) -> bool:
 
 
 def _pieces(chunks: Sequence[TokenChunk]) -> Iterator[TokenChunk]:
+    """The chunks, cut so that no one's scores take much memory."""
     for chunk in chunks:
         most = max(1, min(_LONGEST_CHUNK, _MOST_SCORES // chunk.end))
         for start in range(chunk.start, chunk.end, most):

@@ -28,7 +28,7 @@ _BLOCK = 32  # channels that are rotated together
 
 
 class Int8Llama(nn.Module):
-    """Takes the model apart as it goes."""
+    """A decoder that runs the graph. Making one takes the stock model apart."""
 
     def __init__(self, checkpoint: ModelCheckpoint, model: Any, threads: int) -> None:
         super().__init__()
@@ -62,12 +62,13 @@ class _Linear(NamedTuple):
 
 
 class _Writer:
-    """Smoothing costs nothing: it is folded into the norm, or into the layer, that comes before."""
+    """Writes the graph. Smoothing costs nothing: it is folded into the norm or the layer before."""
 
     def __init__(self, model: Any, seen: dict[nn.Module, Inputs], context: int) -> None:
         self.graph = graph = Graph()
         self.attention = AttentionWriter(graph)
-        self._seen_peaks = {id(layer): inputs.peaks for layer, inputs in seen.items()}  # and not the layers
+        # By id, so that each layer is freed once it is written.
+        self._seen_peaks = {id(layer): inputs.peaks for layer, inputs in seen.items()}
         self._hidden = graph.input("hidden", np.float32, [1, "tokens", model.config.hidden_size])
         tables = model.model.rotary_emb(torch.zeros(()), torch.arange(context)[None])
         # Given the tables themselves, RotaryEmbedding would refuse a step with more tokens than the context.
@@ -79,38 +80,41 @@ class _Writer:
         graph, hidden, layers = self.graph, self._hidden, model.model.layers
         for window in layer_windows(model.config):
             layer = layers.pop(0)
-            mixed, weight = self._attend(hidden, layer, window)
+            mixed, out = self._attend(hidden, layer, window)
             if not layers:  # it has stored its keys and values; the rest of it matters only to the logits
                 hidden, mixed = (graph.add("Gather", rows, self._wanted, axis=1) for rows in (hidden, mixed))
-            (attended,) = self._products(mixed, _Linear(weight, layer.self_attn.o_proj.bias))
+            (attended,) = self._products(mixed, out)
             hidden = graph.add("Add", hidden, attended)
             hidden = graph.add("Add", hidden, self._feed_forward(hidden, layer))
         head = model.lm_head
         return self._normed_products(hidden, model.model.norm, self._peaks(head), head)[0]
 
-    def _attend(self, hidden: str, layer: Any, window: int | None) -> tuple[str, Tensor]:
-        """The heads' outputs, and the weight that they go through."""
+    def _attend(self, hidden: str, layer: Any, window: int | None) -> tuple[str, _Linear]:
+        """The heads' outputs, and the layer that they go through."""
         graph, attention = self.graph, layer.self_attn
-        query, key, out = attention.q_proj, attention.k_proj, attention.o_proj
-        size = attention.head_dim
+        query, key, size = attention.q_proj, attention.k_proj, attention.head_dim
         heads, key_heads = query.out_features // size, key.out_features // size
-        # Attention only averages values, so they can be smoothed and rotated for `out` before it.
-        groups = (key_heads, -1, size)
-        grouped = out.weight.unflatten(1, groups)
-        input_peaks = self._peaks(out).view(groups).amax(dim=1).flatten()
-        scale = smoothing(input_peaks, grouped.transpose(1, 2).reshape(-1, key_heads * size))
-        value = _with_outputs(attention.v_proj, lambda outputs: rotated(outputs / scale, size & -size))
-        weight = rotated((grouped * scale.view(groups)).flatten(1), size & -size)
+        value, out = self._value_and_out(attention, key_heads)
         joined = _joined(query, key, value)
         (projected,) = self._normed_products(hidden, layer.input_layernorm, self._peaks(query), joined)
         sizes = [heads * size, key_heads * size, key_heads * size]
         queries, keys, values = graph.add_with_outputs(3, "Split", projected, sizes, axis=2)
         queries = self._turned(queries, heads, getattr(attention, "q_norm", None))
         keys = self._turned(keys, key_heads, getattr(attention, "k_norm", None))
-        mixed = self.attention.add(
-            queries, keys, values, (key_heads, size), Scoring(attention.scaling, window)
-        )
-        return graph.add("Reshape", mixed, [1, -1, heads * size]), weight
+        scoring = Scoring(attention.scaling, window)
+        mixed = self.attention.add(queries, keys, values, (key_heads, size), scoring)
+        return graph.add("Reshape", mixed, [1, -1, heads * size]), out
+
+    def _value_and_out(self, attention: Any, key_heads: int) -> tuple[_Linear, _Linear]:
+        """Attention only averages values, so they can be smoothed and rotated before it, for the way out."""
+        out, size = attention.o_proj, attention.head_dim
+        block = size & -size  # the largest power of two that divides a head
+        groups = (key_heads, -1, size)  # the heads that share a value must share its scale
+        grouped = out.weight.unflatten(1, groups)
+        peaks = self._peaks(out).view(groups).amax(dim=1).flatten()
+        scale = smoothing(peaks, grouped.transpose(1, 2).reshape(-1, key_heads * size))
+        value = _with_outputs(attention.v_proj, lambda outputs: rotated(outputs / scale, block))
+        return value, _Linear(rotated((grouped * scale.view(groups)).flatten(1), block), out.bias)
 
     def _turned(self, rows: str, heads: int, norm: Any) -> str:
         """After the rotary embedding. Qwen3 first normalises each head."""

@@ -37,7 +37,7 @@ lentils and a litre of stock, and let it simmer until they fall apart.
 
 
 class LossCheck:
-    """Made from the stock model, before that is taken apart.
+    """Compares int8 with the stock model, and so is made before that is taken apart.
 
     The loss is the rise in perplexity to expect on the stock model's own choices: e to the power of the mean
     Kullback-Leibler divergence, less 1. On a text this short, the perplexity itself would be mostly luck.
