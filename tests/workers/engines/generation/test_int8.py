@@ -15,6 +15,7 @@ from tests.support.adapters import save_adapter
 from tests.support.encoders import passages
 from tests.support.faulty import audit_every_batch
 from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model, stock_logits
+from tests.support.scrapes import Scrape
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG = GROUPED | {"max_position_embeddings": 700}
@@ -133,6 +134,16 @@ def test_what_int8_cannot_serve_is_refused_and_never_quietly_run_in_float(tmp_pa
     ]:
         with pytest.raises(ConfigurationError, match=cause):
             int8(served, **options)
+
+
+@pytest.mark.slow
+def test_a_worker_serves_int8_and_exports_its_drafts(stack, client, model):
+    worker = stack.worker(generate=model, dtype="int8", threads=1)
+    body = {"max_tokens": 40, "temperature": 0, "logit_bias": {5: 100}}  # so the answer repeats itself
+    chunks = list(client.generate("A bus", **body).stream(timeout=60))
+    assert [token for chunk in chunks for token in chunk.token_ids] == [5] * 40
+    assert "int8, cpu" in worker.log
+    worker.wait_for(lambda: Scrape(worker.metrics_url)("accepted_draft_tokens_total"), timeout=30)
 
 
 @pytest.mark.slow
