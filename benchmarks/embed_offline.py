@@ -64,8 +64,9 @@ def _offline(dtype: str, count: int, rounds: int) -> tuple[Callable[[], float], 
 
     passages = texts.passages()
     model.encode(texts.take(texts.queries(), 8))
-    # The sweep reads the texts that come after those of the rounds.
+    # The sweep reads the texts that come after those of the rounds. Too few would handicap large batches,
+    # since encode() sorts them by length to save padding.
     later = islice(texts.passages(), rounds * count, None)
-    trials = {size: partial(encode, texts.take(later, count // 4), size) for size in BATCH_SIZES}
+    trials = {size: partial(encode, texts.take(later, count // 2), size) for size in BATCH_SIZES}
     best, note = sweep(f"{dtype} batch size", trials)
     return lambda: encode(texts.take(passages, count), best), note
