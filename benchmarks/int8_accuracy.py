@@ -9,8 +9,9 @@ from benchmarks.figures import Row, Table, Target
 from benchmarks.plan import Plan, progress
 from busload.workers.engines.hardware.int8_weights import weight_limits
 from tests.support.encoders import cosines, load, vectors
-from tests.support.varied import LEAST_OVERLAP, LOWEST_COSINE, top_ten_overlap, varied_texts
+from tests.support.varied import LOWEST_COSINE, top_ten_overlap, varied_texts
 
+LEAST_OVERLAP = 0.97
 _BATCH = 16
 
 

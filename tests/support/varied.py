@@ -12,7 +12,6 @@ import numpy as np
 from tests.support.encoders import E5, MINILM, MPNET, passages
 
 LOWEST_COSINE = {MINILM: 0.998, MPNET: 0.995, E5: 0.995}
-LEAST_OVERLAP = 0.97
 
 
 def varied_texts(count):
