@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -91,16 +91,14 @@ class EncoderRungs:
 
     def _onnx(self, model: BaseModel, *, int8: bool) -> EncoderPath:
         from busload.workers.engines.encoder.paths.on_onnx import OnnxPath
-        from busload.workers.engines.hardware.int8 import SENTENCES, observing
 
-        parts = self._packable_parts(model)
-        if not int8:
-            return OnnxPath(*parts, seen=None)
-        pairs = zip(reversed(SENTENCES), SENTENCES, strict=True)
+        return OnnxPath(*self._packable_parts(model), partial(self._rehearse, model) if int8 else None)
+
+    def _rehearse(self, model: BaseModel, texts: Sequence[str]) -> None:
+        """A model that takes pairs gets each text with another."""
+        pairs = zip(reversed(texts), texts, strict=True)
         sources = [pair[-max(self._spec.texts_per_item) :] for pair in pairs]
-        with observing(model) as seen:
-            self._padded(model, pad=False).answer(self._tokenizer.tokenize(sources, ""))
-        return OnnxPath(*parts, seen=seen)
+        self._padded(model, pad=False).answer(self._tokenizer.tokenize(sources, ""))
 
     def _padded(self, model: BaseModel, *, pad: bool) -> EncoderPath:
         return PaddedPath(model, self._spec.output, self._tokenizer, self._cores, pad=pad)

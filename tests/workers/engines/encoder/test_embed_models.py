@@ -15,6 +15,7 @@ from busload.errors import ConfigurationError, ModelLoadError
 from busload.kinds.embed import EmbedBody
 from busload.producers.tokenizer import ServedTokenizer
 from busload.workers.engines.encoder.paths import attention
+from busload.workers.engines.encoder.rungs import EncoderRungs
 from busload.workers.engines.hardware import linear
 from tests.support.encoders import (
     TINY_LIMIT,
@@ -48,7 +49,7 @@ def assert_matches_stock(engine, folder, path, **fields):
         ("bert", {"hidden_act": "relu"}, "packed", "packed"),
         ("xlm-roberta", {"max_position_embeddings": 8194}, ONNX, "packed"),
         ("distilbert", {"hidden_dim": 64}, ONNX, "packed"),
-        ("electra", {"embedding_size": 32}, ONNX, "packed"),
+        ("electra", {"embedding_size": 16}, ONNX, "packed"),
         ("mpnet", {}, ONNX, "padded"),
         ("modernbert", MODERNBERT, "packed", "packed"),
         ("qwen3", QWEN, "packed", "packed"),
@@ -68,6 +69,7 @@ def test_each_architecture_takes_the_fastest_path_that_is_right(
     [
         ("bert", {"hidden_size": 18, "num_attention_heads": 3, "intermediate_size": 37}),
         ("distilbert", {"hidden_dim": 64}),
+        ("electra", {"embedding_size": 16}),
         ("mpnet", {}),
     ],
 )
@@ -163,7 +165,8 @@ def test_explicit_budgets_win(tmp_path):
     ("options", "advice"),
     [({}, "drop --dtype int8"), ({"onnx": False}, r"\[worker\] extra"), ({"device": "cuda"}, "CPU only")],
 )
-def test_int8_is_refused_and_never_quietly_replaced(tmp_path, options, advice):
+def test_int8_is_refused_at_once_and_never_quietly_replaced(tmp_path, monkeypatch, options, advice):
+    monkeypatch.setattr(EncoderRungs, "_rehearse", lambda *_: pytest.fail("a large model would take minutes"))
     with pytest.raises(ConfigurationError, match=advice):
         load(save_tiny_embedder(tmp_path, "qwen3", **QWEN), dtype="int8", **options)
 

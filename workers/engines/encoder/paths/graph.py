@@ -3,19 +3,22 @@
 The graph takes `states` (1, tokens, width) from the embedding layer, and where each item `starts` and `ends`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from busload.workers.engines.encoder.paths.products import Int8Products, Linear, Products
-from busload.workers.engines.hardware.int8 import Inputs
+from busload.workers.engines.hardware.int8 import SENTENCES, observing
 from busload.workers.engines.hardware.onnx_graph import Graph, WrittenGraph
+
+# Runs the stock model on some texts, with no padding. int8 is fitted to what its layers are then given.
+Rehearse = Callable[[Sequence[str]], object]
 
 
 class _Layer(NamedTuple):
@@ -52,21 +55,28 @@ _MOST_UNTILED = 1024
 
 @torch.inference_mode()
 def write_graph(
-    backbone: PreTrainedModel, seen: Mapping[nn.Module, Inputs] | None, *, first_token_only: bool
+    backbone: PreTrainedModel, rehearse: Rehearse | None, *, first_token_only: bool
 ) -> WrittenGraph:
-    """In int8 if `seen` has the layers' inputs. Raises `NotImplementedError` for a model of another shape."""
+    """In int8 if `rehearse` is given. Raises `NotImplementedError` for a model of another shape."""
     layers = _layers(backbone)
+    with observing(backbone) as seen:
+        if rehearse:
+            rehearse(SENTENCES)
     graph = Graph()
-    products = Int8Products(graph) if seen else Products(graph)
+    products = Int8Products(graph) if rehearse else Products(graph)
 
     def linear(part: Any) -> Linear:
-        return Linear(part.weight, part.bias, seen[part].samples if seen else part.weight[:0])
+        return Linear(part.weight, part.bias, seen[part].samples if rehearse else part.weight[:0])
 
     def add_and_norm(rows: str, skipped: str, norm: Any) -> str:
         total = graph.add("Add", rows, skipped)
         return graph.add("LayerNormalization", total, norm.weight, norm.bias, epsilon=norm.eps)
 
-    states = graph.input("states", np.float32, [1, "tokens", backbone.config.hidden_size])
+    project = getattr(backbone, "embeddings_project", None)  # a small ELECTRA has narrow embeddings
+    width = project.in_features if project else backbone.config.hidden_size
+    states = graph.input("states", np.float32, [1, "tokens", width])
+    if project:
+        (states,) = Products(graph).after_norm(states, linear(project))
     starts, ends = (graph.input(name, np.int64, ["items"]) for name in ("starts", "ends"))
     attention = _Attention(graph, backbone, starts, ends)
     for layer in layers:

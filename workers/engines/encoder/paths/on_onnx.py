@@ -1,6 +1,6 @@
 """The fastest path on a CPU: a packed row through ONNX Runtime, in one call that never takes the GIL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -9,12 +9,11 @@ import torch
 from transformers import PreTrainedModel
 
 from busload.batching.packing import even_parts
-from busload.workers.engines.encoder.paths.graph import write_graph
+from busload.workers.engines.encoder.paths.graph import Rehearse, write_graph
 from busload.workers.engines.encoder.paths.on_torch import EncoderOutput, in_item_order
 from busload.workers.engines.encoder.paths.row import Head, PackedRow
 from busload.workers.engines.encoder.tokens import Tokenized
 from busload.workers.engines.hardware.cores import CoreShare
-from busload.workers.engines.hardware.int8 import Inputs
 from busload.workers.engines.hardware.onnx_graph import open_session, run
 
 # Each of the two sessions holds a copy of the layers. Past this size torch is about as fast, with no copy.
@@ -33,16 +32,12 @@ class OnnxPath:
     allowance = 0
 
     def __init__(
-        self,
-        backbone: PreTrainedModel,
-        head: Head,
-        cores: CoreShare,
-        seen: Mapping[torch.nn.Module, Inputs] | None,
+        self, backbone: PreTrainedModel, head: Head, cores: CoreShare, rehearse: Rehearse | None
     ) -> None:
-        """It runs in int8 if `seen` has the inputs of the model's layers."""
-        if backbone.num_parameters(exclude_embeddings=True) * (1 if seen else 4) > _MOST_BYTES:
+        """It runs in int8 if `rehearse` is given."""
+        if backbone.num_parameters(exclude_embeddings=True) * (1 if rehearse else 4) > _MOST_BYTES:
             raise NotImplementedError(f"its layers take more than {_MOST_BYTES // 2**20} MiB")
-        graph = write_graph(backbone, seen, first_token_only=head.reads_first_token_only)
+        graph = write_graph(backbone, rehearse, first_token_only=head.reads_first_token_only)
         # Keeping only these lets torch's copy of the layers go.
         self._embeddings = backbone.get_submodule("embeddings")
         self._head = head

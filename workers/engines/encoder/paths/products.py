@@ -1,6 +1,5 @@
 """How an encoder's linear layers are written into a graph: in float32, or in int8."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -60,7 +59,7 @@ class Int8Products(Products):
         value, merge = super().folded(value, merge, heads)
         scales = _smoothing(merge)
         head = len(scales) // heads
-        block = math.gcd(head, 2**head)  # the largest power of two that divides it
+        block = head & -head  # the largest power of two that divides it
         value = value._replace(weight=int8.rotated(value.weight.T / scales, block).T)
         return value, merge.smoothed(scales).rotated(block)
 
