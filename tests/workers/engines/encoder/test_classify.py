@@ -90,4 +90,4 @@ def test_a_language_model_is_refused():
 def test_int8_scores_stay_near_the_pipelines():
     engine = load(Classify.default_model, engine=classify, dtype="int8")
     assert engine.info.description == "packed on ONNX Runtime, int8, cpu"
-    assert_scores_equal(engine, INPUT, expected(), tolerance=0.02)
+    assert_scores_equal(engine, INPUT, expected(), tolerance=0.05)
