@@ -28,15 +28,17 @@ _ALIGNMENT = 256  # a window starts on a multiple of this, so that its sums are 
 class _Part(NamedTuple):
     """Chunks of one size, with their contexts padded on the right to one length."""
 
-    queries: Indices  # (chunks, key heads, the queries that share one), as rows of (tokens * heads, size)
+    queries: Indices  # (chunks, key heads, its query heads * tokens), as rows of (tokens * heads, size)
     slots: Indices  # (context, chunks)
-    mask: NDArray[np.float32]  # (chunks, 1, queries, context)
+    mask: NDArray[np.float32]  # (chunks, 1, tokens, context)
 
 
 class AttentionWriter:
     """Adds each layer's attention to a graph, and the inputs that `OnnxAttention` fills."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, group: int) -> None:
+        """`group` is the number of heads that share a key."""
+        self._group = group
         self.caches: dict[str, str] = {}  # each layer's keys and values: the input's name, and the output's
         self._graph = graph
         self._new_slots = graph.input("new slots", np.int64, ["new", 1])
@@ -55,7 +57,8 @@ class AttentionWriter:
         def attend(queries: str, slots: str, mask: str) -> str:
             pair = graph.add("Gather", query, queries), graph.add("Gather", keys, slots)
             scores = multiply(*pair, transB=1, alpha=scoring.scale)
-            weights = graph.add("Softmax", graph.add("Add", scores, mask))
+            masks = graph.add("Tile", mask, [1, 1, self._group, 1])
+            weights = graph.add("Softmax", graph.add("Add", scores, masks))
             mixed = multiply(weights, graph.add("Gather", values, slots))
             return graph.add("Reshape", mixed, [-1, size])
 
@@ -107,7 +110,7 @@ class OnnxAttention(PagedAttention):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """A first layer's attention in a graph of its own, for the check at load."""
         graph = Graph()
-        writer = AttentionWriter(graph)
+        writer = AttentionWriter(graph, group=query.shape[1] // key.shape[1])
         given = {"query": query, "key": key, "value": value}
         query_rows, key_rows, value_rows = (graph.input(name, np.float32, None) for name in given)
         mixed = writer.add(query_rows, key_rows, value_rows, tuple(key.shape[1:]), scoring)
@@ -126,7 +129,7 @@ class OnnxAttention(PagedAttention):
         # Padding repeats a slot of the sequence's own: a mask would not hide a stranger's NaN.
         own = np.minimum(context, ends[:, None] - 1)
         slots = np.stack([self.cache.visible_slots(c, None)[at] for c, at in zip(run, own, strict=True)])
-        positions = starts[:, None] + np.arange(size).repeat(queries.shape[2] // size)
+        positions = starts[:, None] + np.arange(size)
         behind = positions[:, :, None] - context[:, None]
         hidden = (behind < 0) | (behind >= window) if window else behind < 0
         mask = np.where(hidden, np.float32(-np.inf), np.float32(0))[:, None]
@@ -143,7 +146,7 @@ def _query_rows(run: list[TokenChunk], first: int, heads: int, key_heads: int) -
     """`_Part.queries`, for a run that begins at the step's token `first`."""
     size = run[0].size
     rows = first * heads + np.arange(len(run) * size * heads).reshape(len(run), size, key_heads, -1)
-    queries = rows.swapaxes(1, 2).reshape(len(run), key_heads, -1)
+    queries = rows.transpose(0, 2, 3, 1).reshape(len(run), key_heads, -1)
     # A single row would get a kernel that sums in another order.
     return queries.repeat(2, axis=2) if queries.shape[2] == 1 else queries
 

@@ -66,7 +66,7 @@ class _Writer:
 
     def __init__(self, model: Any, seen: dict[nn.Module, Inputs], context: int) -> None:
         self.graph = graph = Graph()
-        self.attention = AttentionWriter(graph)
+        self.attention = AttentionWriter(graph, model.model.layers[0].self_attn.num_key_value_groups)
         # By id, so that each layer is freed once it is written.
         self._seen_peaks = {id(layer): inputs.peaks for layer, inputs in seen.items()}
         self._hidden = graph.input("hidden", np.float32, [1, "tokens", model.config.hidden_size])
