@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from benchmarks import texts
@@ -10,10 +10,10 @@ from benchmarks.checks import LOWEST_COSINE, check_vectors
 from benchmarks.endpoint import accepts, embeddings, vectors_in
 from benchmarks.figures import Table, Target
 from benchmarks.load import Round, closed_loop, open_loop, percentile_ms
-from benchmarks.machine import default_dtype, dtype_note
+from benchmarks.machine import default_dtype, dtype_note, float_dtypes
 from benchmarks.ours import start_gateway, start_worker
 from benchmarks.peers import infinity
-from benchmarks.peers.infinity import DEFAULTS, Setting, candidates
+from benchmarks.peers.infinity import DEFAULTS, candidates
 from benchmarks.plan import Plan, sweep
 from benchmarks.texts import EMBEDDER
 from tests.support.processes import Stack
@@ -37,8 +37,15 @@ WORKLOADS = {
     "queries": Workload(texts.queries, 256, 1.5, 3, 2),
 }
 
-OURS, OURS_INT8 = "busload", "busload int8"
-STOCK, TUNED, TUNED_INT8 = "Infinity, defaults", "Infinity, tuned", "Infinity int8, tuned"
+STOCK = "Infinity, defaults"
+
+
+def ours(dtype: str) -> str:
+    return f"busload {dtype}"
+
+
+def tuned(dtype: str) -> str:
+    return f"Infinity {dtype}, tuned"
 
 
 class Server:
@@ -79,36 +86,36 @@ class Server:
 
 
 def run(plan: Plan) -> list[Table]:
-    dtype, sizes = default_dtype(), plan.size(BATCH_SIZES, (4, 8))
-    floats = [each for precision in {dtype, "float32"} for each in candidates(precision, sizes)]
-    int8s = candidates("int8", sizes)
+    settings = {
+        dtype: candidates(dtype, plan.size(BATCH_SIZES, (4, 8))) for dtype in (*float_dtypes(), "int8")
+    }
     with Stack(plan.folder) as stack:
-        workers = [
-            start_worker(stack, embed=EMBEDDER),
-            start_worker(stack, embed=EMBEDDER, name="int8", dtype="int8"),
-        ]
+        workers = [start_worker(stack, embed=EMBEDDER, name=dtype, dtype=dtype) for dtype in settings]
         _, url = start_gateway(stack)
-        served = infinity.serve(stack, EMBEDDER, [DEFAULTS, *floats, *int8s])
+        served = infinity.serve(stack, EMBEDDER, [DEFAULTS, *chain(*settings.values())])
         for worker in workers:
             stack.ready(worker)
         peers = {setting: Server(*where, setting.dtype, setting) for setting, where in served.items()}
-        sides = {OURS: Server(url, EMBEDDER, dtype), STOCK: peers[DEFAULTS], **_named_peers(plan)}
-        quantised = {OURS_INT8: Server(url, "int8", "int8")}
-
-        def tuned(workload: str, settings: list[Setting]) -> tuple[Server, str]:
-            count = plan.size(WORKLOADS[workload].trial_texts, 4)
-            trials = {setting: partial(peers[setting].trial, workload, count) for setting in settings}
-            best, note = sweep(f"Infinity setting for {workload}", trials)
-            return peers[best], note
-
+        sides = {ours(dtype): Server(url, dtype, dtype) for dtype in settings}
+        named = _named_peers(plan)
+        sides |= {STOCK: peers[DEFAULTS], **named}
         tables = []
         for workload in WORKLOADS:
-            sides[TUNED], note = tuned(workload, floats)
-            quantised[TUNED_INT8], int8_note = tuned(workload, int8s)
-            tables.append(_throughput(plan, workload, sides | quantised, dtype_note(), note, int8_note))
+            count, notes = plan.size(WORKLOADS[workload].trial_texts, 4), []
+            for dtype, choices in settings.items():
+                trials = {setting: partial(peers[setting].trial, workload, count) for setting in choices}
+                best, note = sweep(f"Infinity {dtype} setting for {workload}", trials)
+                sides[tuned(dtype)] = peers[best]
+                notes.append(note)
+            tables.append(_throughput(plan, workload, sides, dtype_note(), *notes))
         # What is left is on queries, which Infinity was tuned for last.
-        del sides[STOCK]
-        return [*tables, _idle(plan, sides), _under_load(plan, sides, 0.7 * tables[-1][TUNED].median)]
+        rival = _fastest_float(tables[-1])
+        sides = {side: sides[side] for side in (ours(default_dtype()), rival, *named)}
+        return [*tables, _idle(plan, sides, rival), _under_load(plan, sides, 0.7 * tables[-1][rival].median)]
+
+
+def _fastest_float(table: Table) -> str:
+    return max(map(tuned, float_dtypes()), key=lambda side: table[side].median)
 
 
 def _named_peers(plan: Plan) -> dict[str, Server]:
@@ -127,11 +134,12 @@ def _throughput(plan: Plan, workload: str, sides: dict[str, Server], *notes: str
     cosine = {name: side.cosine[workload] for name, side in sides.items()}
     for row in table.rows:
         row.note = f"{sides[row.side].setting}; lowest cosine {cosine[row.side]:.5f}"
-    table.compare(OURS, STOCK, WORKLOADS[workload].over_defaults)
-    table.compare(OURS, TUNED, WORKLOADS[workload].over_tuned)
-    for other, bound in {OURS: 1.75, TUNED: 2.2, TUNED_INT8: 1.5}.items():
-        table.compare(OURS_INT8, other, bound)
-    floors = {OURS: LOWEST_COSINE["bfloat16"], OURS_INT8: LOWEST_INT8_COSINE}
+    default, int8 = ours(default_dtype()), ours("int8")
+    table.compare(default, STOCK, WORKLOADS[workload].over_defaults)
+    table.compare(default, _fastest_float(table), WORKLOADS[workload].over_tuned)
+    for other, bound in {ours("float32"): 1.75, tuned("float32"): 2.2, tuned("int8"): 1.5}.items():
+        table.compare(int8, other, bound)
+    floors = {default: LOWEST_COSINE["bfloat16"], int8: LOWEST_INT8_COSINE}
     for side, floor in floors.items():
         table.targets.append(
             Target(claim=f"{side}, lowest cosine", value=cosine[side], bound=floor, style="plain")
@@ -139,12 +147,12 @@ def _throughput(plan: Plan, workload: str, sides: dict[str, Server], *notes: str
     return table
 
 
-def _idle(plan: Plan, sides: dict[str, Server]) -> Table:
+def _idle(plan: Plan, sides: dict[str, Server], rival: str) -> Table:
     samples = plan.alternate(
         {name: partial(side.idle_p50, plan.seconds(1.2)) for name, side in sides.items()}
     )
     table = Table.of("Idle p50 for one query", "ms", samples)
-    table.compare(OURS, TUNED, 0.7, at_most=True)
+    table.compare(ours(default_dtype()), rival, 0.7, at_most=True)
     return table
 
 

@@ -11,7 +11,7 @@ from benchmarks import texts
 from benchmarks.checks import check_vectors
 from benchmarks.figures import Table
 from benchmarks.load import closed_loop
-from benchmarks.machine import default_dtype, dtype_note
+from benchmarks.machine import dtype_note, float_dtypes
 from benchmarks.ours import Queue, start_worker
 from benchmarks.plan import Plan, sweep
 from benchmarks.texts import EMBEDDER
@@ -22,7 +22,7 @@ BATCH_SIZES = (8, 16, 32)
 
 def run(plan: Plan) -> list[Table]:
     count = plan.size(512, 16)
-    dtypes = list(dict.fromkeys(("float32", default_dtype())))
+    dtypes = float_dtypes()
     sides: dict[str, Callable[[], float]] = {}
     notes = [f"Each round gives every side the same {count} passages at once.", dtype_note()]
     with Stack(plan.folder) as stack:

@@ -1,4 +1,4 @@
-"""Generation over HTTP, streamed: busload in float32 and int8, against any OpenAI-compatible servers."""
+"""Generation over HTTP, streamed: busload in float and in int8, against any OpenAI-compatible servers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +12,7 @@ from benchmarks.endpoint import Endpoint, accepts
 from benchmarks.figures import Table
 from benchmarks.greedy import Answer, check_greedy
 from benchmarks.load import closed_loop
+from benchmarks.machine import float_dtypes
 from benchmarks.ours import start_gateway, start_worker
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths, repeated_share
@@ -19,7 +20,6 @@ from benchmarks.texts import GENERATOR, LICENCES, MANUAL, tokenizer
 from tests.support.processes import Stack
 
 FLOAT32, INT8 = "busload float32", "busload int8"
-DTYPES = {FLOAT32: "float32", INT8: "int8"}
 # By the number of streams: our side, the peer's label, and the least ratio.
 TARGETS = {
     AT_A_TIME: [(INT8, "llama.cpp-q8_0", 2), (INT8, "vllm-float32", 1.8)],
@@ -32,12 +32,13 @@ METHOD = "Greedy and streamed. Every side gets the same new prompts, and reading
 
 def run(plan: Plan) -> list[Table]:
     sources = {corpus: Prompts(corpus, seed=None) for corpus in (MANUAL, LICENCES)}
+    dtypes = (*float_dtypes(), "int8")
     with Stack(plan.folder) as stack:
-        workers = [start_worker(stack, generate=GENERATOR, name=each, dtype=each) for each in DTYPES.values()]
+        workers = [start_worker(stack, generate=GENERATOR, name=each, dtype=each) for each in dtypes]
         _, url = start_gateway(stack)
         for worker in workers:
             stack.ready(worker)
-        sides = {side: completions(url, dtype) for side, dtype in DTYPES.items()}
+        sides = {f"busload {dtype}": completions(url, dtype) for dtype in dtypes}
         for label, url in plan.peers.items():
             if accepts(peer := completions(url, plan.peer_model or GENERATOR), sources[MANUAL].one(4, 1)):
                 sides[label] = peer
@@ -103,9 +104,10 @@ def _compare(plan: Plan, sides: dict[str, Endpoint], streams: int, source: Promp
             table.compare(ours, peer, bound)
         else:
             table.notes.append(f"No peer is labelled {peer}, so the target of {bound}× it is untested.")
-    for ours in DTYPES:
-        if ahead := [row.side for row in table.rows[len(DTYPES) :] if row.median > table[ours].median]:
-            table.notes.append(f"Ahead of {ours}: {', '.join(ahead)}.")
+    peers = [row for row in table.rows if row.side in plan.peers]
+    for row in table.rows:
+        if row not in peers and (ahead := [peer.side for peer in peers if peer.median > row.median]):
+            table.notes.append(f"Ahead of {row.side}: {', '.join(ahead)}.")
     return table
 
 

@@ -48,6 +48,11 @@ def default_dtype() -> str:
     return dtype_name(pick_dtype(None, torch.device("cpu")))
 
 
+def float_dtypes() -> list[str]:
+    """float32, and then the default if that is another."""
+    return list(dict.fromkeys(("float32", default_dtype())))
+
+
 def dtype_note() -> str:
     if default_dtype() == "bfloat16":
         return "This CPU has fast bfloat16, which is busload's default on it."

@@ -10,7 +10,7 @@ from benchmarks.checks import WrongAnswer, check_scores
 from benchmarks.endpoint import Endpoint
 from benchmarks.figures import Table
 from benchmarks.load import closed_loop
-from benchmarks.machine import default_dtype, dtype_note
+from benchmarks.machine import default_dtype, dtype_note, float_dtypes
 from benchmarks.ours import start_gateway, start_worker
 from benchmarks.peers import infinity
 from benchmarks.plan import Plan, sweep
@@ -25,8 +25,7 @@ NO_ONNX = "Infinity's ONNX engine is left out: it drops this model's token types
 
 def run(plan: Plan) -> list[Table]:
     sizes = plan.size(BATCH_SIZES, (8,))
-    dtypes = {default_dtype(), "float32"}
-    settings = [infinity.Setting("torch", dtype, size) for dtype in dtypes for size in sizes]
+    settings = [infinity.Setting("torch", dtype, size) for dtype in float_dtypes() for size in sizes]
     trial, count = plan.size((8, 32), (1, 2))
     with Stack(plan.folder) as stack:
         worker = start_worker(stack, rerank=RERANKER)

@@ -18,7 +18,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "int8-accuracy": ("How close int8's vectors stay to float32's, on varied text", ()),
     "rerank": ("Rerank over HTTP, beside Infinity", ("infinity",)),
     "generate": ("Generation through the queue, against transformers and CTranslate2", ("ctranslate2",)),
-    "generate-http": ("Generation over HTTP, in float32 and int8, against llama.cpp and vLLM", ()),
+    "generate-http": ("Generation over HTTP, in float and in int8, against llama.cpp and vLLM", ()),
     "generate-engine": ("The generation engine, against its weight GEMMs", ()),
     "generate-host": ("The host's time for a decode step, with kernels that cost nothing", ()),
     "generate-prefix": ("Time to the first token with a shared prefix", ()),
