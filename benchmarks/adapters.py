@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from benchmarks.checks import WrongAnswer
 from benchmarks.figures import Table
+from benchmarks.machine import float_dtypes
 from benchmarks.ours import start_worker
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths
@@ -28,18 +30,24 @@ Asked = Sequence[tuple[str, Prompt]]
 
 
 def run(plan: Plan) -> list[Table]:
-    source = Prompts()
-    with Stack(plan.folder) as stack:
-        plain = start_worker(stack, generate=GENERATOR)
-        folders = [
-            save_adapter(plan.folder / name, GENERATOR, seed, strength=0.3, r=RANK, lora_alpha=RANK)
-            for seed, name in enumerate(NAMES)
-        ]
+    folders = [
+        save_adapter(plan.folder / name, GENERATOR, seed, strength=0.3, r=RANK, lora_alpha=RANK)
+        for seed, name in enumerate(NAMES)
+    ]
+    return [table for dtype in float_dtypes() for table in _measure(plan, folders, dtype)]
+
+
+def _measure(plan: Plan, folders: Sequence[str], dtype: str) -> list[Table]:
+    source, logs = Prompts(), plan.folder / dtype
+    logs.mkdir()
+    with Stack(logs) as stack:
+        start = partial(start_worker, stack, generate=GENERATOR, dtype=dtype)
+        plain = start()
         files = sum(Path(folder, "adapter_model.safetensors").stat().st_size for folder in folders)
         megabytes = {PLAIN: [(_own_bytes(stack.ready(plain)) + files) / 1e6]}
         plain.stop()
         flags = [f"--adapter={name}={folder}" for name, folder in zip(NAMES, folders, strict=True)]
-        megabytes[WITH] = [_own_bytes(stack.ready(start_worker(stack, *flags, generate=GENERATOR))) / 1e6]
+        megabytes[WITH] = [_own_bytes(stack.ready(start(*flags))) / 1e6]
 
         def rate(*waves: Sequence[str]) -> float:
             """Each wave names the models of its requests, and is sent when the one before has ended."""
@@ -60,10 +68,11 @@ def run(plan: Plan) -> list[Table]:
         f"Random adapters of rank {RANK} on every layer of each block, through the queue. Prompts have "
         f"{PROMPT_TOKENS} tokens and answers {ANSWER_TOKENS}. In turn, changing the adapter costs nothing."
     )
-    speed = Table.of("Sixteen requests over four adapters", "output tokens/s", samples, note)
+    speed = Table.of(f"Sixteen requests over four adapters, {dtype}", "output tokens/s", samples, note)
     speed.compare(TOGETHER, BASE, 0.75, style="percent")
     speed.compare(TOGETHER, IN_TURN, 2)
-    memory = Table.of("Memory with four adapters", "MB", megabytes, "Resident and not a file's, once ready.")
+    note = "Resident and not a file's, once ready."
+    memory = Table.of(f"Memory with four adapters, {dtype}", "MB", megabytes, note)
     memory.compare(WITH, PLAIN, 1.05, at_most=True, style="percent")
     return [speed, memory]
 

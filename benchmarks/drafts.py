@@ -24,8 +24,8 @@ WITH, WITHOUT = "with drafts", "without"
 LEAST_AGREEMENT = 0.9
 
 METHOD = (
-    "Two engines answer the same new chats, and take their steps in turns. A side's time is that of its own "
-    "steps, prompts included. Half of the ordinary chats are sampled at 0.8, and all others are greedy."
+    "Two float32 engines answer the same new chats, and take their steps in turns. A side's time is that of "
+    "its own steps, prompts included. Half of the ordinary chats are sampled at 0.8, and the rest are greedy."
 )
 
 
@@ -82,7 +82,8 @@ class Run:
 
 
 def run(plan: Plan) -> list[Table]:
-    options = EngineOptions(GENERATOR, device="cpu", threads=cores())
+    # In half precision, any change of a step's shape turns near ties, so answers could not be compared.
+    options = EngineOptions(GENERATOR, device="cpu", dtype="float32", threads=cores())
     engines = {WITH: generation.load(options), WITHOUT: load_without_drafts(options)}
     sources = {True: chats.copying(), False: chats.ordinary()}
     tables = []
