@@ -117,6 +117,7 @@ def test_a_worker_that_cannot_start_gives_one_line(shared_stack, arguments, env,
     assert done.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_gives_its_name_back_and_fails_what_was_queued(stack, client, tmp_path):
     (folder := tmp_path / "not-a-model").mkdir()
     worker = stack.worker(embed=folder, name="broken", wait=False)
@@ -132,6 +133,7 @@ def test_a_model_that_cannot_load_gives_its_name_back_and_fails_what_was_queued(
         client.embed("a")
 
 
+@pytest.mark.slow
 def test_models_outlive_their_workers_until_removed(stack, client):
     first, _ = stack.cheap(name="first"), stack.cheap(name="second [b]")
     assert client.embed("a").result(60).model == "first"

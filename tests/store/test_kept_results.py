@@ -30,6 +30,7 @@ def kept(stack):
     return [lane.kept_bytes for lane in stack.survey().queues["busload.embed.cheap"].lanes]
 
 
+@pytest.mark.slow
 def test_bulk_results_leave_room_for_urgent_work_and_status_says_why_their_lane_refuses(stack, client):
     stack.redis.client.config_set("maxmemory", "20mb")
     stack.cheap(env=WIDE)

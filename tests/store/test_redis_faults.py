@@ -122,6 +122,7 @@ def test_dead_letters_need_no_memory_usage_command(stack):
     assert stack.survey().dead_letters == 1000
 
 
+@pytest.mark.slow
 def test_a_full_or_read_only_redis_gets_one_warning_from_each_process_and_one_line_after(stack):
     redis, worker, gateway = stack.redis.client, stack.cheap(wait=False), start_gateway(stack)
     worker.wait_for(lambda: "is ready" in worker.log)

@@ -202,6 +202,7 @@ def test_a_job_outlasts_a_full_lane_and_a_redis_that_comes_back_empty(stack, tmp
     assert vectors_in(output) == vectors_for(texts, failed={4})
 
 
+@pytest.mark.slow
 def test_a_model_that_is_replaced_in_mid_job_stops_it(stack, tmp_path):
     worker = stack.cheap(lease=1, version_wait=1)
     output = tmp_path / "out.npy"

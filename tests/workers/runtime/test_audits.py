@@ -4,12 +4,14 @@ import json
 import sys
 
 import numpy as np
+import pytest
 
 from tests.support.encoders import TINY_TEXTS, save_tiny_embedder, stock_model
 from tests.support.scrapes import Scrape
 from tests.support.waiting import wait_until
 
 
+@pytest.mark.slow
 def test_a_worker_retreats_from_a_bad_kernel_and_exits_from_a_bad_device(stack, client, tmp_path):
     model = save_tiny_embedder(tmp_path)
     flags = ["--embed", model, "--name", "tiny", "--dtype", "float32", "--device", "cpu", "--metrics-port", 0]
