@@ -16,6 +16,7 @@ from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths
 from benchmarks.texts import GENERATOR
 from busload import AsyncClient
+from busload.workers.engines.hardware.devices import FLOAT_DTYPES
 from tests.support.adapters import save_adapter
 from tests.support.processes import Process, Stack
 
@@ -24,7 +25,7 @@ RANK = 16
 PROMPT_TOKENS, ANSWER_TOKENS = 16, 64
 
 TOGETHER, IN_TURN, BASE = "four adapters together", "the adapters in turn", "the base alone"
-WITH, PLAIN = "a worker with the adapters", "one without, plus their files"
+WITH, PLAIN = "a worker with the adapters", "one without, plus their weights"
 
 Asked = Sequence[tuple[str, Prompt]]
 
@@ -44,7 +45,8 @@ def _measure(plan: Plan, folders: Sequence[str], dtype: str) -> list[Table]:
         start = partial(start_worker, stack, generate=GENERATOR, dtype=dtype)
         plain = start()
         files = sum(Path(folder, "adapter_model.safetensors").stat().st_size for folder in folders)
-        megabytes = {PLAIN: [(_own_bytes(stack.ready(plain)) + files) / 1e6]}
+        weights = files * FLOAT_DTYPES[dtype].itemsize / 4  # the files are in float32
+        megabytes = {PLAIN: [(_own_bytes(stack.ready(plain)) + weights) / 1e6]}
         plain.stop()
         flags = [f"--adapter={name}={folder}" for name, folder in zip(NAMES, folders, strict=True)]
         megabytes[WITH] = [_own_bytes(stack.ready(start(*flags))) / 1e6]

@@ -82,7 +82,7 @@ class Run:
 
 
 def run(plan: Plan) -> list[Table]:
-    # In half precision, any change of a step's shape turns near ties, so answers could not be compared.
+    # In half precision, a step's shape can decide between two nearly tied tokens, and answers would differ.
     options = EngineOptions(GENERATOR, device="cpu", dtype="float32", threads=cores())
     engines = {WITH: generation.load(options), WITHOUT: load_without_drafts(options)}
     sources = {True: chats.copying(), False: chats.ordinary()}

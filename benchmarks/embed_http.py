@@ -110,7 +110,7 @@ def run(plan: Plan) -> list[Table]:
             tables.append(_throughput(plan, workload, sides, dtype_note(), *notes))
         # What is left is on queries, which Infinity was tuned for last.
         rival = _fastest_float(tables[-1])
-        sides = {side: sides[side] for side in (ours(default_dtype()), rival, *named)}
+        sides = {side: sides[side] for side in (*map(ours, settings), rival, *named)}
         return [*tables, _idle(plan, sides, rival), _under_load(plan, sides, 0.7 * tables[-1][rival].median)]
 
 

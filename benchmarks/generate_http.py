@@ -106,7 +106,9 @@ def _compare(plan: Plan, sides: dict[str, Endpoint], streams: int, source: Promp
             table.notes.append(f"No peer is labelled {peer}, so the target of {bound}× it is untested.")
     peers = [row for row in table.rows if row.side in plan.peers]
     for row in table.rows:
-        if row not in peers and (ahead := [peer.side for peer in peers if peer.median > row.median]):
+        if row.side not in plan.peers and (
+            ahead := [peer.side for peer in peers if peer.median > row.median]
+        ):
             table.notes.append(f"Ahead of {row.side}: {', '.join(ahead)}.")
     return table
 
