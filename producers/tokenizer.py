@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from busload.errors import ConfigurationError, InvalidRequest
+from busload.errors import ConfigurationError, InvalidRequest, install_hint
 from busload.wire.models import ModelInfo
 from busload.wire.tokenizers import TokenizerSpec
 
@@ -18,7 +18,7 @@ class ServedTokenizer:
         try:
             from tokenizers import Tokenizer
         except ImportError:
-            advice = 'install busload\'s [tokenizer] extra: pip install ".[tokenizer]" in its checkout'
+            advice = install_hint("tokenizer")
             raise ConfigurationError(f"counting tokens needs the tokenizers library; {advice}") from None
         spec = TokenizerSpec.unpack(packed)
         try:

@@ -107,11 +107,11 @@ class Methods(ABC):
         *,
         dimensions: int | None = None,
         prompt_name: str | None = None,
-        truncate: bool = True,
+        truncate: bool | None = None,
         truncation_direction: TruncationDirection = None,
         **options: Unpack[ModelOptions],
     ) -> Json:
-        """Embed one text or several. A text that is too long is cut, or fails if `truncate` is off."""
+        """Embed one text or several. A text that is too long fails, unless `truncate` lets it be cut."""
         fields = {"input": _listed(input), "dimensions": dimensions, "prompt_name": prompt_name}
         truncation = {"truncate": truncate, "truncation_direction": truncation_direction}
         return {**fields, **truncation, "encoding_format": "base64", **options}
@@ -165,7 +165,7 @@ class Methods(ABC):
         input: str | Iterable[str | Sequence[str] | Mapping[str, str]],
         *,
         top_n: int | None = None,
-        truncate: bool = True,
+        truncate: bool | None = None,
         truncation_direction: TruncationDirection = None,
         activation: Literal["sigmoid", "softmax", "none"] | None = None,
         **options: Unpack[ModelOptions],

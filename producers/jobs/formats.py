@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from busload.errors import JobError
+from busload.errors import JobError, install_hint
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ def load(name: str, role: Literal["reader", "writer"]) -> Any:
     except ImportError:
         if format.needs is None:
             raise
-        advice = f'install busload\'s [{name}] extra: pip install ".[{name}]" in its checkout'
-        raise JobError(f"{name.title()} needs {format.needs}; {advice}") from None
+        raise JobError(f"{name.title()} needs {format.needs}; {install_hint(name)}") from None
 
 
 def input_format_of(suffix: str) -> str | None:

@@ -1,10 +1,19 @@
 """Every error that busload raises on purpose. Each has a stable `code` for programs to match."""
 
+import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 # A task's exception can quote anything, and is stored like a result.
 _MAX_STORED_CHARS = 4096
+
+
+def install_hint(extra: str) -> str:
+    """This interpreter's pip finds busload installed, so it needs no checkout and only adds the extra."""
+    return (
+        f"install busload's [{extra}] extra: {shlex.quote(sys.executable)} -m pip install 'busload[{extra}]'"
+    )
 
 
 class BusloadError(Exception):

@@ -48,7 +48,12 @@ class WorkerSettings(_KindFlags):
     adapter: Annotated[dict[str, str], NoDecode] = Field(
         {}, description="Also serve this LoRA adapter, a folder or a hub id, as NAME. Repeatable."
     )
+    prompt: Annotated[dict[str, str], NoDecode] = Field(
+        {}, description="Put TEXT before each text of a request whose prompt_name is NAME. Repeatable."
+    )
+    truncate: bool = Field(False, description="Cut a text that is too long, unless its request says not to.")
     redis_url: SecretStr | None = Field(None, description="The Redis to use.")
+    allow_eviction: bool = Field(False, description="Start on a Redis that may evict requests and results.")
 
     max_batch_size: int | None = Field(None, ge=1, description="Items in a batch, at most.")
     max_batch_tokens: int | None = Field(None, ge=1, description="Tokens in a batch, at most.")
@@ -127,21 +132,15 @@ class WorkerSettings(_KindFlags):
 
     @field_validator("adapter", mode="before")
     @classmethod
-    def _split_adapters(cls, given: object) -> object:
-        """Flags come as a list, and the variable as one text, with commas between its pairs."""
-        if isinstance(given, str):
-            given = re.split(r",(?=[^,=]*=)", given)
-        if not isinstance(given, list):
-            return given
-        adapters = {}
-        for pair in given:
-            name, _, source = (part.strip() for part in pair.partition("="))
-            if not (name and source):
-                raise ValueError(f"write NAME=PATH, such as support=./lora, and not {pair!r}")
-            if name in adapters:
-                raise ValueError(f"two adapters are named {name!r}")
-            adapters[name] = os.path.expanduser(source)  # noqa: PTH111 (a hub id must stay as it is)
-        return adapters
+    def _read_adapters(cls, given: object) -> dict[str, str]:
+        pairs = _named(given, "adapters", "NAME=PATH, such as support=./lora")
+        # A hub id must stay as it is, which it would not as a `Path`.
+        return {name: os.path.expanduser(source.strip()) for name, source in pairs.items()}  # noqa: PTH111
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _read_prompts(cls, given: object) -> dict[str, str]:
+        return _named(given, "prompts", "NAME=TEXT, such as 'query=query: '")
 
     @model_validator(mode="after")
     def _serves_one_thing(self) -> Self:
@@ -152,6 +151,8 @@ class WorkerSettings(_KindFlags):
             raise ValueError(f"--backend-url goes with {either_flag(remote)}")
         if self.adapter and self.kind.name != "generate":
             raise ValueError("--adapter goes with --generate")
+        if self.prompt and self.kind.name != "embed":
+            raise ValueError("--prompt goes with --embed")
         if self.adapter and self.backend_url:
             raise ValueError(
                 "with --backend-url, load adapters in that server, and start a worker for each name"
@@ -179,3 +180,19 @@ class WorkerSettings(_KindFlags):
 def either_flag(kinds: Iterable[AnyKind]) -> str:
     *others, last = (f"--{kind.name}" for kind in kinds)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def _named(given: Any, plural: str, form: str) -> dict[str, str]:
+    """Repeated flags come as a list, and a variable as one text, with commas between its pairs."""
+    if isinstance(given, dict):
+        return given
+    values = {}
+    for pair in re.split(r",(?=[^,=]*=)", given) if isinstance(given, str) else given:
+        name, _, value = pair.partition("=")
+        name = name.strip()
+        if not (name and value.strip()):
+            raise ValueError(f"write {form}, and not {pair!r}")
+        if name in values:
+            raise ValueError(f"two {plural} are named {name!r}")
+        values[name] = value
+    return values

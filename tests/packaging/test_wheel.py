@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -93,3 +94,11 @@ def test_a_base_install_from_git_submits_without_torch(stack, tmp_path):
     refusal = subprocess.run([programs / "busload", "worker", "--embed", "x"], capture_output=True, text=True)
     assert "[worker] extra" in refusal.stderr
     assert "Traceback" not in refusal.stderr
+
+
+def test_the_hint_for_a_missing_extra_works_away_from_any_checkout(wheel, tmp_path):
+    programs = install(tmp_path, wheel)
+    refusal = subprocess.run([programs / "busload", "flower"], capture_output=True, text=True)
+    command = shlex.split(refusal.stderr.partition("extra: ")[2])
+    run(*command, "-c", ROOT / "constraints.txt", cwd=tmp_path)
+    assert "Name: flower" in run(programs / "pip", "show", "flower", cwd=tmp_path)

@@ -45,6 +45,8 @@ class EngineOptions:
     backend_api_key: str | None = field(default=None, repr=False)
     backend_concurrency: int | None = None
     adapters: Mapping[str, str] = field(default_factory=dict)  # folders or hub ids, by name
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name, beside those saved with the model
+    truncate: bool = False  # for a request that does not say
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class EngineInfo:
     max_batch_tokens: int
     description: str = ""  # one line for the log, such as "packed, float32, cpu"
     device: str = "cpu"
+    revision: str | None = None  # the commit, if the model came from the hub
     max_tokens: int | None = None  # the longest item, or the context length
     dimensions: int | None = None
     dtype: str | None = None  # of an encoder, as it loaded
@@ -82,7 +85,7 @@ class Item:
 
     payload: Any  # the engine's own business
     tokens: int
-    truncated: bool = False
+    truncated: bool | None = False  # None if only a remote backend could tell
     key: Hashable = None  # only items with equal keys share a batch; one request's items have one key
     identity: Hashable = None  # items in a batch that have the same one, other than None, run once
     # The worker sets these for a `StepEngine`.

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from prometheus_client import REGISTRY
 
+from busload.errors import install_hint
 from busload.wire.models import ModelInfo
 from busload.workers.engines.protocol import EngineInfo
 from busload.workers.monitoring.logs import Logs
@@ -42,7 +43,7 @@ def _traces(models: Mapping[str, ModelInfo]) -> list[Observer]:
 
         return [Traces(models)]
     except ImportError:
-        log.warning("traces are off: install busload's [otel] extra")
+        log.warning("traces are off: %s", install_hint("otel"))
     except ValueError as error:
         log.warning("traces are off: an OTEL_* variable is wrong (%s)", error)
     return []

@@ -15,7 +15,7 @@ from busload.cli import RedisUrl
 from busload.cli.extras import require
 from busload.cli.flags import with_flags
 from busload.cli.local_stack import LocalStack, is_listening
-from busload.errors import ConfigurationError
+from busload.errors import ConfigurationError, install_hint
 from busload.kinds import DEFAULT_MODELS, KINDS, AnyKind
 from busload.settings import WorkerSettings, default_data_dir
 from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
@@ -108,7 +108,7 @@ def _servers(port: int, flower_port: int, folder: Path) -> dict[str, tuple[int, 
         ("flower", "flower", "--flower-port", flower_port, ["--host=127.0.0.1"]),
     ):
         if find_spec(module) is None:
-            print(f"Going on without the {name}: busload's [{name}] extra is not installed.", file=sys.stderr)
+            print(f"Going on without the {name}. To have it, {install_hint(name)}", file=sys.stderr)
         elif is_listening(its_port):
             raise ConfigurationError(f"port {its_port} is in use; pass another {flag}")
         else:

@@ -14,9 +14,8 @@ def _flag(name: str) -> Any:
     """Values pass through as text: the settings parse them, from flags and variables alike."""
     field = WorkerSettings.model_fields[name]
     if get_origin(field.annotation) is dict:
-        return Annotated[
-            list[str] | None, typer.Option(f"--{name}", help=field.description, metavar="NAME=PATH")
-        ]
+        metavar = "NAME=TEXT" if name == "prompt" else "NAME=PATH"
+        return Annotated[list[str] | None, typer.Option(f"--{name}", help=field.description, metavar=metavar)]
     default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
     option = typer.Option(
         "--" + name.replace("_", "-"),

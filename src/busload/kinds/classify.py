@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from busload.wire.bodies import SLOT_BYTES, Body, StrictModel, Text, TopCount, TruncationDirection, as_items
+from busload.wire.bodies import (
+    SLOT_BYTES,
+    Body,
+    StrictModel,
+    Text,
+    TopCount,
+    Truncate,
+    TruncationDirection,
+    as_items,
+)
 from busload.wire.kind import Kind
 from busload.wire.limits import MAX_ITEMS
 from busload.wire.models import ModelInfo
@@ -47,7 +56,7 @@ class ClassifyBody(Body):
 
     input: TextsOrPairs = Field(description='A text, or a list of texts and of pairs such as [["a", "b"]].')
     top_n: TopCount = Field(None, description="Labels for each item. Unset, 0 or -1: all of them.")
-    truncate: bool = True
+    truncate: Truncate = None
     truncation_direction: TruncationDirection = None
     activation: Literal["sigmoid", "softmax", "none"] | None = Field(
         None, description="In place of the model's own; none gives logits."
@@ -98,7 +107,9 @@ class Classify(Kind[ClassifyBody, ClassifyResult]):
     default_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     since = 2
 
-    def encode_item(self, body: ClassifyBody, value: list[Label], tokens: int, truncated: bool) -> Json:
+    def encode_item(
+        self, body: ClassifyBody, value: list[Label], tokens: int, truncated: bool | None
+    ) -> Json:
         if not all(math.isfinite(label.score) for label in value):
             raise not_finite()
         best = sorted(value, key=lambda label: -label.score)[: body.top_n]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
-from busload.wire.bodies import SLOT_BYTES, Body, Text, Texts, TruncationDirection
+from busload.wire.bodies import SLOT_BYTES, Body, Text, Texts, Truncate, TruncationDirection
 from busload.wire.kind import Kind
 from busload.wire.models import ModelInfo
 from busload.wire.results import Json, Result, not_finite
@@ -21,7 +21,7 @@ class EmbedBody(Body):
     input: Texts
     dimensions: int | None = Field(None, ge=1, le=2**16)
     prompt_name: Text | None = None
-    truncate: bool = True
+    truncate: Truncate = None
     truncation_direction: TruncationDirection = None
     encoding_format: Literal["float", "base64"] = "float"
 
@@ -39,7 +39,7 @@ class EmbedBody(Body):
 class Embedding:
     vector: NDArray[np.float32]
     tokens: int
-    truncated: bool
+    truncated: bool | None  # None if a remote backend does not tell
 
 
 class EmbedResult(Result[Embedding]):
@@ -62,7 +62,7 @@ class Embed(Kind[EmbedBody, EmbedResult]):
     started_by_up = True
     since = 1
 
-    def encode_item(self, body: EmbedBody, value: ArrayLike, tokens: int, truncated: bool) -> Json:
+    def encode_item(self, body: EmbedBody, value: ArrayLike, tokens: int, truncated: bool | None) -> Json:
         vector = np.ascontiguousarray(value, dtype=np.float32)
         if not np.isfinite(vector).all():
             raise not_finite()

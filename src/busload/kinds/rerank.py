@@ -41,7 +41,7 @@ class RerankBody(Body):
 class Score:
     relevance_score: float
     tokens: int
-    truncated: bool
+    truncated: bool | None  # None if a remote backend does not tell
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Rerank(Kind[RerankBody, RerankResult]):
     started_by_up = True
     since = 1
 
-    def encode_item(self, body: RerankBody, value: float, tokens: int, truncated: bool) -> Json:
+    def encode_item(self, body: RerankBody, value: float, tokens: int, truncated: bool | None) -> Json:
         if not math.isfinite(value):
             raise not_finite()
         return {"relevance_score": float(value), "tokens": tokens, "truncated": truncated}

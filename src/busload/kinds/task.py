@@ -64,7 +64,7 @@ class Task(Kind[TaskBody, TaskResult]):
     since = 1
     unbounded = True
 
-    def encode_item(self, body: TaskBody, value: Any, tokens: int, truncated: bool) -> Json:
+    def encode_item(self, body: TaskBody, value: Any, tokens: int, truncated: bool | None) -> Json:
         if isinstance(value, float) and not math.isfinite(value):
             raise not_finite()
         try:

@@ -102,6 +102,10 @@ TopCount = Annotated[
     Annotated[int, Field(ge=1, le=2**31)] | None,
     BeforeValidator(_all_as_none, json_schema_input_type=Annotated[int, Field(ge=-1, le=2**31)] | None),
 ]
+Truncate = Annotated[
+    bool | None,
+    Field(description="Cut a text that is too long, rather than fail it. Unset: the worker's --truncate."),
+]
 TruncationDirection = Annotated[
     Literal["left", "right"] | None,
     Field(description="The end that a long text loses. Unset: the model's own choice."),

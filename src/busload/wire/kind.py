@@ -44,7 +44,7 @@ class Kind(ABC, Generic[B, R]):
         return self.body.kind
 
     @abstractmethod
-    def encode_item(self, body: B, value: Any, tokens: int, truncated: bool) -> Json:
+    def encode_item(self, body: B, value: Any, tokens: int, truncated: bool | None) -> Json:
         """What is stored for the engine's answer to one item. Raises `ItemError` to fail that item."""
 
     @abstractmethod

@@ -68,8 +68,9 @@ class Encoder:
         )
 
     def prepare(
-        self, sources: Sequence[Source], prompt: str, *, truncate: bool, direction: str | None = None
+        self, sources: Sequence[Source], prompt: str, *, truncate: bool | None, direction: str | None = None
     ) -> list[Item | ItemError]:
+        truncate = self._options.truncate if truncate is None else truncate
         key = prompt if self._one_prompt_a_batch else None
         clipper, tokenizer = self._cutting_from(direction)
         clipped = clipper.clip(sources, prompt) if clipper else sources

@@ -7,7 +7,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from busload.errors import ConfigurationError
+from busload.errors import ConfigurationError, install_hint
 from busload.workers.engines.hardware import cgroup
 from busload.workers.engines.hardware.gpus import claim_gpu
 
@@ -18,7 +18,7 @@ def pick_device(requested: str | None, dtype: str | None = None) -> torch.device
     """The device asked for, else CUDA when present, else the CPU. A bare `cuda` is the least used GPU."""
     if dtype == "int8":
         if not has_onnx():
-            raise ConfigurationError("--dtype int8 needs ONNX Runtime; install busload's [worker] extra")
+            raise ConfigurationError(f"--dtype int8 needs ONNX Runtime; {install_hint('worker')}")
         if requested not in (None, "auto", "cpu"):
             raise ConfigurationError("--dtype int8 runs on the CPU only; drop either it or --device")
         return torch.device("cpu")

@@ -83,7 +83,7 @@ def refuse_own_truncation(body: EmbedBody | RerankBody) -> None:
     if body.truncation_direction == "left":
         message = "a remote model cuts a long text as it likes, so truncation_direction cannot be left"
         raise InvalidRequest(message, code="unsupported_parameter", param="truncation_direction")
-    if not body.truncate:
+    if body.truncate is False:
         message = "a remote model may truncate without saying so, so truncate=false cannot be honoured"
         raise InvalidRequest(message, code="unsupported_parameter", param="truncate")
 

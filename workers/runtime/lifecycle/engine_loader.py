@@ -9,7 +9,7 @@ from functools import partial
 from pydantic import SecretStr
 
 from busload.batching.window.pace import AdaptivePace, Limits, Pace, TargetPace
-from busload.errors import ConfigurationError
+from busload.errors import ConfigurationError, install_hint
 from busload.kinds import MODEL_KINDS, AnyKind
 from busload.settings import WorkerSettings
 from busload.workers.engines.protocol import Engine, EngineInfo, EngineOptions, StepEngine
@@ -54,15 +54,15 @@ def load_engine(kind: AnyKind, options: EngineOptions) -> Engine:
     try:
         engine: Engine = pkgutil.resolve_name(reference)(options)
     except ModuleNotFoundError as error:
-        raise ConfigurationError(f"{error.name} is not installed; install busload's [worker] extra") from None
+        raise ConfigurationError(f"{error.name} is not installed; {install_hint('worker')}") from None
     return engine
 
 
 def engine_options(settings: WorkerSettings) -> EngineOptions:
     """The settings that have the name of an option."""
-    names = EngineOptions.__dataclass_fields__.keys() - {"model", "lower_rank_share", "adapters"}
+    names = EngineOptions.__dataclass_fields__.keys() - {"model", "lower_rank_share", "adapters", "prompts"}
     values = {name: getattr(settings, name) for name in names}
-    values["lower_rank_share"] = settings.lower_lane_share
+    values |= {"lower_rank_share": settings.lower_lane_share, "prompts": settings.prompt}
     plain = {name: v.get_secret_value() if isinstance(v, SecretStr) else v for name, v in values.items()}
     return EngineOptions(model=settings.source, adapters=settings.adapter, **plain)  # type: ignore[arg-type]
 

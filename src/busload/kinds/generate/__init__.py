@@ -48,7 +48,7 @@ class Generate(Kind[GenerateBody, GenerateResult]):
     streams = True
     since = 1
 
-    def encode_item(self, body: GenerateBody, value: Completion, tokens: int, truncated: bool) -> Json:
+    def encode_item(self, body: GenerateBody, value: Completion, tokens: int, truncated: bool | None) -> Json:
         slot: Json = {"text": value.text, "finish_reason": value.finish_reason}
         if value.reasoning:
             slot["reasoning"] = value.reasoning
