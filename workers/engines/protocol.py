@@ -210,4 +210,12 @@ class StepEngine(Protocol):
         """The part of the KV cache that sequences hold, or None if the engine keeps no such cache."""
 
 
+@runtime_checkable
+class AdaptedEngine(Protocol):
+    """A `StepEngine` whose adapters may each read a request in their own way."""
+
+    def prepare_for(self, adapter: str, body: Any) -> Sequence[Item | ItemError]:
+        """`prepare`, with the chat template of one of `EngineInfo.adapters`, or for "" the model's."""
+
+
 Engine = BatchEngine | StepEngine
