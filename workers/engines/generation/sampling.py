@@ -111,7 +111,7 @@ def _draw(scores: Tensor, answers: Sequence[Answer], positions: Sequence[int]) -
     temperatures = np.array([answer.prompt.body.temperature for answer in answers], np.float32)
     probabilities = (scores / upload(temperatures[:, None], scores.device)).softmax(-1)
     _truncate(probabilities, answers)
-    if (min_p := np.array([answer.prompt.body.min_p for answer in answers], np.float32)).any():
+    if (min_p := np.array([answer.prompt.body.min_p or 0 for answer in answers], np.float32)).any():
         least = probabilities.amax(-1, keepdim=True) * upload(min_p[:, None], scores.device)
         probabilities.mul_(probabilities >= least)
     groups = pad(probabilities, (0, -scores.shape[1] % _GROUP)).view(len(answers), -1, _GROUP)
