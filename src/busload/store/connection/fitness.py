@@ -1,12 +1,13 @@
 """Whether a Redis is fit for busload: its version, persistence, eviction and permissions."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Literal
 
 from pydantic import BaseModel
 
-from busload.errors import BusloadError
+from busload.errors import BusloadError, ConfigurationError
 from busload.store import keys, scripts
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
@@ -15,6 +16,8 @@ from busload.store.connection.replicas import shortage
 from busload.store.connection.replication import Replication
 from busload.store.connection.sentinels import Sentinels
 from busload.wire.models import queue_name
+
+log = logging.getLogger(__name__)
 
 _OLDEST_VERSION = 7
 _ACL = "~* &* +@all -@dangerous"
@@ -61,10 +64,23 @@ def inspect_redis(connection: Connection) -> list[RedisCheck]:
         info = connection.info()
     except BusloadError as error:
         return [RedisCheck(name="connection", outcome="failed", detail=error.message)]
-    return [_version(info), *durability(info), _permissions(connection, info), *_failover(connection, info)]
+    return [_version(info), *_durability(info), _permissions(connection, info), *_failover(connection, info)]
 
 
-def durability(info: Mapping[str, str]) -> Iterator[RedisCheck]:
+def require_durability(info: Mapping[str, str], *, allow_eviction: bool) -> None:
+    """Refuse a Redis that may evict, going by the fields of INFO, and warn of whatever else could be lost."""
+    for check in _durability(info):
+        # Some managed ones have a limit, and do not show it.
+        evicts = check.name == "eviction" and check.outcome == "unsafe" and info.get("maxmemory") != "0"
+        if evicts and not allow_eviction:
+            raise ConfigurationError(f"{check.detail}, or pass --allow-eviction")
+        if check.outcome == "unsafe":
+            log.warning("%s", check.detail)
+        elif check.outcome == "unknown":
+            log.warning("cannot check Redis's %s: %s", check.name, check.detail)
+
+
+def _durability(info: Mapping[str, str]) -> Iterator[RedisCheck]:
     """Whether it keeps what it has accepted, going by the fields of INFO."""
     match info.get("aof_enabled"):
         case None:
