@@ -48,7 +48,10 @@ class Penalties:
     def apply(self, logits: Tensor, answers: Sequence[Answer], drafts: Sequence[Draft] = ()) -> Tensor:
         """The logits after penalties, leaving `logits` as they are. Their rows are as `sample` takes them."""
         bodies = [answer.prompt.body for answer in answers]
-        settings = [(b.repetition_penalty, b.presence_penalty, b.frequency_penalty) for b in bodies]
+        settings = [
+            (b.repetition_penalty or 1.0, b.presence_penalty or 0.0, b.frequency_penalty or 0.0)
+            for b in bodies
+        ]
         if settings.count(_NO_PENALTIES) == len(settings):
             return logits
         drafts = drafts or [()] * len(answers)
@@ -122,7 +125,7 @@ class Penalties:
             row = _Row(len(self._rows) + 1)
         self._rows[answer.number] = row
         # Only the penalty for repetition looks at the prompt, whose tokens therefore count as no use.
-        if answer.prompt.body.repetition_penalty != 1:
+        if answer.prompt.body.repetition_penalty not in (None, 1):
             for token in set(answer.prompt.tokens):
                 if token < vocabulary:
                     uses += row.index, row.columns.setdefault(token, len(row.columns)), token, 0
