@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from busload.kinds.classify import Classify
 from busload.kinds.embed import Embed
-from busload.kinds.generate import Generate
+from busload.kinds.generate import Generate, ReasoningEffort
 from busload.kinds.rerank import Rerank
 from busload.kinds.task import Task
 from busload.wire.bodies import Body, TruncationDirection
@@ -70,6 +70,7 @@ class GenerateOptions(ModelOptions, total=False):
     parallel_tool_calls: bool
     chat_template_kwargs: Json | None
     continue_final_message: bool
+    reasoning_effort: ReasoningEffort | None
 
 
 class _Method(Protocol[P, R]):

@@ -25,9 +25,16 @@ def sent(fields):
     return Submission(GenerateBody.parse(fields)).kwargs
 
 
-@pytest.mark.parametrize("idle", [{"stop": ""}, {"stop": [""]}, {"min_p": 0}, {"min_p": 0.0}, {"top_k": -1}])
+@pytest.mark.parametrize("idle", [{"stop": ""}, {"stop": [""]}])
 def test_what_asks_for_nothing_never_reaches_a_worker(idle):
     assert sent(CHAT | idle) == sent(CHAT)
+
+
+@pytest.mark.parametrize(
+    "off", [{"min_p": 0}, {"top_k": 0}, {"repetition_penalty": 1}, {"presence_penalty": 0}], ids=str
+)
+def test_a_sampler_that_is_turned_off_reaches_the_worker_since_a_remote_model_may_default_to_it(off):
+    assert orjson.loads(sent(CHAT | off)) == CHAT | off
 
 
 def test_an_empty_stop_string_leaves_the_others():

@@ -10,7 +10,10 @@ from busload.wire.limits import MAX_ITEMS
 from busload.wire.results import Json
 
 # The kinds of part that are text, and the field that holds it.
-_TEXT_PARTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
+_TEXT_PARTS = {
+    **dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text"),
+    "refusal": "refusal",
+}
 
 
 class Unsupported(InvalidRequest):
@@ -56,11 +59,16 @@ class _FunctionOutput(_Item):
     output: _Content
 
 
+class _Reasoning(_Item):
+    content: _Content | None = None
+    summary: _Content | None = None  # all that some clients keep of it
+
+
 ITEM_TYPES: dict[str, type[_Item]] = {
     "message": _Message,
     "function_call": _FunctionCall,
     "function_call_output": _FunctionOutput,
-    "reasoning": _Item,  # dropped, as it is from a chat's history
+    "reasoning": _Reasoning,
 }
 
 
@@ -84,13 +92,19 @@ Items = Annotated[
 
 
 def as_messages(items: list[_Item]) -> list[Json]:
-    """An answer's text and calls are items of their own here, and one message in a chat."""
-    messages: list[Json] = []  # each with its content in pieces
+    """An answer's reasoning, text and calls are items of their own here, and one message in a chat."""
+    messages: list[Json] = []  # each with its texts in pieces
     for item in items:
         turn = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+        # It has yet to speak, or it has made calls, which nothing may part from their outputs.
+        open_turn = turn if turn and ("tool_calls" in turn or not turn["content"]) else None
         match item:
-            case _Message(role="assistant") if turn and "tool_calls" in turn:
-                turn["content"].append(item.content)
+            case _Reasoning() if thought := item.content or item.summary:
+                if open_turn is None:
+                    messages.append(open_turn := {"role": "assistant", "content": []})
+                open_turn.setdefault("reasoning", []).append(thought)
+            case _Message(role="assistant") if open_turn:
+                open_turn["content"].append(item.content)
             case _Message():
                 messages.append({"role": item.role, "content": [item.content]})
             case _FunctionCall():
@@ -101,4 +115,7 @@ def as_messages(items: list[_Item]) -> list[Json]:
                 turn.setdefault("tool_calls", []).append(call)
             case _FunctionOutput():
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": [item.output]})
-    return [message | {"content": "".join(message["content"])} for message in messages]
+    return [
+        message | {name: "".join(message.get(name, ())) for name in ("content", "reasoning")}
+        for message in messages
+    ]

@@ -199,7 +199,7 @@ def test_a_response_and_a_chat_make_the_same_request(gateway):
         text={"format": {"type": "json_object"}},
         max_output_tokens=9,
         include=["reasoning.encrypted_content", "message.output_text.logprobs"],
-        reasoning={"summary": "auto"},
+        reasoning={"summary": "auto", "effort": "none"},
         **shared,
     )
     calls = [
@@ -211,13 +211,19 @@ def test_a_response_and_a_chat_make_the_same_request(gateway):
         messages=[
             {"role": "system", "content": "Be brief."},
             *said("sun\nflower"),
-            {"role": "assistant", "content": "One moment.", "tool_calls": calls},
+            {
+                "role": "assistant",
+                "content": "One moment.",
+                "reasoning": "Tea needs water.",
+                "tool_calls": calls,
+            },
             *({"role": "tool", "tool_call_id": id, "content": text} for id, text in outputs),
         ],
         tools=[{"type": "function", "function": {name: BOIL[name] for name in BOIL.keys() - {"type"}}}],
         response_format={"type": "json_object"},
         max_tokens=9,
         logprobs=True,
+        reasoning_effort="none",
         extra_body=shared,
     )
     assert echoed(response) == json.loads(chat.choices[0].message.content)
@@ -239,6 +245,7 @@ def test_a_later_response_inherits_the_conversation_but_not_the_instructions(gat
         "!echo",
     ]
     assert [call["id"] for call in messages[3]["tool_calls"]] == ["call_a", "call_b"]
+    assert messages[3]["reasoning_content"] == "Tea needs water."
     assert (third["previous_response_id"], third["instructions"]) == (second["id"], None)
 
     error = error_of(
@@ -332,7 +339,6 @@ def test_calls_with_one_idempotency_key_get_one_response(gateway):
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
         ({"truncation": "auto"}, "truncation"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
         ({"n": 2}, "n"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -350,6 +356,7 @@ def test_what_busload_lacks_is_refused_by_name(gateway, body, param):
         ({"input": [7]}, "input[0]"),
         ({"input": [{"role": "user"}]}, "input[0].content"),
         ({"input": [{"type": "function_call_output", "call_id": "call_z", "output": ""}]}, "input"),
+        ({"reasoning": {"effort": "heroic"}}, "reasoning.effort"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"tools": [BOIL | {"name": "two words"}]}, "tools[0].name"),
         ({"tools": [BOIL], "tool_choice": {"type": "function", "name": "Pour"}}, "tool_choice"),

@@ -10,7 +10,7 @@ from busload.kinds.generate.answers import (
     ToolCallDelta,
     read_chunk,
 )
-from busload.kinds.generate.body import CHAT_FIELDS, GenerateBody
+from busload.kinds.generate.body import CHAT_FIELDS, GenerateBody, ReasoningEffort
 from busload.kinds.generate.chat import ChatMessage, Function, NamedToolChoice, Tool
 from busload.kinds.generate.constraints import Constraint
 from busload.wire.kind import Kind
@@ -27,6 +27,7 @@ __all__ = [
     "GenerateBody",
     "GenerateResult",
     "NamedToolChoice",
+    "ReasoningEffort",
     "Tool",
     "ToolCall",
     "ToolCallDelta",

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from busload.errors import InvalidRequest, RequestTooLarge
 from busload.kinds.generate import checks, constraints
@@ -15,7 +15,7 @@ from busload.kinds.generate.constraints import (
     ResponseFormatField,
     StructuredOutputsField,
 )
-from busload.wire.bodies import IGNORED_FIELD, SLOT_BYTES, Body, Text, Texts, TopCount, one_complaint
+from busload.wire.bodies import IGNORED_FIELD, SLOT_BYTES, Body, Text, Texts, one_complaint
 from busload.wire.limits import (
     MAX_BIASED_TOKENS,
     MAX_CONSTRAINT_CHARS,
@@ -45,7 +45,7 @@ IGNORED_FIELDS = frozenset(
 )
 
 # These need messages, not a prompt.
-CHAT_FIELDS = ("tools", "chat_template_kwargs", "continue_final_message")
+CHAT_FIELDS = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
 
 # Parameters that we lack, with the values that ask nothing of us. Frameworks send these unbidden.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
@@ -56,7 +56,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "min_tokens": (0,),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "stop_token_ids": ([],),
     "suffix": ("",),
     "typical_p": (1,),
@@ -75,6 +74,10 @@ Stops = Annotated[
     Field(max_length=16),
     BeforeValidator(_stops, json_schema_input_type=str | list[str]),
 ]
+
+
+TopK = Annotated[int, Field(ge=-1, le=2**31), AfterValidator(lambda count: max(count, 0))]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _token_id(key: Any) -> Any:
@@ -130,17 +133,18 @@ class GenerateBody(Body):
     max_tokens: int | None = Field(None, ge=1, le=2**31, description="Unset: until the context is full.")
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: TopCount = Field(None, description="Unset, 0 or -1: all tokens.")
+    # Unset, top_k, min_p and the penalties are off in our engines, and a remote server's to choose.
+    top_k: TopK | None = Field(None, description="0 or -1: all tokens.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Stops = Field(default_factory=list)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     n: int = Field(1, ge=1, le=128)
     logprobs: int | None = Field(None, ge=0, le=20, description="Report each token and this many rivals.")
     ignore_eos: bool = False
-    min_p: float = Field(
-        0.0, ge=0, le=1, description="Drop tokens below this part of the likeliest's chance."
+    min_p: float | None = Field(
+        None, ge=0, le=1, description="Drop tokens below this part of the likeliest's chance."
     )
     logit_bias: TokenBiases = Field(
         default_factory=dict, description="Added to the logits of these token ids."
@@ -152,6 +156,7 @@ class GenerateBody(Body):
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     continue_final_message: bool = False
+    reasoning_effort: ReasoningEffort | None = Field(None, description='"none" turns thinking off.')
 
     @model_validator(mode="before")
     @classmethod
@@ -166,6 +171,8 @@ class GenerateBody(Body):
         }
         if fields.get("response_format") == {"type": "text"}:
             del fields["response_format"]
+        if "prompt" in fields and fields.get("reasoning_effort") == "none":
+            del fields["reasoning_effort"]
         if not fields.get("tools"):
             fields.pop("parallel_tool_calls", None)
             if fields.get("tool_choice") == "none":

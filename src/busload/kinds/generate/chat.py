@@ -96,21 +96,21 @@ class ChatMessage(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Text, BeforeValidator(_content, json_schema_input_type=str | list[dict[str, str]])]
     name: Text | None = None
+    reasoning_content: Text | None = Field(None, description="An assistant's. Also spelled `reasoning`.")
     tool_calls: _MessageToolCalls | None = None  # an assistant's
     tool_call_id: Text | None = None  # the call that a tool's message answers
 
     @model_validator(mode="before")
     @classmethod
     def _without_blanks(cls, fields: Any) -> Any:
-        """An earlier reply, sent back as history, has a null or empty field for everything that it lacked.
-
-        Its reasoning goes too, as chat templates drop that of earlier turns.
-        """
+        """An earlier reply, sent back as history, has a null or empty field for everything that it lacked."""
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None and value != []}
-        for name in ("reasoning", "reasoning_content", "parsed"):
-            given.pop(name, None)
+        given.pop("parsed", None)
+        spellings = given.pop("reasoning_content", None), given.pop("reasoning", None)
+        if fields.get("role") == "assistant" and (thought := spellings[0] or spellings[1]):
+            given["reasoning_content"] = thought
         if fields.get("role") == "assistant" or fields.get("content") == []:
             given.setdefault("content", "")
         return given
