@@ -93,9 +93,10 @@ def by_definition(logits, answer):
     body, counts, scores = answer.prompt.body, Counter(answer.tokens), logits.clone()
     for token in {*answer.tokens, *answer.prompt.tokens} & set(range(len(logits))):
         score = scores[token]
-        scaled = score / body.repetition_penalty if score > 0 else score * body.repetition_penalty
+        repetition = body.repetition_penalty or 1
+        scaled = score / repetition if score > 0 else score * repetition
         scores[token] = scaled - (
-            body.presence_penalty * (token in counts) + body.frequency_penalty * counts[token]
+            (body.presence_penalty or 0) * (token in counts) + (body.frequency_penalty or 0) * counts[token]
         )
     return scores
 
