@@ -11,6 +11,7 @@ from busload.errors import BusloadError
 from busload.producers.gateway.http.errors import describe
 from busload.producers.gateway.http.payloads import encode
 from busload.producers.gateway.http.waits import Wait
+from busload.wire.json_writer import one_line
 
 KEEP_ALIVE_SECONDS = 15
 
@@ -24,7 +25,7 @@ _HEADERS = [
 def frame(data: bytes, event: bytes | None = None, number: int | None = None) -> bytes:
     """`data` is JSON on one line, so no caller's text can end a frame or start another."""
     head = (b"" if number is None else b"id: %d\n" % number) + (b"event: %b\n" % event if event else b"")
-    return b"%bdata: %b\n\n" % (head, data)
+    return b"%bdata: %b\n\n" % (head, one_line(data))
 
 
 def error_frame(error: BusloadError, event: bytes | None = None) -> bytes:

@@ -39,6 +39,17 @@ def write_json(value: Any) -> bytes:
         return orjson.dumps(mend_all(value), _as_fragment, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
+def one_line(json: bytes) -> bytes:
+    """JSON may hold these three as they are, but `str.splitlines` and readers built on it break at them."""
+    if json.isascii():
+        return json
+    return (
+        json.replace(b"\xc2\x85", rb"\u0085")
+        .replace(b"\xe2\x80\xa8", rb"\u2028")
+        .replace(b"\xe2\x80\xa9", rb"\u2029")
+    )
+
+
 def is_large(value: Any) -> bool:
     """Whether its JSON would take more than a piece, roughly. Looks at no more of it than that."""
     size, level = 0, [value]
