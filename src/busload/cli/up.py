@@ -58,7 +58,7 @@ def up(
     needs_torch = any(kind in DEFAULT_MODELS for kind, _ in served)
     require("all", "prometheus_client", *(["sentence_transformers"] if needs_torch else []))
     folder = (data_dir or default_data_dir()).absolute()
-    servers = _servers(port, flower_port, folder)
+    servers = _servers(port, flower_port, data_dir)
 
     interrupts: list[int] = []
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -101,10 +101,10 @@ def _adapter_flags(given: list[str] | None, served: list[tuple[str, str]]) -> li
     return [f"--adapter={name}={source}" for name, source in adapters.items()]
 
 
-def _servers(port: int, flower_port: int, folder: Path) -> dict[str, tuple[int, list[str]]]:
+def _servers(port: int, flower_port: int, data_dir: Path | None) -> dict[str, tuple[int, list[str]]]:
     servers = {}
     for name, module, flag, its_port, arguments in (
-        ("gateway", "fastapi", "--port", port, [f"--data-dir={folder}"]),
+        ("gateway", "fastapi", "--port", port, [f"--data-dir={data_dir.absolute()}"] if data_dir else []),
         ("flower", "flower", "--flower-port", flower_port, ["--host=127.0.0.1"]),
     ):
         if find_spec(module) is None:
@@ -123,6 +123,7 @@ def _provide_redis(stack: LocalStack, folder: Path, *, given: bool) -> None:
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)  # its log holds callers' texts
     except OSError as error:
         raise ConfigurationError(f"cannot use {folder} ({error.strerror}); pass another --data-dir") from None
     stack.start_redis(folder, "--bind", "127.0.0.1", "--port", str(DEFAULT_PORT), "--appendonly", "yes")

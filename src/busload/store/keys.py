@@ -34,13 +34,14 @@ WORKERS = "busload:workers"  # hash: owner -> how the worker describes itself
 MODELS = "busload:models"  # hash: queue -> registry entry, for the kinds of format version 1
 LATER_MODELS = "busload:later-models"  # the same for later kinds, since version 1 fails on one in MODELS
 DEFAULTS = "busload:defaults"  # hash: kind -> name
-# hash: kind -> when its default was chosen; or, if nobody chose, minus when it was first seen
+# hash: kind -> when its default was chosen or removed; or, if neither, minus when its first model loaded
 DEFAULT_RANKS = "busload:default-ranks"
 # hash: pinned queue -> the version's entry. The current version's is in MODELS or LATER_MODELS too
 VERSIONS = "busload:versions"
 CURRENT = "busload:current"  # hash: queue -> which version is current, as in lua/shared/versions.lua
 GIVE_UP = "busload:give-up"  # zset: pinned queue -> when to give its version up, unless a worker renews it
 ALIASES = "busload:aliases"  # hash: the queue that an alias would have as a model -> its model's name
+EPOCH = "busload:epoch"  # string; random, so that a gateway can tell when Redis has lost its data
 TOKENIZER = "busload:tokenizer:"  # + queue:fingerprint: string; a packed `TokenizerSpec`, which expires
 
 # hash: name -> the fields of `wire.tenants.Tenant` as JSON. A limit that is not set is left out, and a tenant
@@ -48,11 +49,14 @@ TOKENIZER = "busload:tokenizer:"  # + queue:fingerprint: string; a packed `Token
 TENANTS = "busload:tenants"
 API_KEYS = "busload:api-keys"  # hash: a key's SHA-256 -> its tenant, and whether it is revoked
 ROSTER_STAMP = "busload:roster-stamp"  # string; new whenever either of those is written
+FLEET = "busload:fleet"  # string; a random id, by which gateways tell whose a data folder is
+KEYS_REQUIRED = "busload:keys-required"  # string; it lasts while some gateway requires an API key
 
 TENANT_NUMBERS = "busload:tenant-numbers"  # zset: name -> its number, from 1
 SHARES = "busload:shares:"  # + queue:LANE: zset; tenant -> the tokens that it was served, over its weight
 ALLOWANCE = "busload:allowance:"  # + tenant: hash; its leaky buckets' `requests` and `tokens` `at` a time
-# + a day of Unix time: set of the tenants with usage. + DAY:tenant: hash; "WHAT:queue" -> how many
+# + a day of Unix time: set of the tenants with usage. + DAY:tenant: hash; "WHAT:queue" -> how many.
+# When a name is given out again, its past moves to the tenant "NAME (removed)"
 USAGE = "busload:usage:"
 USAGE_TOTALS = "busload:usage-totals:"  # + queue: hash; "WHAT:tenant" -> how many, over all days
 
