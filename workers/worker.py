@@ -72,7 +72,7 @@ class Worker:
             node, task_name(kind, loader.name), queue_name(kind, loader.name), (*settings.adapter,)
         )
         self._connection = self._connect()
-        self._uptime = check_redis(self._connection)
+        self._uptime = check_redis(self._connection, allow_eviction=settings.allow_eviction)
         shared = self._connection, self._connect(), MemoryWatch(self._connection)
         # By adapter. The model itself is "", and comes first, so that no adapter becomes the default.
         self._members = {"": Membership(settings, node, loader.name, None, *shared)}

@@ -1,7 +1,6 @@
 """A model as it registers itself, and the names that follow from it."""
 
-import pkgutil
-from typing import TYPE_CHECKING
+import shlex
 
 from pydantic import BaseModel, ConfigDict
 
@@ -45,6 +44,8 @@ class ModelInfo(BaseModel):
     callback_queue: str = CELERY_QUEUE
     version_wait: float = VERSION_WAIT
     fingerprint: str | None = None
+    source: str | None = None  # its id on the hub, if it came from there
+    revision: str | None = None  # and its commit
     dimensions: int | None = None
     max_tokens: int | None = None
     max_batch_size: int | None = None
@@ -52,16 +53,17 @@ class ModelInfo(BaseModel):
     dtype: str | None = None
     pooling: str | None = None
     labels: list[str] | None = None  # a classifier's, in the order of their ids
+    remote: bool = False  # its fingerprint then covers no weights, since they are on another server
 
     @property
     def queue(self) -> str:
         return queue_name(self.kind, self.name)
 
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        # The first release's demo imported this from here, and its copies must keep working.
-        if name == "DEFAULT_MODELS":
-            return pkgutil.resolve_name("busload.kinds:DEFAULT_MODELS")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def promotion_advice(name: str, fingerprint: str = "FINGERPRINT") -> str:
+    """For a pinned name whose only workers stand by."""
+    command = shlex.join(["busload", "models", "promote", name, fingerprint])
+    return (
+        f"requests for {name!r} wait, since it is pinned to a version that has no worker; "
+        f"start one, or switch to the standby with `{command}`"
+    )

@@ -49,6 +49,7 @@ class Registration:
             result_ttl=settings.result_ttl,
             version_wait=settings.version_wait,
             callback_queue=settings.callback_queue,
+            remote=settings.backend_url is not None,
         )
         self._max_kept_bytes = settings.max_kept_bytes
         self._connection, self._memory = connection, memory
