@@ -33,10 +33,10 @@ def passages(count):
 
 def load(model, *, engine=embed, onnx=True, **options):
     """An engine, by default in float32 on one core, as it loads with or without ONNX Runtime installed."""
+    # It cuts long texts, as the stock library does.
+    defaults = {"device": "cpu", "dtype": "float32", "threads": 1, "truncate": True}
     with contextlib.nullcontext() if onnx else _hidden("onnxruntime"):
-        return engine.load(
-            EngineOptions(str(model), **{"device": "cpu", "dtype": "float32", "threads": 1, **options})
-        )
+        return engine.load(EngineOptions(str(model), **{**defaults, **options}))
 
 
 shared = functools.cache(load)

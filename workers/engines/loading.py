@@ -2,13 +2,13 @@
 
 import contextlib
 import ctypes
-import hashlib
 import logging
+import re
+import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import huggingface_hub
 import transformers
 from huggingface_hub import errors as hub_errors
 
@@ -16,10 +16,10 @@ from busload.errors import BusloadError, ConfigurationError, ModelLoadError
 from busload.workers.engines.failures import is_out_of_memory
 from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.protocol import EngineOptions
+from busload.workers.engines.snapshot import weights_revision as weights_revision
+from busload.workers.engines.weights import SERVE_ELSEWHERE, UnfitModel
 
-# Weights, configuration, vocabularies, templates and code; not model cards, or exports for other runtimes.
-_DECIDING_SUFFIXES = frozenset({".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py"})
-_EXPORT_FOLDERS = frozenset({"onnx", "openvino"})
+_GGUF = "it is a GGUF model; serve it with llama.cpp, and give that server's address as --backend-url"
 
 
 @contextlib.contextmanager
@@ -31,6 +31,11 @@ def loading(options: EngineOptions) -> Iterator[None]:
     transformers.logging.enable_propagation()
     logging.getLogger("huggingface_hub").handlers.clear()
     for source in (options.model, *options.adapters.values()):
+        if Path(source).is_file():
+            reason = (
+                _GGUF if _is_gguf(Path(source)) else "it is a file; give the folder that has its config.json"
+            )
+            raise ModelLoadError(f"cannot load {source}: {reason}")
         if source.startswith(("/", ".", "~")) and not Path(source).is_dir():
             raise ModelLoadError(f"cannot load {source}: there is no such folder")
     try:
@@ -51,35 +56,17 @@ def _return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def weights_revision(options: EngineOptions) -> str:
-    """The commit of a hub model, or a digest of a folder's content. Call it after the model has loaded."""
-    if Path(options.model).is_dir():
-        return _digest(Path(options.model))
-    for name in ("config.json", "modules.json", "adapter_config.json"):
-        cached = huggingface_hub.try_to_load_from_cache(options.model, name, revision=options.revision)
-        if isinstance(cached, str):
-            return Path(cached).parent.name
-    return str(huggingface_hub.model_info(options.model, revision=options.revision).sha)
-
-
 def pinned(options: EngineOptions, weights: str) -> EngineOptions:
     """Options that load the same model again, for a safer path, even if its branch has moved since."""
     return options if Path(options.model).is_dir() else replace(options, revision=weights)
 
 
-def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder)
-        aside = name.parts[0] in _EXPORT_FOLDERS or any(part.startswith(".") for part in name.parts)
-        if path.suffix in _DECIDING_SUFFIXES and path.is_file() and not aside:
-            with path.open("rb") as file:
-                digest.update(bytes(name) + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
 def failure_reason(error: BaseException, options: EngineOptions) -> str:
     """Why a loader failed, and what to do."""
+    if isinstance(error, UnfitModel):
+        return str(error)
+    if _is_gguf(Path(options.model)):
+        return _GGUF
     cause: BaseException | None = error
     while cause is not None:
         match cause:
@@ -96,4 +83,17 @@ def failure_reason(error: BaseException, options: EngineOptions) -> str:
         cause = cause.__cause__ or cause.__context__
     if "trust_remote_code" in str(error):
         return "it runs its own code; read that code, then pass --trust-remote-code"
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    # The first line, with the next if it only introduces that one.
+    reason = re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
+    if any("quantizers" in Path(frame.filename).parts for frame in traceback.extract_tb(error.__traceback__)):
+        return f"it is quantised, in a way that cannot run here ({reason}); {SERVE_ELSEWHERE}"
+    return reason
+
+
+def _is_gguf(source: Path) -> bool:
+    if source.is_file():
+        with source.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    if source.is_dir():
+        return any(source.glob("*.gguf")) and not any(source.glob("*.safetensors"))
+    return "gguf" in str(source).casefold()  # as such models are named on the hub

@@ -5,7 +5,6 @@ from typing import Any
 from sentence_transformers import CrossEncoder
 from torch import Tensor, nn
 
-from busload.errors import ModelLoadError
 from busload.workers.engines.encoder.paths.row import PackedRow
 
 
@@ -31,14 +30,3 @@ class ClassifierHead:
 
 def is_classifier(architecture: str) -> bool:
     return architecture.endswith("ForSequenceClassification")
-
-
-def refuse_untrained(model: CrossEncoder, name: str) -> None:
-    """Given a bare encoder, sentence-transformers adds a classifier with random weights."""
-    stock = model.transformers_model
-    saved_as = getattr(getattr(stock, "config", None), "architectures", None) or []
-    if is_classifier(type(stock).__name__) and saved_as and not any(map(is_classifier, saved_as)):
-        raise ModelLoadError(
-            f"{name} is a {saved_as[0]}, with no trained classifier; "
-            "use a model that has one, or serve this one with --embed"
-        )

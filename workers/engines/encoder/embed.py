@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,20 +16,21 @@ from busload.errors import InvalidRequest, ItemError
 from busload.kinds.embed import EmbedBody
 from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.paths.row import PackedRow
-from busload.workers.engines.encoder.precision import load_model
+from busload.workers.engines.encoder.precision import load_model, take_snapshot
 from busload.workers.engines.encoder.tokens import Tokenized
 from busload.workers.engines.encoder.trial import EncoderSpec
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
+from busload.workers.engines.snapshot import Snapshot
 
 
 def load(options: EngineOptions) -> BatchEngine:
     with loading(options):
-        return EmbedEngine(_open(options), options)
+        return EmbedEngine(take_snapshot(SentenceTransformer, options, "embed"), options)
 
 
-def _open(options: EngineOptions) -> SentenceTransformer:
-    return load_model(SentenceTransformer, options)
+def _open(snapshot: Snapshot, options: EngineOptions) -> SentenceTransformer:
+    return load_model(SentenceTransformer, snapshot, options)
 
 
 class _Wanted(NamedTuple):
@@ -37,12 +39,15 @@ class _Wanted(NamedTuple):
 
 
 class EmbedEngine:
-    def __init__(self, model: SentenceTransformer, options: EngineOptions) -> None:
-        spec = EncoderSpec("sentence_embedding", texts_per_item=(1,), load=_open, head=_PoolingHead)
+    def __init__(self, snapshot: Snapshot, options: EngineOptions) -> None:
+        model = _open(snapshot, options)
+        spec = EncoderSpec(
+            "sentence_embedding", texts_per_item=(1,), load=partial(_open, snapshot), head=_PoolingHead
+        )
         poolings = [module for module in model.modules() if isinstance(module, Pooling)]
         self._prompts = {name: prompt or "" for name, prompt in model.prompts.items()}
         self._normalises = isinstance(model[-1], Normalize)
-        self._encoder = Encoder(model, spec, options)
+        self._encoder = Encoder(model, spec, snapshot, options)
         self._dimensions = min(self._encoder.width, model.truncate_dim or self._encoder.width)
         info = self._encoder.describe(
             self._dimensions,

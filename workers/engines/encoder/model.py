@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from sentence_transformers.base.model import BaseModel
@@ -17,8 +16,8 @@ from busload.workers.engines.encoder.trial import EncoderSpec, Probe, Trial
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import free_memory
 from busload.workers.engines.ladder import Ladder
-from busload.workers.engines.loading import pinned, weights_revision
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, Item, fingerprint
+from busload.workers.engines.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +26,11 @@ _ACTIVATION_WIDTHS = 128
 
 
 class Encoder:
-    def __init__(self, model: BaseModel, spec: EncoderSpec, options: EngineOptions) -> None:
+    def __init__(
+        self, model: BaseModel, spec: EncoderSpec, snapshot: Snapshot, options: EngineOptions
+    ) -> None:
         self._options = options
-        self._weights = weights_revision(replace(options, model=_full_name(model, options.model)))
+        self._snapshot = snapshot
         self._device = model.device
         self._limit = longest_input(model)
         self._direction = getattr(getattr(model, "tokenizer", None), "truncation_side", "right")
@@ -43,7 +44,7 @@ class Encoder:
         self._probes = trial.probes
         self.width = trial.probes.width
         self._may_leave_float16 = options.dtype != "float16"
-        same = replace(pinned(options, self._weights), device=str(self._device))
+        same = replace(options, device=str(self._device))
         self._ladder = Ladder(options.model, EncoderRungs(model, spec, trial, same, self._cores))
         self._budget = self._default_budget(model)
 
@@ -54,12 +55,13 @@ class Encoder:
         quantisation = "int8" if options.dtype == "int8" else None
         return EngineInfo(
             fingerprint=fingerprint(
-                weights=self._weights, max_tokens=self._limit, quantisation=quantisation, **facts
+                weights=self._snapshot.weights, max_tokens=self._limit, quantisation=quantisation, **facts
             ),
             max_batch_size=options.max_batch_size or items,
             max_batch_tokens=options.max_batch_tokens or tokens,
             description=self._ladder.description,
             device=str(self._device),
+            revision=self._snapshot.commit,
             max_tokens=self._limit,
             dimensions=dimensions,
             dtype=precision_of(self._ladder.rung),
@@ -140,14 +142,6 @@ def gpu_token_budget(free_bytes: int, state_bytes: int) -> int:
     """The largest power of two from 1,024 to 32,768 whose activations fit; `state_bytes` is one token's."""
     fitting = max(free_bytes // (_ACTIVATION_WIDTHS * state_bytes), 1024)
     return min(1 << fitting.bit_length() - 1, 32768)
-
-
-def _full_name(model: BaseModel, name: str) -> str:
-    """sentence-transformers also takes its own models by a short name, such as all-MiniLM-L6-v2."""
-    if "/" in name or Path(name).is_dir():
-        return name
-    loaded: str | None = getattr(model.transformers_model, "name_or_path", None)
-    return loaded or f"{model.default_huggingface_organization}/{name}"
 
 
 def _unsupported(param: str, reason: str) -> InvalidRequest:

@@ -3,19 +3,24 @@
 import gc
 import logging
 from collections.abc import MutableMapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from sentence_transformers import CrossEncoder
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import Transformer
-from sentence_transformers.util import batch_to_device
+from sentence_transformers.util import ORIGINAL_TRANSFORMER_MODELS, batch_to_device
 from torch import Tensor, nn
 
 from busload.workers.engines.encoder.classifier import is_classifier
 from busload.workers.engines.encoder.tokens import StockTokenizer
 from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes, pick_device
 from busload.workers.engines.protocol import EngineOptions
+from busload.workers.engines.purpose import ModelKind, require_kind
+from busload.workers.engines.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +31,30 @@ _FLOAT16_PEAK = torch.finfo(torch.float16).max / 4
 _PROBE = "A bus leaves when it is full, or at 18:45 (see §2). Él dijo: «¿Cuándo sale?»\n東京行き"
 
 
-def load_model(model_class: type[Model], options: EngineOptions, **extras: Any) -> Model:
+def take_snapshot(model_class: type[BaseModel], options: EngineOptions, kind: ModelKind) -> Snapshot:
+    """sentence-transformers also takes its own models by a short name, such as all-MiniLM-L6-v2."""
+    name = options.model
+    if "/" not in name and not Path(name).is_dir() and name.lower() not in ORIGINAL_TRANSFORMER_MODELS:
+        name = f"{model_class.default_huggingface_organization}/{name}"
+    snapshot = Snapshot(replace(options, model=name))
+    require_kind(snapshot, kind)
+    return snapshot
+
+
+def load_model(model_class: type[Model], snapshot: Snapshot, options: EngineOptions, **extras: Any) -> Model:
     device = pick_device(options.device, options.dtype)
 
     def open_in(dtype: torch.dtype) -> Model:
-        model = model_class(
-            options.model,
+        stock = partial(
+            model_class,
+            snapshot.options.model,
             device=str(device),
-            revision=options.revision,
+            revision=snapshot.commit,
             trust_remote_code=options.trust_remote_code,
             model_kwargs={"dtype": dtype},
             **extras,
         )
+        model = snapshot.load(stock, _probe)
         model.to(dtype).eval()
         if dtype != torch.float32:
             _widen_head(model)
@@ -54,6 +71,15 @@ def load_model(model_class: type[Model], options: EngineOptions, **extras: Any) 
 
 
 @torch.inference_mode()
+def _probe(model: BaseModel) -> Tensor:
+    scores = isinstance(model, CrossEncoder)
+    stock = StockTokenizer(model)
+    probe = stock.tokenize([(_PROBE,) * (2 if scores else 1)], "")
+    features = model.eval()(batch_to_device(stock.pad(probe), model.device))
+    answers: Tensor = features["scores" if scores else "sentence_embedding"]
+    return answers
+
+
 def _fits_float16(model: BaseModel) -> bool:
     """Whether every layer's output stays well inside the range. A norm can hide an overflow before it."""
     peaks = []
@@ -64,10 +90,8 @@ def _fits_float16(model: BaseModel) -> bool:
         if inputs and isinstance(inputs[0], Tensor) and "Norm" in type(layer).__name__:  # the residual stream
             peaks.append(inputs[0].abs().max().float())
 
-    stock = StockTokenizer(model)
-    probe = stock.tokenize([(_PROBE,) * (2 if isinstance(model, CrossEncoder) else 1)], "")
     hooks = [layer.register_forward_hook(note) for layer in model.modules() if not any(layer.children())]
-    model(batch_to_device(stock.pad(probe), model.device))
+    _probe(model)
     for hook in hooks:
         hook.remove()
     return bool(torch.stack(peaks).max() <= _FLOAT16_PEAK) if peaks else True

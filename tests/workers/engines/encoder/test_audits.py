@@ -18,7 +18,6 @@ from busload.workers.engines.encoder.paths import attention
 from busload.workers.engines.encoder.tokens import DirectTokenizer
 from busload.workers.engines.hardware import devices
 from busload.workers.engines.ladder import NoSafePath
-from busload.workers.engines.protocol import EngineOptions
 from tests.support.encoders import (
     MINILM,
     TINY_TEXTS,
@@ -152,10 +151,10 @@ def test_a_text_that_overflows_float16_is_answered_in_a_wider_dtype(overflowing,
 
 
 def test_where_no_wider_dtype_fits_an_overflow_spoils_only_its_own_text(overflowing, tmp_path, monkeypatch):
-    def open_float16_only(model_class, options):
+    def open_float16_only(model_class, snapshot, options):
         if options.dtype == "bfloat16":
             raise torch.OutOfMemoryError
-        return precision.load_model(model_class, options)
+        return precision.load_model(model_class, snapshot, options)
 
     monkeypatch.setattr(embed, "load_model", open_float16_only)
     engine = load(tmp_path, dtype=None)
@@ -177,7 +176,8 @@ def test_a_setting_that_fails_only_after_loading_ends_the_worker_and_not_each_re
 def test_a_model_that_does_its_own_preprocessing_is_not_held_twice(embedder, monkeypatch):
     monkeypatch.setattr(DirectTokenizer, "__init__", Mock(side_effect=NotImplementedError))
     first = stock_model(embedder)
-    engine = embed.EmbedEngine(first, EngineOptions(str(embedder), device="cpu", dtype="float32"))
+    monkeypatch.setattr(embed, "load_model", Mock(side_effect=[first, stock_model(embedder)]))
+    engine = load(embedder)
     right = answers(engine, embed)
     engine.info.ladder.descend()
     assert all(weight.is_meta for weight in first.parameters())

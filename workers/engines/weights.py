@@ -1,0 +1,145 @@
+"""Loads a model only if its checkpoint fills it, and nothing that matters is left over.
+
+transformers puts random numbers in place of a missing weight, drops one that has no place, and only logs it.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import modeling_utils
+from transformers.integrations import peft as peft_integration
+from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Masks, positions and copies that older code saved beside the weights.
+_NOT_LEARNED = re.compile(
+    r"(^|\.)(position_ids|token_type_ids|inv_freq|causal_mask|(attn|attention)\.(masked_)?bias"
+    r"|version|num_batches_tracked|_float_tensor|_extra_state|_weight)$"
+)
+# What pre-training leaves behind, whichever architecture the checkpoint claims.
+_PRETRAINING_PART = re.compile(
+    r"cls|pooler|head|decoder|m?lm_\w+|vocab_\w+|\w*predictions|generator_\w+|sop_classifier|pred_layer"
+    r"|embed_out|embeddings_project|final_logits_bias"
+)
+_QUANTISED = re.compile(r"scale|qweight|qzeros|weight_packed|absmax|quant_state")
+
+SERVE_ELSEWHERE = "serve it with vLLM or llama.cpp, and give that server's address as --backend-url"
+
+
+class UnfitModel(Exception):
+    """Why a model is refused, and what to do. It follows "cannot load NAME: "."""
+
+
+_reports: ContextVar[list[tuple[Any, LoadStateDictInfo]]] = ContextVar("reports")
+
+
+def load_checked(
+    load: Callable[[], Model], *, spare_heads: bool = False, probe: Callable[[Model], Tensor] | None = None
+) -> Model:
+    """What `load` returns, with every transformer in it checked, and no weight still mapped from its file.
+
+    With `spare_heads`, weights outside the model's own parts may be left over. With a `probe`, which gives
+    some of the model's answers, a whole part may be absent if they do not depend on it, as a pooler often is.
+    """
+    reports: list[tuple[Any, LoadStateDictInfo]] = []
+    token = _reports.set(reports)
+    try:
+        model = load()
+    finally:
+        _reports.reset(token)
+    for transformer, report in reports:
+        _check(transformer, report, spare_heads, may_lack_parts=probe is not None)
+    if probe and any(map(_missing, (report for _, report in reports))):
+        if not probe(model).isfinite().all():
+            raise _lacking([report for _, report in reports])
+        for weight in model.parameters():
+            weight.data.nan_to_num_(0.0)
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        detach(tensor)
+    return model
+
+
+def detach(tensor: Tensor) -> Tensor:
+    """Copy a weight out of its file, in place. Whoever writes to a mapped file changes the model."""
+    if tensor.is_cpu and not tensor.untyped_storage().resizable():  # torch can resize only what it allocated
+        tensor.data = tensor.data.clone()
+    return tensor
+
+
+def _note_report(model: Any, loading_info: LoadStateDictInfo, **others: Any) -> None:
+    reports = _reports.get(None)
+    if reports is None or loading_info.error_msgs or loading_info.conversion_errors:
+        log_state_dict_report(model, loading_info=loading_info, **others)
+        return
+    reports.append((model, loading_info))
+    # Random weights give answers that look right. These give none.
+    for name, weight in model.named_parameters():
+        if name in loading_info.missing_keys and weight.is_floating_point():
+            weight.data.fill_(torch.nan)
+
+
+# sentence-transformers keeps `from_pretrained`'s report to itself, and an adapter's replaces its base's.
+for _module in (modeling_utils, peft_integration):
+    setattr(_module, "log_state_dict_report", _note_report)  # noqa: B010 (neither exports the name)
+
+
+def _check(model: Any, report: LoadStateDictInfo, spare_heads: bool, *, may_lack_parts: bool) -> None:
+    def part(key: str) -> str:
+        return key.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+
+    missing = _missing(report)
+    filled = {part(name) for name, _ in model.named_parameters() if name not in missing}
+    left_over = [
+        key
+        for key in _left_over(report)
+        if part(key) in filled or not (spare_heads or _PRETRAINING_PART.fullmatch(part(key)))
+    ]
+    if scales := list(filter(_QUANTISED.search, left_over)):
+        raise UnfitModel(f"it is quantised, and {_some(scales)} would be ignored; {SERVE_ELSEWHERE}")
+    if report.mismatched_keys:
+        key, saved, wanted = min(report.mismatched_keys)
+        raise UnfitModel(
+            f"{key} has the shape {list(saved)}, and its config.json asks for {list(wanted)}; "
+            "use the config.json that was saved with these weights"
+        )
+    if missing and not (may_lack_parts and filled and filled.isdisjoint(map(part, missing))):
+        raise _lacking([report])
+    if left_over:
+        raise UnfitModel(
+            f"a {type(model).__name__} has no place for {_some(left_over)}; "
+            "use the config.json and the code that these weights were trained with"
+        )
+
+
+def _missing(report: LoadStateDictInfo) -> set[str]:
+    return set(itertools.filterfalse(_NOT_LEARNED.search, report.missing_keys))
+
+
+def _left_over(report: LoadStateDictInfo) -> set[str]:
+    return set(itertools.filterfalse(_NOT_LEARNED.search, report.unexpected_keys))
+
+
+def _lacking(reports: Collection[LoadStateDictInfo]) -> UnfitModel:
+    missing = set().union(*map(_missing, reports))
+    names = [
+        (saved, wanted)
+        for saved in sorted(set().union(*map(_left_over, reports)))[:1]
+        for wanted in missing
+        if saved.endswith(f".{wanted}")
+    ]
+    advice = "use a checkpoint that was saved whole"
+    if names:  # as when a compiled or wrapped model was saved
+        saved, wanted = names[0]
+        advice = f"save it again without {saved.removesuffix(wanted)!r} in the names of its weights"
+    return UnfitModel(f"it has no weights for {_some(missing)}; {advice}")
+
+
+def _some(keys: Collection[str]) -> str:
+    shown = sorted(keys)[:4]
+    return ", ".join(shown) + (f" and {len(keys) - len(shown)} more" if len(keys) > len(shown) else "")
