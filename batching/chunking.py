@@ -28,6 +28,10 @@ _BREAKS = [
 ]
 _SENTENCE_BREAK, _WORD_BREAK = _BREAKS[2][0], _BREAKS[-1][0]
 _JOINER = "\u200d"
+# Markdown's headings, with hashes or underlined, and the blank lines after them. A run of them is one match.
+_HEADING = r"^ {0,3}+(?:#{1,6}+[ \t].*+|\S.*+\n {0,3}+(?:=++|--++)[^\S\n]*+$)"
+_HEADINGS = re.compile(rf"(?:{_HEADING}(?:[^\S\n]*+\n)*+)++", re.MULTILINE)
+_HEADING_CHARS = 256  # how far past a chunk's reach the rest of one is looked for
 
 _USUAL_CHARS_PER_TOKEN = 4
 # A text is read in blocks, and no chunk is longer than one. Only a run with hardly any tokens gets that far.
@@ -53,13 +57,14 @@ class Splitter:
     """Cuts texts into chunks of at most `size` tokens, each of which repeats about `overlap` of the last.
 
     Every character is in a chunk, and the spaces at a cut go with the chunk before it. A chunk is over the
-    size only if it is one character.
+    size only if it is one character. With `by_headings`, a section that is cut off begins with its heading.
     """
 
-    def __init__(self, counter: TokenCounter, size: int, overlap: int) -> None:
+    def __init__(self, counter: TokenCounter, size: int, overlap: int, *, by_headings: bool = True) -> None:
         self._counter = counter
         self._size = size
         self._overlap = overlap
+        self._by_headings = by_headings
         self.added = counter.count("")  # the special tokens and the prompt
         self.room = size - self.added
         self._block = min(max(_BLOCK_CHARS_PER_TOKEN * size, _LEAST_BLOCK_CHARS), _MOST_BLOCK_CHARS)
@@ -103,7 +108,7 @@ class Splitter:
     def _fitted(self, text: str, start: int, covered: int, reach: int) -> tuple[int, int]:
         """A chunk that fits and ends past `covered`. It gives up its overlap if nothing else helps."""
         while True:
-            end = _best_end(text, covered, max(reach, covered + 1))
+            end = self._end(text, covered, max(reach, covered + 1))
             tokens = self._counter.count(text[start:end])
             if tokens <= self._size or end - start == 1:
                 return start, end
@@ -112,7 +117,21 @@ class Splitter:
             else:
                 start, reach = covered, min(len(text), covered + min(self.room, self._block))
 
+    def _end(self, text: str, covered: int, reach: int) -> int:
+        """Before the last heading in reach. Else at the best break past any heading that the chunk begins with."""
+        if reach == len(text):
+            return reach
+        runs = _HEADINGS.finditer(text, covered, reach + _HEADING_CHARS) if self._by_headings else ()
+        for run in reversed([run for run in runs if run.start() <= reach]):
+            if text[covered : run.start()].strip():
+                return run.start()
+            if run.end() < reach:
+                return _best_end(text, run.end(), reach)
+        return _best_end(text, covered, reach)
+
     def _next_start(self, text: str, tokens: Sequence[int], start: int, end: int) -> int:
+        if self._by_headings and _HEADINGS.match(text, end):
+            return end  # a section repeats nothing of the one before
         after = bisect_left(tokens, end)
         first_repeated = max(after - self._overlap, bisect_left(tokens, start + 1))
         if first_repeated >= after:
@@ -121,8 +140,6 @@ class Splitter:
 
 
 def _best_end(text: str, covered: int, reach: int) -> int:
-    if reach == len(text):
-        return reach
     for pattern, share in _BREAKS:
         ends = [
             found.end() for found in pattern.finditer(text, covered + int(share * (reach - covered)), reach)

@@ -38,6 +38,7 @@ class JobOptions(TypedDict, total=False):
     encoding: str | None
     delimiter: str | None
     header_line: int | None
+    quotes: bool | None
     overwrite: bool
     restart: bool
     max_in_flight: int | None
@@ -50,7 +51,7 @@ def embed_file(
     *,
     dimensions: int | None = None,
     prompt_name: str | None = None,
-    truncate: bool = True,
+    truncate: bool | None = None,
     chunk_tokens: int | None = None,
     chunk_overlap: int | None = None,
     reuse: AnyPath | None = None,
@@ -118,7 +119,7 @@ def classify_file(
     output: AnyPath,
     *,
     top_n: int | None = None,
-    truncate: bool = True,
+    truncate: bool | None = None,
     reuse: AnyPath | None = None,
     url: str | None = None,
     progress: bool = False,

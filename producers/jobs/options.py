@@ -13,8 +13,7 @@ from pydantic import BaseModel
 
 from busload.errors import JobError
 from busload.kinds.generate.constraints import schema_of
-from busload.producers.jobs.readers.rows import decoded
-from busload.producers.jobs.readers.source import Source
+from busload.producers.jobs.readers.source import Source, UnreadableInput, decoded
 from busload.producers.jobs.work.forms import AnswerForm, LabelForm, SchemaForm
 
 Schema = str | os.PathLike[str] | dict[str, Any] | type[BaseModel]  # a file, JSON, or the schema itself
@@ -67,16 +66,16 @@ def _schema_in(given: Schema) -> dict[str, Any]:
 
 
 def _text_in(path: str, flag: str) -> str:
-    """A small file's text, in any encoding that an input may have, without the last line's end."""
+    """A small file's text, without the last line's end. `--encoding` is the input's, and not this file's."""
     text = ""
     try:
         with ExitStack() as cleanup:
-            for line in Source(str(Path(path).expanduser()), Path(gettempdir()), cleanup, None).lines():
+            source = Source(str(Path(path).expanduser()), Path(gettempdir()), cleanup, None)
+            source.check_is_text()
+            for line in source.lines():
                 text += line
                 if len(text) > _MAX_FILE_CHARS:
-                    raise JobError(f"it has over {_MAX_FILE_CHARS:,} characters")
-        if (sound := decoded(text)) is None:
-            raise JobError("it is not UTF-8 throughout")
-    except JobError as error:
-        raise JobError(f"{flag}: {path}: {getattr(error, 'problem', error.message)}") from None
-    return sound.removesuffix("\n")
+                    raise UnreadableInput(f"it has over {_MAX_FILE_CHARS:,} characters")
+    except UnreadableInput as error:
+        raise JobError(f"{flag}: {path}: {error.problem}; give a text file, saved as UTF-8") from None
+    return (decoded(text) or "").removesuffix("\n")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from busload.errors import JobError
 from busload.producers.jobs.formats import INPUT_FORMATS, input_format_of, load
+from busload.producers.jobs.readers.document import DOCUMENT
 from busload.producers.jobs.readers.lines import looks_like_jsonl
 from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput, fold
 from busload.producers.jobs.readers.source import Source
@@ -15,13 +16,15 @@ def read(source: Source, options: InputOptions, rows_before: int = 0) -> ParsedI
     """The input's rows. A fault of the whole input raises `JobError`; a fault of one row is in that row."""
     options = checked(options)
     stated = options.input_format or ("parquet" if source.is_parquet else input_format_of(source.suffix))
+    if stated not in ("parquet", DOCUMENT):  # a document is one row, and fails as one
+        source.check_is_text(options.delimiter)
     name = stated or _sniff(source, options)
     try:
         parsed: ParsedInput = load(name, "reader")(source, options)
     except JobError as error:
         way_out = "" if stated else "; if each line is one text, pass --input-format text"
         raise JobError(error.message + way_out) from None
-    notes = ["reading it as Windows-1252; --encoding names another"] if source.guessed_encoding else []
+    notes = []
     if not stated and name != "text":
         notes.append(f"reading it as {name}; --input-format names another")
     if not stated and name == "text" and options.takes_long_texts:
@@ -51,8 +54,6 @@ def _sniff(source: Source, options: InputOptions) -> str:
         return "jsonl"
     has_columns = options.needs_columns or options.delimiter or options.header_line is not None
     lines = sample(source)
-    if sum(line.count("\0") for line in lines) * 300 > sum(map(len, lines)) > 1000:
-        raise JobError("it is not text; if it is UTF-16 or UTF-32, pass --encoding")
     is_headed = source.suffix != ".txt" and [fold(line.strip('"\n')) for line in lines[:1]] == ["text"]
     return "csv" if has_columns or is_headed or looks_like_table(lines) else "text"
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from busload.producers.jobs.columns import ID
-from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput, decoded
+from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput
 from busload.producers.jobs.readers.selection import Selection
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source, UnreadableInput
+from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source, UnreadableInput, decoded
 
 DOCUMENT = "document"
 _TEXT = "text"
@@ -40,17 +40,16 @@ def _fault(source: Source, streams: bool) -> InputRow | None:
     """The document as a bad row, if it is one. That must be known before any of its chunks is sent."""
     chars = 0
     try:
+        source.check_is_text()
         for piece in source.pieces():
             chars += len(piece)
             if decoded(piece) is None:
                 return InputRow.undecodable(1, source.name, piece)
-            if piece.count("\0") * 300 > max(len(piece), 1000):
-                return InputRow.bad(1, source.name, piece, "it is not text", "bad_encoding")
             if chars >= MAX_LINE_CHARS and not streams:
                 reason = (
                     f"it has {MAX_LINE_CHARS:,} characters or more; use --chunk-tokens, and no --template"
                 )
                 return InputRow.bad(1, source.name, piece, reason, "request_too_large")
     except UnreadableInput as error:
-        return unreadable_document(source.name, error)
+        return InputRow.bad(1, source.name, "", error.message, "bad_encoding")
     return None

@@ -1,4 +1,4 @@
-"""The formats with one row on each line: plain text and JSON Lines."""
+"""The formats with one row on each line, plain text and JSON Lines; and a JSON array, read as the latter."""
 
 import json
 import re
@@ -12,46 +12,60 @@ from typing import Any
 import orjson
 
 from busload.errors import JobError
-from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput, decoded, fold
+from busload.producers.jobs.readers.array import elements
+from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput, fold
 from busload.producers.jobs.readers.selection import Selection
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source
+from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source, decoded
 from busload.wire.text import mend_all
 
 _SAMPLE_ROWS = 100
 _LONG_NUMBER = re.compile(r"\d{19}")
+_ARRAY_OF_ROWS = re.compile(r'\[\s*(\{\s*["}]|["\]]|null\b)')
+_UNFINISHED_LINE = re.compile(r"\{(.*[\[{,])?\s*\n")
+
+Records = Callable[[], Iterator[tuple[int, str]]]  # gives each row's line number and text, from the first
 
 
 def read_text(source: Source, options: InputOptions) -> ParsedInput:
     if options.needs_columns:
         raise JobError("text lines have only the column 'text'; name no other, or pass --input-format")
-    return _read_texts(source, options, str)
+    return _read_texts(partial(filled_lines, source), options, str)
 
 
 def read_jsonl(source: Source, options: InputOptions) -> ParsedInput:
-    if not (sample := _sample(source)):
+    if not _is_array(source):
+        if _UNFINISHED_LINE.match(_head(source)) and not _is_mostly_objects(source):
+            raise JobError(
+                "it is neither JSON Lines nor a JSON array of rows; "
+                "put each row on a line of its own, as `jq -c .` or `jq -c '.rows[]'` does"
+            )
+        return _read_json(partial(filled_lines, source), options)
+    source.length = max((number for number, _ in elements(source)), default=0)  # and no damage is met later
+    parsed = _read_json(partial(elements, source), options)
+    return replace(parsed, layout=parsed.layout | {"array": True})
+
+
+def _read_json(rows: Records, options: InputOptions) -> ParsedInput:
+    if not (sample := _sample(rows())):
         return ParsedInput.empty(options)
     if isinstance(sample[0], str) and not options.needs_columns:
-        return _read_texts(source, options, _value)
+        return _read_texts(rows, options, _value)
     records = [value for value in sample if isinstance(value, dict)]
     if not any(records):
-        raise JobError(
-            "it is not JSON Lines, which has one object on each line; "
-            "convert a JSON array with `jq -c '.[]'`, or pass --input-format"
-        )
+        raise JobError("it has no JSON objects, either one on each line or in an array; check --input-format")
     samples: dict[str, list[Any]] = {}
     spellings: dict[str, str] = {}
-    for record in (*records, *_records_with_rare_columns(source, records, options)):
+    for record in (*records, *_records_with_rare_columns(rows, records, options)):
         for key, value in record.items():
             # Rows may differ in a key's letter case; two such keys in one row are two columns.
             first = spellings.setdefault(fold(key), key)
             samples.setdefault(key if first in record else first, []).append(value)
     selection = Selection(list(samples), samples, options)
-    return selection.parsed_input(_rows(source, partial(_object_row, selection)))
+    return selection.parsed_input(_rows(rows, partial(_object_row, selection)))
 
 
 def looks_like_jsonl(source: Source) -> bool:
-    sample = _sample(source)
-    return 2 * sum(isinstance(value, dict) for value in sample) >= len(sample) > 0
+    return _is_array(source) or _is_mostly_objects(source)
 
 
 def parse_json(line: str | bytes) -> Any:
@@ -73,10 +87,27 @@ def filled_lines(source: Source) -> Iterator[tuple[int, str]]:
             yield number, line.removesuffix("\n")
 
 
-def _sample(source: Source) -> list[Any]:
+def _head(source: Source) -> str:
+    return next(source.pieces(), "").lstrip()
+
+
+def _is_array(source: Source) -> bool:
+    """Whether the whole file is one. If more follows a line that is whole JSON, that line is only a row."""
+    if not _ARRAY_OF_ROWS.match(_head(source)):
+        return False
+    first, *others = _sample(islice(filled_lines(source), 2))
+    return first is None or not others
+
+
+def _is_mostly_objects(source: Source) -> bool:
+    sample = _sample(filled_lines(source))
+    return 2 * sum(isinstance(value, dict) for value in sample) >= len(sample) > 0
+
+
+def _sample(rows: Iterator[tuple[int, str]]) -> list[Any]:
     values = []
     chars = 0
-    for _, line in islice(filled_lines(source), _SAMPLE_ROWS):
+    for _, line in islice(rows, _SAMPLE_ROWS):
         values.append(_value(line))
         chars += len(line)
         if chars > 2 * MAX_LINE_CHARS:
@@ -91,8 +122,8 @@ def _value(line: str) -> Any:
         return None
 
 
-def _rows(source: Source, parse: Callable[[int, str], InputRow]) -> Iterator[InputRow]:
-    for number, raw in filled_lines(source):
+def _rows(rows: Records, parse: Callable[[int, str], InputRow]) -> Iterator[InputRow]:
+    for number, raw in rows():
         if len(raw) >= MAX_LINE_CHARS:
             yield InputRow.overlong(number, raw)
         elif (line := decoded(raw)) is None:
@@ -101,7 +132,7 @@ def _rows(source: Source, parse: Callable[[int, str], InputRow]) -> Iterator[Inp
             yield parse(number, line)
 
 
-def _read_texts(source: Source, options: InputOptions, text_of: Callable[[str], Any]) -> ParsedInput:
+def _read_texts(rows: Records, options: InputOptions, text_of: Callable[[str], Any]) -> ParsedInput:
     """Lines that each hold a text and nothing else."""
     selection = Selection(["text"], {"text": []}, options)
 
@@ -110,16 +141,16 @@ def _read_texts(source: Source, options: InputOptions, text_of: Callable[[str], 
             return selection.row(number, None, {"text": text}, line)
         return InputRow.bad(number, None, line, "it is not a JSON string, as the first row is")
 
-    return replace(selection.parsed_input(_rows(source, parse)), layout={})
+    return replace(selection.parsed_input(_rows(rows, parse)), layout={})
 
 
 def _records_with_rare_columns(
-    source: Source, sample: list[dict[str, Any]], options: InputOptions
+    rows: Records, sample: list[dict[str, Any]], options: InputOptions
 ) -> Iterator[dict[str, Any]]:
     """For each named column that the sample lacks, a record that has it. Some writers leave nulls out."""
     unseen = {fold(name) for name in (*options.text_columns, *options.keep)}
     unseen -= {fold(key) for record in sample for key in record}
-    for _, line in filled_lines(source) if unseen else ():
+    for _, line in rows() if unseen else ():
         if isinstance(record := _value(line), dict) and not unseen.isdisjoint(map(fold, record)):
             yield record
             unseen.difference_update(map(fold, record))

@@ -8,15 +8,13 @@ from typing import Any, Self
 
 from busload.errors import ItemError
 from busload.producers.jobs.columns import ID, Column
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS
+from busload.producers.jobs.readers.source import MAX_LINE_CHARS, decoded as decoded
 from busload.producers.jobs.readers.template import Template
 from busload.wire.limits import MAX_TEXT_CHARS
 from busload.wire.text import mend
 
 RowId = str | int
 
-# What the decoder leaves in place of a byte that the encoding does not have.
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _RAW_CHARS = 1000
 
 
@@ -32,6 +30,7 @@ class InputOptions:
     encoding: str | None = None
     delimiter: str | None = None
     header_line: int | None = None
+    quotes: bool | None = None
 
     @property
     def takes_chats(self) -> bool:
@@ -91,7 +90,7 @@ class InputRow:
 
     @classmethod
     def undecodable(cls, line: int, row_id: RowId | None, raw: str) -> Self:
-        reason = "it has bytes that the rest of the file's encoding does not; mend them, or pass --encoding"
+        reason = "it has bytes that the file's encoding does not; mend them, or check --encoding"
         return cls.bad(line, row_id, raw, reason, "bad_encoding")
 
     def within_limit(self) -> Self:
@@ -117,16 +116,6 @@ class ParsedInput:
     def empty(cls, options: InputOptions) -> Self:
         """An input with nothing in it, not even a header."""
         return cls(iter(()), {}, [], [Column(name) for name in options.keep if fold(name) != ID.name])
-
-
-def decoded(text: str) -> str | None:
-    """Text from a file, with any half of a surrogate pair mended. None if it holds other stray bytes."""
-    if text.isascii() or not _UNDECODED.search(text):
-        return text
-    try:
-        return mend(text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogatepass"))
-    except UnicodeError:
-        return None
 
 
 @lru_cache(1024)

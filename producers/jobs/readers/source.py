@@ -1,9 +1,10 @@
-"""A job's input as bytes and lines: a file or a pipe, gzipped or not, in whatever encoding it has."""
+"""A job's input as bytes and lines: a file or a pipe, gzipped or not, in Unicode or a stated encoding."""
 
 import codecs
 import gzip
 import hashlib
 import io
+import json
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, cast
 
@@ -23,9 +25,11 @@ from busload.wire.text import mend
 MAX_LINE_CHARS = 8 * 2**20
 
 _BLOCK_BYTES = 2**20
+_HEAD_BYTES = 16
 _PIECE_CHARS = 2**18
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1\x15"
+_MARKED = ("utf-16", "utf-32")  # the encodings that need a byte order mark
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _UNREADABLE = {
     b"PK\x03\x04": ("a zip archive or a spreadsheet", "unpack it, or save it as CSV"),
@@ -34,21 +38,14 @@ _UNREADABLE = {
     b"\xfd7zXZ": ("compressed with xz", "pipe it in through xzcat"),
     b"BZh91AY": ("compressed with bzip2", "pipe it in through bzcat"),
     b"%PDF-": ("a PDF", "extract its text first"),
+    b"ARROW1\0\0": ("an Arrow file", "save it as Parquet"),
     b"\x93NUMPY": ("a NumPy array, not text", None),
 }
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_SAMPLE_BYTES = 2**16
-# With fewer bytes outside ASCII than this, a detector's answer is noise.
-_EVIDENCE_BYTES = 12
-# What another encoding looks like as Windows-1252: no character, a run of accents, or a sign inside a word.
-_GARBLED = re.compile(r"\ufffd|[^\x00-\x7f\xa0–—…“”‘’•]{4,}|(?<=[a-z])[¡-¬¯±-³¶¸-¿×÷ƒˆ˜†‡‰À-ÞŠŽŸ](?=[a-z])")
+_HEAD_CHARS = 4096
+# What the decoder leaves in place of a byte that the encoding does not have.
+_UNDECODED = re.compile("[\udc80-\udcff]")
+# The control characters that neither space text out nor colour it.
+_CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
 
 
 class UnreadableInput(JobError):
@@ -60,7 +57,7 @@ class UnreadableInput(JobError):
 
 
 class Source:
-    """An open input. Making one reads it once through, for its digest, its length and its encoding.
+    """An open input. Making one reads it once through, for its digest and its length.
 
     A pipe is copied into `scratch` first: a job can only resume an input that it can tell from another.
     Without `scratch`, the input is an upload whose size was limited, and so may not be gzipped.
@@ -78,7 +75,7 @@ class Source:
         if self._gzipped and scratch is None:
             raise UnreadableInput("it is gzipped")
         try:
-            head = self._head()
+            head = self.stream().read(_HEAD_BYTES)
             for magic, (what, advice) in _UNREADABLE.items():
                 if head.startswith(magic):
                     raise UnreadableInput(f"it is {what}", advice)
@@ -87,10 +84,32 @@ class Source:
                 self._file = self._copy(self.stream())
                 self._gzipped = False
             self._stamp = self._read_stamp()
-            self._survey(_known_encoding(encoding) if encoding else _declared_encoding(head))
+            self._survey()
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             problem = f"its gzip data is damaged or cut short ({error})"
             raise UnreadableInput(problem, "fetch it again") from None
+        self._is_stated = bool(encoding)
+        # `lines` and `pieces` drop UTF-8's mark themselves.
+        self.encoding = _known_encoding(encoding) if encoding else json.detect_encoding(head).removesuffix("-sig")
+        if self.encoding in _MARKED and not head.startswith(_WIDE_MARKS):
+            raise UnreadableInput("it has no byte order mark", f"pass --encoding {self.encoding}-le or -be")
+
+    def check_is_text(self, delimiter: str | None = None) -> None:
+        """Raises `UnreadableInput` for binary data, and for stray bytes unless the encoding was stated."""
+        with self._text() as text:
+            head = text.read(_HEAD_CHARS)
+        if _is_binary(head.replace(delimiter or ",", ",")):
+            advice = "if it is UTF-16 or UTF-32, pass --encoding"
+            raise UnreadableInput("it is binary data, not text", advice)
+        lines_before = 0
+        for piece in () if self._is_stated else self.pieces():
+            if decoded(piece) is None:
+                sound = takewhile(lambda line: decoded(line) is not None, piece.split("\n"))
+                raise UnreadableInput(
+                    f"line {lines_before + len(list(sound)) + 1:,} is not UTF-8",
+                    "name its encoding, as in --encoding cp1252; with --encoding utf-8, only such rows fail",
+                )
+            lines_before += piece.count("\n")
 
     def stream(self) -> IO[bytes]:
         """The content from its start. Only the latest stream may be read."""
@@ -129,12 +148,15 @@ class Source:
 
     @contextmanager
     def _text(self) -> Iterator[IO[str]]:
-        # In UTF-16, what does not decode is half a surrogate pair. Elsewhere it is kept for the row to judge.
-        errors = "replace" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        errors = "surrogateescape"  # kept for the row to judge
+        if self.encoding.startswith(("utf-16", "utf-32")):
+            # What does not decode is then half a surrogate pair, unless only NULs suggested the encoding.
+            is_certain = self._is_stated or self.encoding in _MARKED
+            errors = "replace" if is_certain else "strict"
         with io.TextIOWrapper(self.stream(), self.encoding, errors) as text:
             try:
                 yield text
-            except UnicodeError:  # an encoding with shift states, such as ISO-2022, cannot keep them
+            except UnicodeError:  # an encoding with shift states, such as ISO-2022, cannot keep them either
                 problem = f"it is not {self.encoding} throughout"
                 raise UnreadableInput(problem, "mend it, or check --encoding") from None
 
@@ -153,33 +175,20 @@ class Source:
         copy.flush()
         return copy
 
-    def _head(self) -> bytes:
-        return self.stream().read(4096)
-
     def _read_stamp(self) -> tuple[int, int]:
         facts = os.fstat(self._file.fileno())
         return facts.st_size, facts.st_mtime_ns
 
-    def _survey(self, encoding: str | None) -> None:
+    def _survey(self) -> None:
         digest = hashlib.sha256()
-        detector = EncodingDetector()
         stream = self.stream()
         feeds = returns = 0
-        while True:
-            block = stream.read(_BLOCK_BYTES)
-            if encoding is None and not self.is_parquet:
-                detector.see(block)
-            if not block:
-                break
+        while block := stream.read(_BLOCK_BYTES):
             digest.update(block)
             feeds += block.count(b"\n")
             returns += 0 if feeds else block.count(b"\r")
         self.digest = digest.hexdigest()
         self.length = feeds or returns  # in lines, near enough for a progress bar
-        self.encoding = encoding or detector.verdict()
-        self.guessed_encoding = encoding is None and self.encoding != "utf-8"
-        if self.encoding in ("utf-16", "utf-32") and not self._head().startswith(_WIDE_MARKS):
-            raise UnreadableInput("it has no byte order mark", f"pass --encoding {self.encoding}-le or -be")
 
 
 def suffix_of(path: str) -> str:
@@ -195,66 +204,16 @@ def _known_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-def _declared_encoding(head: bytes) -> str | None:
-    """The encoding that a file's first bytes give away."""
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 16, 4 * min(even, odd), 1):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-class EncodingDetector:
-    """Tells UTF-8 from Windows-1252. It sees the whole file, whose first accent may be on its last line."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-        self._sound = 0  # characters outside ASCII that are good UTF-8
-        self._stray = 0  # bytes that are not
-        self._sample = bytearray()
-
-    def see(self, block: bytes) -> None:
-        if block and block.isascii():
-            return
-        text = self._decoder.decode(block, final=not block)
-        sound = len(text) - len(text.encode("ascii", "ignore"))
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            stray = len(re.findall("[\udc80-\udcff]", re.sub("\udced[\udca0-\udcbf].", "", text)))
-            self._stray += stray
-            sound -= stray
-            if len(self._sample) < _SAMPLE_BYTES:
-                self._sample += b"\n".join(line for line in block.splitlines() if not line.isascii()) + b"\n"
-        self._sound += sound
-
-    def verdict(self) -> str:
-        # Other encodings seldom make good UTF-8 by chance, so a fair share means UTF-8 with damaged rows.
-        if self._sound * 2 >= self._stray:
-            return "utf-8"
-        sample = bytes(self._sample[:_SAMPLE_BYTES])
-        if sum(byte > 127 for byte in sample) >= _EVIDENCE_BYTES and (rival := _likelier_than_1252(sample)):
-            raise UnreadableInput(
-                f"it is neither UTF-8 nor clearly Windows-1252, and may be {rival}",
-                f"say which with --encoding, as in --encoding {rival}",
-            )
-        return "cp1252"
-
-
-def _likelier_than_1252(sample: bytes) -> str | None:
-    """A better fit, if any. Among Latin encodings the library's favourite is near chance, so check it."""
-    from charset_normalizer import from_bytes
-
-    matches = from_bytes(sample, preemptive_behaviour=False)
-    if (best := matches.best()) is None or "cp1252" in best.could_be_from_charset:
+def decoded(text: str) -> str | None:
+    """Text from a file, with any half of a surrogate pair mended. None if it holds other stray bytes."""
+    if text.isascii() or not _UNDECODED.search(text):
+        return text
+    try:
+        return mend(text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogatepass"))
+    except UnicodeError:
         return None
-    text = sample.decode("cp1252", "replace")
-    foreign = sum(byte > 127 for byte in sample)
-    if sum(map(len, _GARBLED.findall(text))) > foreign / 10:
-        return best.encoding
-    western = next((match for match in matches if "cp1252" in match.could_be_from_charset), None)
-    reads_better = western is None or best.coherence > western.coherence + 0.1
-    differs = sum(ours != theirs for ours, theirs in zip(text, str(best), strict=False)) > foreign / 5
-    return best.encoding if best.encoding.startswith("cp125") and reads_better and differs else None
+
+
+def _is_binary(head: str) -> bool:
+    """Text may have a stray NUL, and a few more control characters if it came out of a PDF."""
+    return head.count("\0") > max(1, len(head) / 300) or len(_CONTROL.findall(head)) > max(1, len(head) / 20)

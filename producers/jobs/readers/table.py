@@ -2,35 +2,23 @@
 
 import csv
 import re
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from busload.errors import JobError
-from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput, decoded, fold
+from busload.producers.jobs.formats import input_format_of
+from busload.producers.jobs.readers.records import NO_DELIMITER, CsvRecord, check_quotes_are_clear, records
+from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput, fold
 from busload.producers.jobs.readers.selection import Selection
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source
-from busload.wire.limits import MAX_TEXT_CHARS
+from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source, decoded
 
-# For a table of one column, whose commas are text.
-_NO_DELIMITER = "\x1f"
 _DELIMITERS = (",", ";", "\t", "|")
 _TITLE_ROWS = 30
 _NAME = re.compile(r"[^\W\d][\w.#()/-]*( [\w.#()/-]+){0,2}(?<!\.)")
 _SAMPLE_LINES = 500
 _SAMPLE_CHARS = 2**18
 _LETTER = re.compile(r"[^\W\d_]")
-
-
-@dataclass(slots=True)
-class CsvRecord:
-    line: int
-    cells: list[str] | None  # None if its quotes are broken
-    raw: str
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells or ())
 
 
 @dataclass(frozen=True)
@@ -47,15 +35,20 @@ def read_table(source: Source, options: InputOptions) -> ParsedInput:
     if not any(map(str.strip, lines)):
         return ParsedInput.empty(options)
     layout = _find_layout(lines, options)
+    if options.quotes is None:
+        _check_quotes(source, layout, options)
     names = [name.strip().strip('"') for name in layout.names]
-    below = [record.cells or [] for record in _below_header(iter(lines), layout)]
+    below = [record.cells or [] for record in _below_header(iter(lines), layout, options.quotes)]
     whole = [cells for cells in below if len(cells) == len(names)]
     # Every cell is a string, but one without letters is a number or a date.
     samples = {name: [row[at] for row in whole if _LETTER.search(row[at])] for at, name in enumerate(names)}
     selection = Selection(names, samples, options)
     places = {name: names.index(name) for name in (selection.id_column, *selection.columns) if name in names}
-    rows = (_row(record, len(names), places, selection) for record in _below_header(source.lines(), layout))
+    table = _below_header(source.lines(), layout, options.quotes)
+    rows = (_row(record, len(names), places, selection) for record in table)
     parsed = selection.parsed_input(rows, delimiter=layout.delimiter, header_line=layout.header_line)
+    if options.quotes is False:
+        parsed.layout["quotes"] = False
     if any(map(str.strip, lines[: max(layout.header_line - 1, 0)])):
         parsed.notes.append(f"the header is on line {layout.header_line}; what is above it is left out")
     return parsed
@@ -73,10 +66,20 @@ def sample(source: Source, after: int = 0) -> list[str]:
     return lines
 
 
-def _below_header(lines: Iterator[str], layout: TableLayout) -> Iterator[CsvRecord]:
+def _check_quotes(source: Source, layout: TableLayout, options: InputOptions) -> None:
+    """CSV has a standard, which says that quotes wrap cells. Other tables have none."""
+    if layout.delimiter in ",;" or not any('"' in piece for piece in source.pieces()):
+        return
+    is_tsv = (options.input_format or input_format_of(source.suffix)) == "tsv"
+    table = _below_header(source.lines(), layout, None)
+    is_quoted = layout.delimiter == NO_DELIMITER and not is_tsv
+    check_quotes_are_clear(table, layout.delimiter, len(layout.names), is_quoted=is_quoted)
+
+
+def _below_header(lines: Iterator[str], layout: TableLayout, quotes: bool | None) -> Iterator[CsvRecord]:
     padded = len(layout.names) > 1 and all(name.startswith(" ") for name in layout.names[1:])
     header = None
-    for record in _records(lines, layout.delimiter, padded=padded):
+    for record in records(lines, layout.delimiter, quotes, padded=padded):
         if record.line == layout.header_line and record.filled > 1:
             header = record.cells
         # Files that were joined with cat repeat their header.
@@ -88,7 +91,7 @@ def _row(record: CsvRecord, width: int, places: dict[str, int], selection: Selec
     if len(record.raw) >= MAX_LINE_CHARS:
         return InputRow.overlong(record.line, record.raw)
     if (cells := record.cells) is None:
-        reason = "a quoted cell is not closed, or has text after its last quote"
+        reason = "a quoted cell is not closed, or has text after its last quote; see --no-quotes"
         return InputRow.bad(record.line, None, record.raw, reason)
     id_at = None if selection.id_column is None else places[selection.id_column]
     row_id = cells[id_at] if id_at is not None and id_at < len(cells) else None
@@ -104,45 +107,10 @@ def _row(record: CsvRecord, width: int, places: dict[str, int], selection: Selec
     return selection.row(record.line, row_id and decoded(row_id), sound, record.raw)
 
 
-def _records(lines: Iterable[str], delimiter: str, *, padded: bool = False) -> Iterator[CsvRecord]:
-    """Each record that is not blank. A broken quote spoils its own line, and never swallows the next ones."""
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_TEXT_CHARS))
-    source = iter(lines)
-    taken: list[str] = []  # the lines of the record that is being parsed
-    put_back: deque[str] = deque()
-
-    def take() -> str:
-        taken.append(put_back.popleft() if put_back else next(source))
-        return taken[-1]
-
-    def reader() -> Iterator[list[str]]:
-        return csv.reader(iter(take, None), delimiter=delimiter, strict=True, skipinitialspace=padded)
-
-    parsed = reader()
-    line = 1
-    while True:
-        cells: list[str] | None
-        try:
-            cells = next(parsed)
-        except StopIteration:
-            return
-        except csv.Error:
-            put_back.extendleft(reversed(taken[1:]))
-            del taken[1:]
-            parsed = reader()
-            # Tab-separated files are as often written with no quoting at all.
-            plain = delimiter in ("\t", _NO_DELIMITER)
-            cells = taken[0].removesuffix("\n").split(delimiter) if plain else None
-        if cells is None or any(map(str.strip, cells)):
-            yield CsvRecord(line, cells, "".join(taken))
-        line += len(taken)
-        taken.clear()
-
-
 def _find_layout(sample: list[str], options: InputOptions) -> TableLayout:
     """Where the header is, and what parts the cells."""
-    delimiters = [options.delimiter] if options.delimiter else [*_DELIMITERS, _NO_DELIMITER]
-    tables = {delimiter: [r for r in _records(sample, delimiter) if r.cells] for delimiter in delimiters}
+    delimiters = [options.delimiter] if options.delimiter else [*_DELIMITERS, NO_DELIMITER]
+    tables = {d: [r for r in records(sample, d, options.quotes) if r.cells] for d in delimiters}
     if options.header_line is None:
         for column in options.text_columns or ["text"]:
             if layout := _by_name(tables, column, delimiters[-1]):
@@ -162,7 +130,7 @@ def _find_layout(sample: list[str], options: InputOptions) -> TableLayout:
 def looks_like_table(sample: list[str]) -> bool:
     """Whether lines of no known format have a header, rather than being sentences with commas in them."""
     for delimiter in _DELIMITERS:
-        table = [record for record in _records(sample, delimiter) if record.cells]
+        table = [record for record in records(sample, delimiter, None) if record.cells]
         if len(table) < 2 or _regularity(table, delimiter) <= 0.5:
             continue
         for place, record in enumerate(table[:_TITLE_ROWS]):
@@ -222,7 +190,7 @@ def _usual_width(table: list[CsvRecord]) -> int:
 
 def _regularity(table: list[CsvRecord], delimiter: str) -> float:
     """The share of rows that this delimiter cuts into the same number of cells."""
-    if delimiter == _NO_DELIMITER:
+    if delimiter == NO_DELIMITER:
         return 0.5
     width = _usual_width(table)
     cut = [record.cells for record in table if record.cells and len(record.cells) == width > 1]

@@ -27,11 +27,14 @@ INTERRUPTED = 130
 Input = Annotated[
     str,
     typer.Argument(
-        help="Text lines, JSON Lines, CSV, TSV or Parquet, gzipped or not; - is standard input. "
+        help="Text lines, JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not; - is standard input. "
         "Or a folder or a quoted glob, of such files or of .txt and .md documents."
     ),
 ]
-Truncate = Annotated[bool, Option(help="Cut a text that is too long, rather than fail its row.")]
+Truncate = Annotated[
+    bool | None,
+    Option(help="Cut a text that is too long, rather than fail its row. Unset, the worker's --truncate."),
+]
 Answers = Annotated[Path, Option("--output", "-o", help=f"A {output_suffixes(vectors=False)} file.")]
 _JOB_FLAGS = {
     "model": Annotated[str | None, Option(help="The model. Unset, the default of its kind.")],
@@ -50,12 +53,16 @@ _JOB_FLAGS = {
         str | None, Option(metavar="|".join(INPUT_FORMATS), help="Unset, judged by the name and the content.")
     ],
     "encoding": Annotated[
-        str | None, Option(help="The input's encoding. Unset, UTF-8, UTF-16 or Windows-1252.")
+        str | None, Option(help="The input's encoding. Unset, UTF-8, or UTF-16 with a byte order mark.")
     ],
     "delimiter": Annotated[str | None, Option(help="What parts a table's cells: a character, or `tab`.")],
     "header_line": Annotated[
         int | None,
         Option(help="The line of a table's header. With 0 it has none, and its columns are 1, 2, ..."),
+    ],
+    "quotes": Annotated[
+        bool | None,
+        Option(help="Whether double quotes wrap a table's cells, or are text. Unset, they wrap in CSV."),
     ],
     "reuse": Annotated[Path | None, Option(help="Copy the results of unchanged texts from this output.")],
     "overwrite": Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")],
@@ -77,7 +84,7 @@ def embed(
     prompt_name: Annotated[
         str | None, Option(help="One of the model's own prompts, such as `query`.")
     ] = None,
-    truncate: Truncate = True,
+    truncate: Truncate = None,
     chunk_tokens: Annotated[
         int | None, Option(help="Split each text into chunks of at most this many of the model's tokens.")
     ] = None,
@@ -137,7 +144,7 @@ def classify(
     top_n: Annotated[
         int | None, Option(help="Also list this many labels with their scores; 0 for all.")
     ] = None,
-    truncate: Truncate = True,
+    truncate: Truncate = None,
     **flags: Any,
 ) -> None:
     """Run a classifier over a file. Once stopped, the same command goes on. Exits with 3 if a row fails."""
