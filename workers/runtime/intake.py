@@ -13,7 +13,7 @@ from busload.wire.bodies import Body
 from busload.wire.limits import MAX_EXPIRES_SECONDS, MAX_REQUEST_BYTES, MAX_STOCK_RESULT_BYTES
 from busload.wire.messages import Message, UnreadableMessage, decode_message
 from busload.wire.models import ModelInfo, task_name
-from busload.workers.engines.protocol import Engine
+from busload.workers.engines.protocol import AdaptedEngine, Engine
 from busload.workers.runtime import streams
 from busload.workers.runtime.request import Request, detached
 
@@ -79,7 +79,11 @@ class Intake:
         if not (message.admitted or self._kind.streams):  # a stream's size is only a guess
             check_stock_size(result_bytes)
         body.check_result_size(result_bytes)
-        items = request.items = self._engine.prepare(body.bounded(self._model))
+        bounded = body.bounded(self._model)
+        if request.adapter and isinstance(self._engine, AdaptedEngine):
+            items = request.items = self._engine.prepare_for(request.adapter, bounded)
+        else:
+            items = request.items = self._engine.prepare(bounded)
         request.values = [item if isinstance(item, ItemError) else None for item in items]
         request.unanswered = request.values.count(None)
 
