@@ -28,8 +28,14 @@ class Claim:
     size: int = 0  # of the message
     tenant: str = DEFAULT_TENANT
     weight: float = 1.0  # its tenant's
+    generation: int = 0  # its tenant's
     backlog: bool = False  # its tenant has more waiting in this lane
     in_pinned_queue: bool = False
+
+    @property
+    def cache_salt(self) -> str:
+        """Unlike its tenant's name, this is never given out again."""
+        return f"{self.tenant}~{self.generation}" if self.generation else self.tenant
 
 
 @dataclass(slots=True)

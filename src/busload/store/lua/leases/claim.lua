@@ -3,7 +3,8 @@
 --      passing: [for each lane, {tenant: true} for those to take nothing from], fingerprint: or false}
 --      With a `fingerprint`, the reply is nil unless that version is current.
 --      `busy` says that the worker also holds requests under another lease.
--- Out: [{now, shared, left, lines: [{lane, tenant, weight, backlog}], reserved?: {id, lane}, alone?, streamed: [id]},
+-- Out: [{now, shared, left, lines: [{lane, tenant, weight, generation?, backlog}], reserved?: {id, lane}, alone?,
+--      streamed: [id]},
 --      and then for each claim: id, its place among the lines, items, arrived, deadline or nil, message].
 --      A large message is given as its size, and is left for `Lease.fetch`.
 --      `left` is about how many messages each lane has for this worker, withdrawn ones too. Of a named tenant's, it
@@ -87,8 +88,10 @@ end
 
 local function line_of(list)
   local tenant = tenant_of(list)
-  local weight = summary.shared and settings_of(tenant).weight or 1
-  table.insert(summary.lines, { lane = list.lane, tenant = tenant, weight = weight, backlog = false })
+  local settings = summary.shared and settings_of(tenant) or { weight = 1 }
+  table.insert(summary.lines, {
+    lane = list.lane, tenant = tenant, weight = settings.weight, generation = settings.generation, backlog = false,
+  })
   list.line = #summary.lines
   return list.line
 end
