@@ -98,5 +98,6 @@ def input_usage(result: Result[Any]) -> Json:
     return {"prompt_tokens": result.usage.prompt_tokens, "total_tokens": result.usage.total_tokens}
 
 
-def truncation(truncated: bool) -> Json:
-    return {"truncated": True} if truncated else {}
+def truncation(truncated: bool | None) -> Json:
+    """An absent flag means false, and null that a remote backend does not say."""
+    return {} if truncated is False else {"truncated": truncated}

@@ -38,16 +38,15 @@ def chat_message() -> Json:
         "anyOf": [text, {"type": "array", "items": part}],
         "description": "Parts are joined by newlines. Only an assistant's turn may have none.",
     }
-    return object_schema(
-        ChatMessage.model_json_schema(ref_template=REF)["properties"] | {"content": content}, "role"
-    )
+    fields = ChatMessage.model_json_schema(ref_template=REF)["properties"] | {"content": content}
+    return object_schema(fields, "role") | {"additionalProperties": True}
 
 
 class EmbeddingSchema(BaseModel):
     object: Literal["embedding"]
     index: int
     embedding: list[float] | str = Field(description="Floats, or base64 of little-endian float32.")
-    truncated: bool = False
+    truncated: bool | None = Field(False, description="Null if a remote backend does not say.")
 
 
 class EmbeddingReply(BaseModel):

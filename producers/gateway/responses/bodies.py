@@ -25,7 +25,6 @@ _NAMES = {
     r"messages.*": "input",
     r"max_(completion_)?tokens": "max_output_tokens",
     r"response_format(\.json_schema)?": "text.format",
-    r"verbosity": "text.verbosity",
     r"reasoning_effort": "reasoning.effort",
     r"logprobs": "top_logprobs",
     r"(tools\[\d+\])\.function": r"\1",
@@ -42,13 +41,26 @@ def _as_chat_tool(tool: Json) -> Json:
 
 
 def _as_chat_choice(choice: Any) -> Any:
-    return _as_chat_tool(choice) if isinstance(choice, dict) else choice
+    match choice:
+        case {"type": "allowed_tools", "tools": list(tools)} if all(isinstance(tool, dict) for tool in tools):
+            allowed = {"mode": choice.get("mode"), "tools": [*map(_as_chat_tool, tools)]}
+            return {"type": "allowed_tools", "allowed_tools": allowed}
+        case dict():
+            return _as_chat_tool(choice)
+    return choice
 
 
 def _as_chat_format(wanted: Json) -> Json:
     if wanted.get("type") != "json_schema":
         return wanted
     return {"type": "json_schema", "json_schema": {k: v for k, v in wanted.items() if k != "type"}}
+
+
+def _without_old_reasoning(messages: list[Json]) -> list[Json]:
+    """Only what follows the user's last message keeps its reasoning."""
+    last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+    blank = {"reasoning": None, "reasoning_content": None}
+    return [message | blank for message in messages[:last]] + messages[last:]
 
 
 class _Options(StrictModel):
@@ -60,11 +72,13 @@ class _Options(StrictModel):
 
 class _TextOptions(_Options):
     format: Annotated[Json, AfterValidator(_as_chat_format)] | None = None
-    verbosity: str | None = None
+    verbosity: str | None = None  # ignored, as in a chat
 
 
 class _ReasoningOptions(_Options):
     effort: str | None = None
+    context: Literal["auto", "current_turn"] = "auto"
+    mode: Literal["standard"] = "standard"
     # These cannot change the answer: reasoning is given in full, and never as a summary.
     summary: str | None = None
     generate_summary: str | None = None
@@ -90,18 +104,21 @@ class _ResponseBody(_Options):
     reasoning: _ReasoningOptions = _ReasoningOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
     max_tool_calls: int | None = None  # limits hosted tools only
+    image: Json | None = None  # how to compress images, which are refused
 
     def as_chat(self, earlier: list[Json]) -> Json:
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
         has_logprobs = "message.output_text.logprobs" in self.include
+        messages = [*instructions, *earlier, *as_messages(self.input)]
         return {
-            "messages": [*instructions, *earlier, *as_messages(self.input)],
+            "messages": _without_old_reasoning(messages)
+            if self.reasoning.context == "current_turn"
+            else messages,
             "max_tokens": self.max_output_tokens,
             "logprobs": (self.top_logprobs or 0) if has_logprobs else None,
             "tools": self.tools,
             "tool_choice": self.tool_choice,
             "response_format": self.text.format,
-            "verbosity": self.text.verbosity,
             "reasoning_effort": self.reasoning.effort,
         }
 
@@ -139,9 +156,11 @@ def parse_response(fields: Json, earlier: list[Json] | None = None) -> ResponseC
     with _responses_names():
         body = GenerateBody.parse(shared | own.as_chat(earlier or []))
     _check_outputs(body)
+    is_narrowed = isinstance(own.tool_choice, dict) and "allowed_tools" in own.tool_choice
     note = Note(
         created_at=int(time.time()),
         has_instructions=bool(own.instructions),
+        as_sent={name: fields[name] for name in ("tools", "tool_choice")} if is_narrowed else {},
         **own.model_dump(include={"background", "store", "metadata", "previous_response_id"}),
     )
     return ResponseCall(body, model_of(fields), "messages", stream=flag_of(fields, "stream"), note=note)

@@ -21,7 +21,8 @@ def _reply(call: ApiCall, result: GenerateResult) -> Json:
     if answer.reasoning:
         event["reasoning"] = answer.reasoning
     note = call.note.model_copy(update={"model": result.model, "background": False, "store": False})
-    writer = ResponseWriter(ResponseRequest(result.id, note, call.body.model_dump(exclude_defaults=True)))
+    asked = ResponseRequest(result.id, note, call.body.model_dump(exclude_defaults=True))
+    writer = ResponseWriter(result.id, asked.echo())
     writer.add(event)
     writer.succeed(asdict(result.usage))
     return writer.response()

@@ -9,6 +9,8 @@ from busload.wire.bodies import Text
 from busload.wire.limits import MAX_ITEMS
 from busload.wire.results import Json
 
+MAX_INPUT_ITEMS = 4 * MAX_ITEMS  # several can make one message
+
 # The kinds of part that are text, and the field that holds it.
 _TEXT_PARTS = {
     **dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text"),
@@ -21,7 +23,7 @@ class Unsupported(InvalidRequest):
 
 
 def _as_text(content: Any) -> Any:
-    return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+    return "\n".join(map(_part_text, content)) if isinstance(content, list | tuple) else content
 
 
 def _part_text(part: Any) -> str:
@@ -72,11 +74,23 @@ ITEM_TYPES: dict[str, type[_Item]] = {
 }
 
 
+def is_reference(item: Any) -> bool:
+    """One may leave out its type, as a message may."""
+    if not isinstance(item, dict):
+        return False
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
+
+
 def _item(fields: Any) -> _Item:
+    if is_reference(fields):  # the route has resolved its own
+        raise Unsupported("a batch's line must hold whole items, not an item_reference")
     if not (isinstance(fields, dict) and isinstance(kind := fields.get("type") or "message", str)):
         raise ValueError('an item must be like {"role": "user", "content": "..."}')
     if kind not in ITEM_TYPES:
         raise Unsupported(f"{kind[:40]!r} is not supported; send whole items of {', '.join(ITEM_TYPES)}")
+    if chats := [name for name in ("tool_calls", "reasoning_content") if fields.get(name)]:
+        raise Unsupported(f"{chats[0]} belongs to a chat; here, calls and reasoning are items of their own")
     return ITEM_TYPES[kind].model_validate(fields)
 
 
@@ -86,7 +100,7 @@ def _as_items(given: Any) -> Any:
 
 Items = Annotated[
     list[Annotated[_Item, PlainValidator(_item)]],
-    Field(max_length=4 * MAX_ITEMS, fail_fast=True),  # several items can make one message
+    Field(max_length=MAX_INPUT_ITEMS, fail_fast=True),
     BeforeValidator(_as_items),
 ]
 

@@ -1,4 +1,4 @@
-"""From a generation's events to a response's items and its own events. No I/O."""
+"""From a generation's events to a response's items and its own events."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import orjson
 from busload.errors import BusloadError, RequestCancelled, UnknownRequest
 from busload.producers.gateway.http.errors import status_of
 from busload.producers.gateway.openai.replies import token_logprobs
-from busload.producers.gateway.responses.stored import ResponseRequest
+from busload.producers.session import Session
 from busload.wire.results import Event, Json, Snapshot, Timing, decode_timing
 
 # An event's type, after "response.", and its own fields.
@@ -134,13 +134,14 @@ class ResponseWriter:
     event the same number, and a stream can be resumed without being stored.
     """
 
-    def __init__(self, request: ResponseRequest) -> None:
-        self.request_id = request.request_id
+    def __init__(self, request_id: str, echo: Json) -> None:
+        """`echo` is the fields of the response that never change."""
+        self.request_id = request_id
         self.offset = 0  # how many of the request's events it has had
         self.timing: Timing | None = None  # once it has succeeded
-        self._echo = request.echo()
+        self._echo = echo
         self._state: Json = {
-            "status": "queued" if request.note.background else "in_progress",
+            "status": "queued" if echo.get("background") else "in_progress",
             "error": None,
             "incomplete_details": None,
             "usage": None,
@@ -156,7 +157,7 @@ class ResponseWriter:
         self._events: list[Json] = []
         self._count = 0
         self._announce("created")
-        if request.note.background:
+        if echo.get("background"):
             self._announce("queued")
 
     def response(self) -> Json:
@@ -183,6 +184,15 @@ class ResponseWriter:
                 raise
             except BusloadError as error:
                 self._fail(error)
+
+    async def catch_up(self, session: Session) -> Snapshot:
+        """Take in every event so far, for a reader that wants no stream. Returns the last snapshot."""
+        while True:
+            snapshot = await session.read(self.request_id, self.offset)
+            self.read(snapshot)
+            self.take_events()
+            if snapshot.look_again_in != 0:
+                return snapshot
 
     def add(self, event: Event) -> None:
         if self.offset == 0:

@@ -70,7 +70,7 @@ def router(waits: Waits, timeout: float) -> APIRouter:
 
     async def load(request: Request, response_id: str) -> ResponseWriter:
         async with loaded(session_of(request), response_id) as stored:
-            writer = ResponseWriter(stored)
+            writer = ResponseWriter(stored.request_id, stored.echo())
         tag(request, REQUEST_ID, writer.request_id)
         return writer
 
@@ -159,13 +159,10 @@ def _read(request: Request, writer: ResponseWriter, snapshot: Snapshot) -> None:
 
 async def _current(request: Request, writer: ResponseWriter) -> Json:
     """The response, once the writer has had every event so far."""
-    while True:
-        snapshot = await session_of(request).read(writer.request_id, writer.offset)
-        _read(request, writer, snapshot)
-        writer.take_events()
-        if snapshot.look_again_in != 0:
-            tag_timing(request, writer.timing)
-            return writer.response()
+    snapshot = await writer.catch_up(session_of(request))
+    tag(request, FINGERPRINT, snapshot.fingerprint)
+    tag_timing(request, writer.timing)
+    return writer.response()
 
 
 async def _followed(request: Request, writer: ResponseWriter, frames: _Frames) -> AsyncGenerator[bytes]:

@@ -19,17 +19,30 @@ def response_request() -> Json:
     chat = fields_of(GenerateBody)
     function = {"type": {"const": "function"}}
     tool = object_schema(function | Function.model_json_schema()["properties"], "type", "name")
+    allowed = {
+        "type": {"const": "allowed_tools"},
+        "mode": {"enum": ["auto", "required"]},
+        "tools": {"type": "array", "items": tool},
+    }
     choices = [
         {"enum": ["none", "auto", "required"]},
         object_schema(function | {"name": _TEXT}, "type", "name"),
+        object_schema(allowed, "type", "mode", "tools"),
     ]
     named_schema = {"schema": {"type": "object"}, "name": _TEXT, "description": _TEXT, "strict": FLAG}
     formats = [
         object_schema({"type": {"enum": ["text", "json_object"]}}, "type"),
         object_schema({"type": {"const": "json_schema"}} | named_schema, "type", "schema"),
     ]
+    reference = object_schema({"type": {"const": "item_reference"}, "id": _TEXT}, "id")
+    items = [*map(_item, ITEM_TYPES), reference | {"title": "item_reference"}]
+    reasoning = {
+        "effort": chat["reasoning_effort"],
+        "context": {"enum": ["auto", "current_turn"]},
+        "summary": IGNORED_FIELD,
+    }
     own: Json = {
-        "input": {"anyOf": [_TEXT, {"type": "array", "items": {"anyOf": [*map(_item, ITEM_TYPES)]}}]},
+        "input": {"anyOf": [_TEXT, {"type": "array", "items": {"anyOf": items}}]},
         "instructions": _TEXT | {"description": "A system message, which no later response inherits."},
         "previous_response_id": _TEXT | {"description": "Go on from this response's input and answer."},
         "background": FLAG | {"description": "Reply at once, and go on whatever becomes of the caller."},
@@ -41,7 +54,7 @@ def response_request() -> Json:
         "tools": chat["tools"] | {"items": tool},
         "tool_choice": {"anyOf": choices},
         "text": object_schema({"format": {"anyOf": formats}, "verbosity": chat["verbosity"]}),
-        "reasoning": object_schema({"effort": chat["reasoning_effort"], "summary": IGNORED_FIELD}),
+        "reasoning": object_schema(reasoning),
         "truncation": {"const": "disabled"},
         "max_tool_calls": IGNORED_FIELD,
     }
@@ -142,6 +155,7 @@ class ResponseReply(BaseModel):
     tool_choice: str | Json
     parallel_tool_calls: bool
     text: Json
+    reasoning: Json
     truncation: Literal["disabled"]
 
 

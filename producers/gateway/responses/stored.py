@@ -15,13 +15,15 @@ from busload.wire.messages import NOTE, decode_message
 from busload.wire.results import Json
 
 ID_PREFIX = "resp_"  # and then its request's id
+WHY_GONE = "it was never stored, was deleted, or has expired with its result (--result-ttl)"
 
 _ECHOED_AS_THEY_ARE = ("temperature", "top_p", "parallel_tool_calls", "tool_choice")
 _DEFAULTS = {name: GenerateBody.model_fields[name].default for name in _ECHOED_AS_THEY_ARE}
+_REQUIRED_OF_A_TOOL = {"parameters": None, "strict": False}
 
 # A call of a few bytes can name a conversation of many MiB, which no limit on calls has counted.
-_LARGE_BYTES = 256 * 2**10
-_large_turn = asyncio.Lock()
+LARGE_BYTES = 256 * 2**10
+large_turn = asyncio.Lock()
 
 
 class Note(BaseModel):
@@ -35,6 +37,7 @@ class Note(BaseModel):
     store: bool
     metadata: dict[str, str] = Field(default_factory=dict)
     previous_response_id: str | None = None
+    as_sent: Json = Field(default_factory=dict)  # `allowed_tools` leaves the body only some of the tools
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,10 @@ class ResponseRequest:
         """The fields of the response that never change."""
         body = _DEFAULTS | self.body
         choice = body["tool_choice"]
-        return {
+        echo = {
             "id": ID_PREFIX + self.request_id,
             "object": "response",
-            **self.note.model_dump(exclude={"v", "has_instructions"}),
+            **self.note.model_dump(exclude={"v", "has_instructions", "as_sent"}),
             **{name: body[name] for name in _ECHOED_AS_THEY_ARE},
             "instructions": body["messages"][0]["content"] if self.note.has_instructions else None,
             "max_output_tokens": body.get("max_tokens"),
@@ -67,28 +70,32 @@ class ResponseRequest:
             "tools": [_flattened(tool, "function") for tool in body.get("tools", ())],
             "tool_choice": choice if isinstance(choice, str) else _flattened(choice, "function"),
             "text": {"format": _format(body.get("response_format", {"type": "text"}))},
+            "reasoning": {"effort": body.get("reasoning_effort"), "summary": None},
             "truncation": "disabled",
+            **self.note.as_sent,
         }
+        return echo | {"tools": [_REQUIRED_OF_A_TOOL | tool for tool in echo["tools"]]}
 
 
 @asynccontextmanager
 async def loaded(session: Session, response_id: str) -> AsyncIterator[ResponseRequest]:
     """A stored response's request. Large ones are in use one at a time. Raises `UnknownRequest`."""
     request_id = response_id.removeprefix(ID_PREFIX)
-    size = None
-    if response_id.startswith(ID_PREFIX):
-        with suppress(UnknownRequest):
-            size = await session.retained_size(request_id)
-    async with _large_turn if size and size > _LARGE_BYTES else nullcontext():
+    size = await stored_size(session, request_id) if response_id.startswith(ID_PREFIX) else None
+    async with large_turn if size and size > LARGE_BYTES else nullcontext():
         if not (size and (retained := await session.retained(request_id))):
-            raise UnknownRequest(
-                f"no response has the id {response_id[:256]!r}: it was never stored, "
-                "was deleted, or has expired with its result (--result-ttl)"
-            )
+            raise UnknownRequest(f"no response has the id {response_id[:256]!r}: {WHY_GONE}")
         message = await sized(size, decode_message, retained)
         yield ResponseRequest(
             request_id, Note.model_validate_json(message.headers[NOTE]), message.kwargs, size
         )
+
+
+async def stored_size(session: Session, request_id: str) -> int | None:
+    """None unless this request is a stored response."""
+    with suppress(UnknownRequest):
+        return await session.retained_size(request_id)
+    return None
 
 
 def _flattened(nested: Json, inner: str) -> Json:

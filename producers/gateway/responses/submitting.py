@@ -14,6 +14,7 @@ from busload.producers.gateway.http.payloads import decode_object, parsing_turn,
 from busload.producers.gateway.openai.replies import assistant_message
 from busload.producers.gateway.responses.bodies import ResponseCall, parse_response
 from busload.producers.gateway.responses.output import ResponseWriter
+from busload.producers.gateway.responses.references import resolve_references
 from busload.producers.gateway.responses.stored import ID_PREFIX, ResponseRequest, loaded
 from busload.producers.session import Session
 from busload.producers.submission import Submission
@@ -35,7 +36,7 @@ async def submit(request: Request, timeout: float) -> NewResponse:
         async with parsing_turn(raw):
             fields = await sized(len(raw), decode_object, raw)
             earlier, size = await _conversation(session, fields.get("previous_response_id"), until_queued)
-            size += len(raw)
+            size = len(raw) + await resolve_references(session, fields.get("input"), size, until_queued)
             call = await sized(size, parse_response, fields, earlier)
             del fields
             # The first event names the model, so its default is settled here.
@@ -52,7 +53,7 @@ async def submit(request: Request, timeout: float) -> NewResponse:
             raise
     if call.note.store and not is_new:  # a repeat must show the first call's time and metadata
         async with loaded(session, ID_PREFIX + submission.id) as first:
-            writer = ResponseWriter(first)
+            writer = ResponseWriter(submission.id, first.echo())
     return NewResponse(call, writer, is_ours)
 
 
@@ -70,7 +71,8 @@ def _prepare(
         transient=options.request_id is None and not note.store,
         note=note.model_dump_json() if note.store else "",
     )
-    return submission, ResponseWriter(ResponseRequest(submission.id, note, orjson.loads(submission.kwargs)))
+    asked = ResponseRequest(submission.id, note, orjson.loads(submission.kwargs))
+    return submission, ResponseWriter(submission.id, asked.echo())
 
 
 async def _conversation(session: Session, response_id: object, use: AsyncExitStack) -> tuple[list[Json], int]:

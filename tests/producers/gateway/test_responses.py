@@ -335,7 +335,7 @@ def test_calls_with_one_idempotency_key_get_one_response(gateway):
         ({"tools": [BOIL | {"defer_loading": True}]}, "tools[0].defer_loading"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"input": said([{"type": "input_image", "image_url": "x"}])}, "input[0].content"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
+        ({"input": [{"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]}, "input[0]"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
         ({"truncation": "auto"}, "truncation"),

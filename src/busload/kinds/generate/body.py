@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, mo
 
 from busload.errors import InvalidRequest, RequestTooLarge
 from busload.kinds.generate import checks, constraints
-from busload.kinds.generate.chat import ChatMessage, Function, NamedToolChoice, Tool, ToolChoice
+from busload.kinds.generate.chat import ChatMessage, Function, NamedToolChoice, Tool, ToolChoice, allowed_only
 from busload.kinds.generate.constraints import (
     Constraint,
     JsonObject,
@@ -34,13 +34,19 @@ _CHARGED_ANSWER_TOKENS = 256  # in advance, for an answer with no `max_tokens`
 # Beside every body's harmless fields: these cannot change an answer, whatever their value.
 IGNORED_FIELDS = frozenset(
     {
+        "access_programs",
+        "background_options",
+        "cache_control",
+        "client_metadata",
         "prediction",
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
+        "storage_routing",
         "store",
+        "verbosity",  # a hint that only OpenAI's models are trained on
     }
 )
 
@@ -50,6 +56,7 @@ CHAT_FIELDS = ("tools", "chat_template_kwargs", "continue_final_message", "reaso
 # Parameters that we lack, with the values that ask nothing of us. Frameworks send these unbidden.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
+    "context_management": ([],),
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
@@ -59,7 +66,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "stop_token_ids": ([],),
     "suffix": ("",),
     "typical_p": (1,),
-    "verbosity": ("medium",),
 }
 
 
@@ -164,6 +170,11 @@ class GenerateBody(Body):
         """Drop what asks for nothing, and take a chat's names for `max_tokens` and `logprobs`."""
         if not isinstance(fields, dict):
             return fields
+        match fields.get("prompt_cache_options"):
+            case {"prewarm": True}:
+                raise InvalidRequest(
+                    "prewarm is not supported; ask for one token", param="prompt_cache_options"
+                )
         fields = {
             name: value
             for name, value in fields.items()
@@ -173,6 +184,9 @@ class GenerateBody(Body):
             del fields["response_format"]
         if "prompt" in fields and fields.get("reasoning_effort") == "none":
             del fields["reasoning_effort"]
+        match fields.get("tool_choice"):
+            case {"type": "allowed_tools"} as choice:
+                fields |= allowed_only(fields.get("tools"), choice.get("allowed_tools"))
         if not fields.get("tools"):
             fields.pop("parallel_tool_calls", None)
             if fields.get("tool_choice") == "none":

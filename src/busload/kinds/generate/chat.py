@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from busload.errors import InvalidRequest
 from busload.kinds.generate.constraints import Constraint, Schema
 from busload.wire.bodies import StrictModel, Text, one_complaint
 from busload.wire.results import Json
@@ -14,7 +15,35 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 _SAYS_NO_MORE = {"type", "properties", "title", "description", "$schema"}
 
 
-class Function(StrictModel):
+# What a tool may say that asks nothing of us.
+_IGNORED_IN_A_TOOL = {"cache_control", "output_schema"}
+_NEUTRAL_IN_A_TOOL = {"async": False, "defer_loading": False, "allowed_callers": ["direct"]}
+
+# Clients and data sets label a message with whatever they like, and OpenAI ignores that. But these hold what
+# a model should read, or say how it should go on.
+_UNSUPPORTED_IN_A_MESSAGE = {
+    *("attachments", "audio", "documents", "files", "images", "parts", "contents"),
+    *("function_call", "function_calls", "functions", "tool_call", "toolCalls", "tools"),
+    *("partial", "prefix"),
+}
+_MAX_MESSAGE_FIELDS = 64
+_REASONING_SPELLINGS = ("reasoning_content", "reasoning", "thinking")
+
+
+class _OfATool(StrictModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {
+            name: value
+            for name, value in fields.items()
+            if name not in _IGNORED_IN_A_TOOL and value not in (None, _NEUTRAL_IN_A_TOOL.get(name))
+        }
+
+
+class Function(_OfATool):
     name: ToolName
     description: Text | None = None
     parameters: Schema | None = None
@@ -38,7 +67,7 @@ class Function(StrictModel):
         return Constraint.of_schema(schema if is_typed else {"type": "object"} | schema)
 
 
-class Tool(StrictModel):
+class Tool(_OfATool):
     type: Literal["function"]
     function: Function
 
@@ -58,61 +87,84 @@ ToolChoice = Annotated[
 ]
 
 
-def _without(*names: str) -> BeforeValidator:
-    """Drops what OpenAI's SDK adds to a reply, which then comes back as history."""
+def allowed_only(tools: Any, allowed: Any) -> Json:
+    """The `tools` and `tool_choice` that a choice of the type "allowed_tools" comes to."""
+    try:
+        by_name = {tool["function"]["name"]: tool for tool in tools}
+        names = {tool["function"]["name"] for tool in allowed["tools"]}
+        if allowed["mode"] in ("auto", "required") and names <= by_name.keys():
+            return {
+                "tools": [by_name[name] for name in by_name if name in names],
+                "tool_choice": allowed["mode"],
+            }
+    except (KeyError, TypeError):
+        pass
+    message = 'allowed_tools needs the mode "auto" or "required", and functions that are among tools'
+    raise InvalidRequest(message, param="tool_choice")
 
-    def drop(fields: Any) -> Any:
-        return {k: v for k, v in fields.items() if k not in names} if isinstance(fields, dict) else fields
 
-    return BeforeValidator(drop)
+class _OfAnEarlierCall(BaseModel):
+    """Clients send a call back with whatever they have added to it."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
 
 
-class CalledFunction(StrictModel):
+class CalledFunction(_OfAnEarlierCall):
     name: Text
     arguments: Text  # as the model wrote them, so not always valid JSON
 
 
-class MessageToolCall(StrictModel):
-    """A call that an earlier answer made."""
-
+class MessageToolCall(_OfAnEarlierCall):
     id: Text
     type: Literal["function"]
-    function: Annotated[CalledFunction, _without("parsed_arguments")]
-
-
-_MessageToolCalls = Annotated[list[Annotated[MessageToolCall, _without("index")]], Field(fail_fast=True)]
+    function: CalledFunction
 
 
 def _content(value: Any) -> Any:
-    if not isinstance(value, list):
-        return value
-    for part in value:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in value)
+    return "\n".join(map(_part_text, value)) if isinstance(value, list) else value
+
+
+def _part_text(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise ValueError('only parts of the form {"type": "text", "text": "..."} are supported')
 
 
 class ChatMessage(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Text, BeforeValidator(_content, json_schema_input_type=str | list[dict[str, str]])]
     name: Text | None = None
-    reasoning_content: Text | None = Field(None, description="An assistant's. Also spelled `reasoning`.")
-    tool_calls: _MessageToolCalls | None = None  # an assistant's
+    reasoning_content: Text | None = Field(
+        None, description="An assistant's. Also spelled `reasoning` or `thinking`."
+    )
+    tool_calls: Annotated[list[MessageToolCall], Field(fail_fast=True)] | None = None  # an assistant's
     tool_call_id: Text | None = None  # the call that a tool's message answers
 
     @model_validator(mode="before")
     @classmethod
-    def _without_blanks(cls, fields: Any) -> Any:
+    def _without_labels(cls, fields: Any) -> Any:
         """An earlier reply, sent back as history, has a null or empty field for everything that it lacked."""
         if not isinstance(fields, dict):
             return fields
-        given = {name: value for name, value in fields.items() if value is not None and value != []}
-        given.pop("parsed", None)
-        spellings = given.pop("reasoning_content", None), given.pop("reasoning", None)
-        if fields.get("role") == "assistant" and (thought := spellings[0] or spellings[1]):
-            given["reasoning_content"] = thought
-        if fields.get("role") == "assistant" or fields.get("content") == []:
-            given.setdefault("content", "")
+        if len(fields) > _MAX_MESSAGE_FIELDS:
+            raise ValueError(f"a message may have up to {_MAX_MESSAGE_FIELDS} fields")
+        given = {
+            name: value
+            for name, value in fields.items()
+            if (name in cls.__pydantic_fields__ and value is not None and value != [])
+            or (name in _UNSUPPORTED_IN_A_MESSAGE and value)
+        }
+        given.pop("reasoning_content", None)
+        if fields.get("role") == "assistant":
+            if given.get("content", "") == "":
+                given["content"] = fields.get("refusal") or ""
+            thoughts = (
+                text for text in map(fields.get, _REASONING_SPELLINGS) if text and isinstance(text, str)
+            )
+            given["reasoning_content"] = next(thoughts, None)
+        elif fields.get("content") == []:
+            given["content"] = ""
         return given
 
     @model_validator(mode="after")
