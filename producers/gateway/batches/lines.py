@@ -17,6 +17,7 @@ from busload.producers.jobs.readers.lines import filled_lines
 from busload.producers.jobs.readers.rows import decoded
 from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source
 from busload.wire.json_reader import read_json
+from busload.wire.json_writer import one_line
 from busload.wire.results import Json, Usage
 
 OUTPUT = "output.jsonl"
@@ -49,7 +50,7 @@ class BatchLine:
             "response": response,
             "error": error and {**error.as_dict(), "line": self.number},
         }
-        encoded = orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+        encoded = one_line(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
         return JournalEntry({ERRORS if error else OUTPUT: encoded}, counts + Counter(rows=1), self.number)
 
 
@@ -87,7 +88,7 @@ def _fields(text: str) -> Json:
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
-        raise InvalidRequest("the line is not a JSON object in the file's encoding", code="invalid_json_line")
+        raise InvalidRequest("the line is not a JSON object in UTF-8", code="invalid_json_line")
     if not (isinstance(fields.get("custom_id"), str) and fields["custom_id"]):
         raise InvalidRequest("custom_id must be a string", param="custom_id")
     return fields
