@@ -64,7 +64,9 @@ class Submission:
         self.transient = transient
         self.kwargs = kwargs
         # Nobody else can repeat a request whose id is made here and never handed out.
-        self.digest = None if transient and not request_id else _digest(body, fields, retained=bool(note))
+        self.digest = "" if transient and not request_id else _digest(body, fields, retained=bool(note))
+        # The same, with the model as the caller named it: an alias or the default may move before a repeat.
+        self.digest_as_named = self.digest and _hash(f"{self.digest}{body.kind}{model!a}".encode())[:16]
         names = body.names_in(fields)
         self.later_fields = {name: version for name, version in body.later_fields.items() if name in names}
 
@@ -80,6 +82,7 @@ class Submission:
         headers = self.headers
         if tenant.name != DEFAULT_TENANT:
             headers = headers | {TENANT_HEADER: tenant.name}
+        digest = _hash(f"{self.digest}{queue}".encode()) + self.digest_as_named if self.digest else "none"
         return Admission(
             id=stored_id,
             tenant=tenant.name,
@@ -89,7 +92,7 @@ class Submission:
             standby=standby,
             lane=lane_of(priority),
             later_fields=self.later_fields,
-            digest=_hash(f"{self.digest}{queue}".encode()) if self.digest else "none",
+            digest=digest,
             items=self.body.item_count,
             tokens=self.body.expected_tokens(model, len(self.kwargs)),
             result_bytes=result_bytes * self.body.result_copies,

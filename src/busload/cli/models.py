@@ -1,7 +1,6 @@
 """`busload models`: the registry."""
 
 import json
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
@@ -71,21 +70,21 @@ def default(name: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
 def promote(name: str, fingerprint: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
     """Make a standby the current version, at once."""
     connection = Connection(Address.parse(redis_url))
-    choice = registry.promote(connection, _find(connection, name, kind), fingerprint)
-    _report(f"The current version of {name} is now {choice.fingerprint}.", choice)
+    registry.promote(connection, _find(connection, name, kind), fingerprint)
+    print(f"The current version of {name} is now {fingerprint}.")
 
 
 @models.command()
 def pin(name: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
     """Keep the current version even when it has no worker, so that only `promote` changes it."""
     connection = Connection(Address.parse(redis_url))
-    choice = registry.set_pinned(connection, _find(connection, name, kind), True)
-    _report(f"{name} is pinned to {choice.fingerprint}.", choice)
+    fingerprint = registry.set_pinned(connection, _find(connection, name, kind), True)
+    print(f"{name} is pinned to {fingerprint}.")
 
 
 @models.command()
 def unpin(name: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
-    """Let a standby take over again when the current version has no worker."""
+    """Let a standby take over when the current version has no worker."""
     connection = Connection(Address.parse(redis_url))
     registry.set_pinned(connection, _find(connection, name, kind), False)
     print(f"{name} is no longer pinned.")
@@ -122,8 +121,12 @@ def remove(
 ) -> None:
     """Forget a model that has no workers, so that requests for it are refused instead of queued."""
     connection = Connection(Address.parse(redis_url))
-    registry.remove(connection, _find(connection, name, kind), force=force)
+    model = _find(connection, name, kind)
+    was_default = registry.Registry.read(connection).defaults.get(model.kind) == name
+    registry.remove(connection, model, force=force)
     print(f"Removed {name}.")
+    if was_default:
+        print(f"No {model.kind} model is the default until you run `busload models default NAME`.")
 
 
 def _as_json(model: ModelStatus, entry: ModelInfo) -> dict[str, Any]:
@@ -149,16 +152,6 @@ def _rows(model: ModelStatus) -> Iterator[list[Any]]:
         )
         facts = [version.fingerprint, version.dimensions, version.max_tokens]
         yield [*heading, workers, *facts, role_of(model, version), aliases, model.base]
-
-
-def _report(done: str, choice: registry.Choice) -> None:
-    print(done)
-    if choice.old_workers:
-        print(
-            f"busload: note that {choice.old_workers} worker(s) of the first release cannot stand by, "
-            "and answer with whatever weights they have; stop or upgrade them",
-            file=sys.stderr,
-        )
 
 
 def _find(connection: Connection, name: str, kind: str | None) -> ModelInfo:

@@ -1,9 +1,9 @@
 """The registry of models and tasks. An entry outlives its workers, so requests queue while none runs."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import orjson
 from pydantic import ValidationError
@@ -17,8 +17,22 @@ from busload.wire.models import ModelInfo, kind_of_queue, name_of_queue, queue_n
 # How long a tokenizer outlives its last worker. A job can then start while its workers are scaled to zero.
 _TOKENIZER_LIFETIME_MS = 7 * 86_400_000
 
-# Whether a version will answer its model's next requests, as lua/registry/outlook.lua tells it.
-Outlook = Literal["settled", "changing", "no worker"]
+# Whether a version will answer its model's next requests. It is current and has a worker; another is current;
+# a worker is loading, silent or about to be promoted; the name is pinned, and has no worker but standbys; or
+# it has none at all.
+Outlook = Literal["settled", "replaced", "changing", "only standbys", "no worker"]
+
+
+class StoredRegistry(NamedTuple):
+    """The registry as lua/registry/models.lua gives it."""
+
+    entries: Sequence[bytes] = ()
+    defaults: Sequence[bytes] = ()
+    versions: Sequence[bytes] = ()
+    aliases: Sequence[bytes] = ()
+    default_ranks: Sequence[bytes] = ()
+    current: Sequence[bytes] = ()
+    epoch: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -34,13 +48,13 @@ class Registry:
 
     @classmethod
     def decode(cls, reply: Any) -> "Registry":
-        entries, defaults, versions, aliases = reply
+        entries, defaults, versions, aliases, *_ = reply
         models = sorted(filter(None, map(_known, entries)), key=lambda model: model.queue)
         return cls(
             {(model.kind, model.name): model for model in models},
-            _as_dict(defaults),
+            as_dict(defaults),
             {(model.queue, model.fingerprint): model for model in filter(None, map(_known, versions))},
-            {(kind_of_queue(q), name_of_queue(q)): name for q, name in sorted(_as_dict(aliases).items())},
+            {(kind_of_queue(q), name_of_queue(q)): name for q, name in sorted(as_dict(aliases).items())},
         )
 
     @classmethod
@@ -85,7 +99,7 @@ class Registry:
         known = ", ".join(repr(other) for of_kind, other in self.models if of_kind == kind)
         if name is None and known:
             raise UnknownModel(
-                f"no {what} is the default now; name one of {known}, or run `busload models default NAME`",
+                f"no {what} is the default; name one of {known}, or run `busload models default NAME`",
                 param="model",
             )
         missing = f"there is no {what}" + ("" if name is None else f" named {name[:256]!r}")
@@ -103,7 +117,7 @@ def _known(entry: bytes) -> ModelInfo | None:
     return None
 
 
-def _as_dict(fields: list[bytes]) -> dict[str, str]:
+def as_dict(fields: Sequence[bytes]) -> dict[str, str]:
     return {key.decode(): value.decode() for key, value in zip(fields[::2], fields[1::2], strict=True)}
 
 
@@ -119,25 +133,24 @@ def register(connection: Connection, model: ModelInfo) -> bool:
     return bool(connection.run(scripts.REGISTER, arguments, [model.model_dump_json().encode()]) == b"done")
 
 
-class Choice(NamedTuple):
-    """A model's current version, after a promotion or a change of its pin."""
-
-    fingerprint: str
-    old_workers: int  # of the first release, which answer whichever version is current
+def promote(connection: Connection, model: ModelInfo, fingerprint: str) -> None:
+    _choose(connection, model, fingerprint=fingerprint)
 
 
-def promote(connection: Connection, model: ModelInfo, fingerprint: str) -> Choice:
-    return _choose(connection, model, fingerprint=fingerprint)
-
-
-def set_pinned(connection: Connection, model: ModelInfo, pinned: bool) -> Choice:
+def set_pinned(connection: Connection, model: ModelInfo, pinned: bool) -> str:
+    """Returns the current version."""
     return _choose(connection, model, pinned=pinned)
 
 
-def _choose(connection: Connection, model: ModelInfo, **change: Any) -> Choice:
+def outlook(connection: Connection, version: ModelInfo) -> Outlook:
+    query = {"queue": version.queue, "fingerprint": version.fingerprint}
+    return cast(Outlook, connection.run(scripts.OUTLOOK, [query])[0].decode())
+
+
+def _choose(connection: Connection, model: ModelInfo, **change: Any) -> str:
     match connection.run(scripts.CHOOSE_VERSION, {"queue": model.queue, **change}):
-        case [b"chosen", fingerprint, old_workers]:
-            return Choice(fingerprint.decode(), old_workers)
+        case [b"chosen", bytes(fingerprint)]:
+            return fingerprint.decode()
         case [b"not loaded"]:
             raise ConfigurationError(f"{model.name!r} has no version yet; wait until a worker has loaded it")
     raise ConfigurationError(

@@ -24,19 +24,10 @@ end
 
 local function described(owner) return cjson.decode(call('HGET', WORKERS, owner) or '{}') end
 
--- Workers remember their kind's default, and put it back if Redis loses it. Between two memories, the later choice
--- wins; and if nobody chose, the model that came first.
 local function keep_default(remembered)
-  local name, rank = call('HGET', DEFAULTS, args.kind), tonumber(call('HGET', DEFAULT_RANKS, args.kind))
-  if remembered and not (rank and rank >= remembered.rank) then
-    name, rank = remembered.name, remembered.rank
-    call('HSET', DEFAULTS, args.kind, name)
-    call('HSET', DEFAULT_RANKS, args.kind, rank)
-  elseif name and not rank then
-    rank = -now
-    call('HSET', DEFAULT_RANKS, args.kind, rank)
-  end
-  return name and { name = name, rank = rank } or nil
+  if remembered then restore_default(args.kind, remembered) end
+  local rank = tonumber(call('HGET', DEFAULT_RANKS, args.kind))
+  return rank and { name = call('HGET', DEFAULTS, args.kind), rank = rank }
 end
 
 -- Since when this worker has seen no outage. A gap in its own renewals is the sign of one.

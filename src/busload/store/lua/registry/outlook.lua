@@ -1,7 +1,6 @@
 -- Whether a version can be counted on to answer a model's next requests.
 -- In:  [{queue, fingerprint}]
--- Out: for each, "settled" if it is current, and has a worker or a pin; "no worker" if the model has none that stays;
---      or else "changing".
+-- Out: for each, an `Outlook` of store/registry.py.
 
 local workers = live_workers()
 
@@ -9,18 +8,18 @@ local workers = live_workers()
 local function is_silent(worker) return now - worker.renewed > worker.lease / 5 end
 
 local function outlook(query)
-  local choice, found = mended_choice(query.queue), 'no worker'
-  if not choice or choice.fingerprint ~= query.fingerprint then return 'changing' end
-  if choice.pinned then return 'settled' end
+  local choice = choice_of(query.queue)
+  if not choice then return 'changing' end
+  if choice.fingerprint ~= query.fingerprint then return 'replaced' end
+  local may_come, stands_by = false, false
   for _, worker in pairs(workers) do
     if worker.queue == query.queue and worker.state ~= 'stopping' then
-      -- A worker of format version 1 never names its version, but makes it current before it is ready.
-      local serves = worker.fingerprint == query.fingerprint or (not worker.version and worker.state == 'ready')
+      local serves = worker.fingerprint == query.fingerprint
       if serves and not is_silent(worker) then return 'settled' end
-      found = 'changing'
+      if serves or not worker.fingerprint or not choice.pinned then may_come = true else stands_by = true end
     end
   end
-  return found
+  return may_come and 'changing' or stands_by and 'only standbys' or 'no worker'
 end
 
 local replies = {}

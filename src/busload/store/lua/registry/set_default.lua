@@ -1,4 +1,3 @@
 -- In: {kind, name}
 
-call('HSET', DEFAULT_RANKS, args.kind, now)
-return call('HSET', DEFAULTS, args.kind, args.name)
+choose_default(args.kind, args.name)

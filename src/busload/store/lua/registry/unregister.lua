@@ -1,4 +1,4 @@
--- Take a model out of the registry, with its versions and aliases. Its oldest sibling inherits the default.
+-- Take a model out of the registry, with its versions and aliases. If it was the default, there is then none.
 -- In:  {queue, owner?, fail?: {code, message}, only_if_never_loaded?, pass?}. With `fail`, its waiting requests fail.
 --      `owner` is the calling worker, which does not count as serving the model.
 -- Out: ["removed"], ["kept"], ["served", workers], ["waiting", requests], or ["again", the next `pass` as JSON].
@@ -83,12 +83,10 @@ call('HDEL', LATER_MODELS, queue)
 call('DEL', QUOTA .. queue, COUNTERS .. queue, USAGE_TOTALS .. queue)
 for lane = 0, LANES - 1 do call('DEL', shares_key(queue, lane)) end
 if call('HGET', DEFAULTS, model.kind) == model.name then
-  local heir
-  for _, other in pairs(registry_entries()) do
-    other = cjson.decode(other)
-    if other.kind == model.kind and (not heir or other.created < heir.created) then heir = other end
+  if not args.only_if_never_loaded then
+    choose_default(model.kind, nil)
+  elseif call('HEXISTS', DEFAULT_RANKS, model.kind) == 0 then
+    call('HDEL', DEFAULTS, model.kind) -- no model of the kind has ever loaded, so the next is the first
   end
-  if heir then call('HSET', DEFAULTS, model.kind, heir.name) else call('HDEL', DEFAULTS, model.kind) end
-  call('HSET', DEFAULT_RANKS, model.kind, now)
 end
 return { 'removed' }

@@ -28,7 +28,7 @@ local function is_stale(route)
   return not route.model or route.model.fingerprint ~= route.fingerprint
     or (route.default and call('HGET', DEFAULTS, route.default[1]) ~= route.default[2])
     or (route.alias and call('HGET', ALIASES, route.alias) ~= route.model.name)
-    or (route.standby and (mended_choice(model_queue(route.queue)) or {}).fingerprint == route.fingerprint)
+    or (route.standby and (choice_of(model_queue(route.queue)) or {}).fingerprint == route.fingerprint)
 end
 
 -- Whether a queue's live workers know a format version: 'yes' if one does, 'no', or 'no worker'.
@@ -103,10 +103,18 @@ for i, id in ipairs(args.id) do keys[2 * i - 1], keys[2 * i] = RECORD .. id, RES
 local all_new = #keys == 0 or call('EXISTS', unpack(keys)) == 0
 local accepted = {}
 
+-- A digest has a part for the body with the model that it went to, and may have one for the body with the name that
+-- its caller used. So a repeat is known by either, whatever an alias or the default stands for by then.
+local function repeats(stored, digest)
+  if not stored then return false end
+  return string.sub(stored, 1, 32) == string.sub(digest, 1, 32)
+    or (#digest > 32 and string.sub(stored, 33) == string.sub(digest, 33))
+end
+
 local function admit(i)
   local route, key = args.routes[args.route[i]], keys[2 * i - 1]
   if accepted[key] or (not all_new and call('EXISTS', key, keys[2 * i]) > 0) then
-    return call('HGET', key, 'digest') == args.digest[i] and 'duplicate' or 'conflict'
+    return repeats(call('HGET', key, 'digest'), args.digest[i]) and 'duplicate' or 'conflict'
   end
   if route.verdict then return route.verdict end
   local items, bytes, tokens = tonumber(args.items[i]), tonumber(args.bytes[i]), route.named and tonumber(args.tokens[i])

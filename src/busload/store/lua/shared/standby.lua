@@ -1,8 +1,20 @@
--- What a renewal does for its model's versions and aliases.
+-- What a renewal does for its model's versions and aliases, and how choices return after Redis has lost them.
 
 local MAX_FORWARDED = 1000
 
--- Workers remember these, and put them back if Redis loses them. Between two memories, the higher rank wins.
+-- Workers and gateways remember what was chosen. Between two memories, the higher rank wins.
+-- A default with no name is the choice to have none.
+local function restore_default(kind, remembered)
+  local rank = tonumber(call('HGET', DEFAULT_RANKS, kind))
+  if rank and rank >= remembered.rank then return end
+  call('HSET', DEFAULT_RANKS, kind, remembered.rank)
+  if remembered.name then call('HSET', DEFAULTS, kind, remembered.name) else call('HDEL', DEFAULTS, kind) end
+end
+
+local function choose_default(kind, name)
+  restore_default(kind, { name = name, rank = rank_after({ rank = call('HGET', DEFAULT_RANKS, kind) or 0 }) })
+end
+
 -- The current version's workers then have a lease in which to come back.
 local function restore(queue, remembered, lease)
   local choice, old = choice_of(queue), remembered.choice
@@ -18,8 +30,7 @@ local function successor(queue, choice)
   if choice.pinned or now < (choice.safe_until or 0) then return nil end
   local versions, newest = versions_of(queue), nil
   for _, worker in ipairs(staying_workers(queue)) do
-    -- A worker of format version 1 makes its version current before it says that it is ready, and never names it.
-    if worker.fingerprint == choice.fingerprint or not worker.version then return nil end
+    if worker.fingerprint == choice.fingerprint then return nil end
     local entry = worker.state == 'ready' and versions[worker.fingerprint]
     local model = entry and cjson.decode(entry)
     if model and not (newest and newest.created >= model.created) then newest = model end
@@ -43,10 +54,10 @@ end
 -- For a worker that has loaded a version of a model. Returns what it should remember, and whether its version is known.
 local function keep_versions(queue, fingerprint, remembered, lease)
   if remembered then restore(queue, remembered, lease) end
-  local is_known, choice = put_off_giving_up(queue, fingerprint), mended_choice(queue)
+  local is_known, choice = put_off_giving_up(queue, fingerprint), choice_of(queue)
   if not choice then return nil, false end
   local promoted = choice.fingerprint ~= fingerprint and successor(queue, choice)
-  if promoted then choice = choose(queue, { fingerprint = promoted, pinned = false, rank = rank_after(choice) }) end
+  if promoted then choice = promote(queue, choice, promoted) end
   local aliases = aliases_of(queue)
   for alias in pairs(aliases) do forward(alias, queue) end
   local entry = call('HGET', VERSIONS, pinned_queue(queue, choice.fingerprint))

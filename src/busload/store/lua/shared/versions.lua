@@ -2,12 +2,6 @@
 
 local GIVE_UP_PAGE, COME_BACK_MS = 1000, 10000
 
--- Which version is current: {fingerprint, pinned, rank, safe_until?}, or nil. `rank` is as in DEFAULT_RANKS.
-local function choice_of(queue)
-  local choice = call('HGET', CURRENT, queue)
-  return choice and cjson.decode(choice) or nil
-end
-
 -- The rank of a choice that replaces this one. After a failover, Redis's clock may be behind the one that made it.
 local function rank_after(choice) return math.max(now, choice.rank + 1) end
 
@@ -41,10 +35,11 @@ local function put_off_giving_up(queue, fingerprint)
 end
 
 local function choose(queue, choice)
-  local before = choice_of(queue)
+  local before = call('HGET', CURRENT, queue)
   if before then
-    call('HDEL', QUOTA .. queue, 'current:' .. before.fingerprint)
-    put_off_giving_up(queue, before.fingerprint)
+    local fingerprint = cjson.decode(before).fingerprint
+    call('HDEL', QUOTA .. queue, 'current:' .. fingerprint)
+    put_off_giving_up(queue, fingerprint)
   end
   call('HSET', CURRENT, queue, cjson.encode(choice))
   call('HSET', QUOTA .. queue, 'current:' .. choice.fingerprint, '1')
@@ -56,15 +51,26 @@ local function choose(queue, choice)
   return choice
 end
 
--- `choice_of`, once it agrees with the name's entry. A worker of format version 1 writes over that, and cannot stand
--- by. So unless the name is pinned, its version becomes current, and the others stand by for it.
-local function mended_choice(queue)
-  local choice, entry = choice_of(queue), registry_entry(queue)
-  local written = entry and cjson.decode(entry).fingerprint
-  if type(written) ~= 'string' or (choice and choice.fingerprint == written) then return choice end
-  if choice and choice.pinned then return choose(queue, choice) end
-  call('HSET', VERSIONS, pinned_queue(queue, written), entry)
-  return choose(queue, { fingerprint = written, pinned = false, rank = choice and rank_after(choice) or -now })
+-- Which version is current: {fingerprint, rank, pinned, unpinned?, safe_until?}, or nil until one has loaded.
+-- `rank` is as in DEFAULT_RANKS. Vectors are stored and compared, so an embedding model is pinned until it is `unpinned`.
+local function choice_of(queue)
+  local stored = call('HGET', CURRENT, queue)
+  local choice = stored and cjson.decode(stored)
+  if not choice then
+    -- The first version to load is the one in the name's entry.
+    local entry = registry_entry(queue)
+    local fingerprint = entry and cjson.decode(entry).fingerprint
+    if type(fingerprint) ~= 'string' then return nil end
+    call('HSETNX', VERSIONS, pinned_queue(queue, fingerprint), entry)
+    choice = choose(queue, { fingerprint = fingerprint, rank = -now })
+  end
+  choice.pinned = choice.pinned or (string.match(queue, '^.-%.(.-)%.') == 'embed' and not choice.unpinned)
+  return choice
+end
+
+-- Make a version current by a new choice, which keeps the pin of the last.
+local function promote(queue, last, fingerprint)
+  return choose(queue, { fingerprint = fingerprint, rank = rank_after(last), pinned = last.pinned, unpinned = last.unpinned })
 end
 
 -- A model's workers that are neither stopping nor known to be dead. A lapsed lease may only show an outage of Redis.
