@@ -20,6 +20,7 @@ from busload.store.registry import Outlook, Registry
 from busload.store.requests import RequestStore, unknown
 from busload.store.tenants import RosterStore
 from busload.store.usage import DailyUsage, fetch_usage
+from busload.wire.cursor import Cursor
 from busload.wire.messages import NOTE
 from busload.wire.models import ModelInfo
 from busload.wire.results import Snapshot, Status
@@ -129,14 +130,17 @@ class Session:
                 await waiter.wait(None)
             return await self._until_final(stored_id, waiter, endure)
 
-    async def follow(self, request_id: str, offset: int = 0) -> AsyncGenerator[Snapshot]:
-        """A request now and after each change, with the events not yet seen. The last one is final."""
-        stored_id = self._stored_id(request_id)
+    async def follow(self, request_id: str, seen: int = 0) -> AsyncGenerator[Snapshot]:
+        """A request now and after each change, with the events not yet seen. The last one is final.
+
+        Raises `stream_interrupted` rather than go on with another answer than the one that was seen.
+        """
+        stored_id, cursor = self._stored_id(request_id), Cursor(seen)
         with self._requests.inbox.waiter(stored_id, on_events=True) as waiter:
             while True:
-                snapshot = await self._watch(stored_id, offset, endure=True)
-                offset += len(snapshot.events)
-                yield snapshot
+                snapshot = cursor.advance(await self._watch(stored_id, cursor.offset, endure=True))
+                if snapshot.events or snapshot.look_again_in != 0:
+                    yield snapshot
                 if snapshot.final:
                     return
                 await waiter.wait(snapshot.look_again_in)

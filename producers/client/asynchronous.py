@@ -92,8 +92,7 @@ class AsyncHandle(Generic[R]):
                     raise InvalidRequest(
                         f"only a generation streams, and this is {snapshot.kind}; use result()"
                     )
-                yield [read_chunk(offset + n, event) for n, event in enumerate(snapshot.events, 1)]
-                offset += len(snapshot.events)
+                yield list(map(read_chunk, snapshot.offsets, snapshot.events))
                 if snapshot.final:
                     snapshot.result()
                     return

@@ -170,10 +170,9 @@ def test_a_request_that_the_wrong_version_claimed_is_passed_on_if_there_is_a_rig
 @pytest.mark.parametrize(
     ("reading", "begins_again"),
     [
-        ({"watcher": keys.TELLING_INBOX + "a"}, True),
-        ({"watcher": keys.TELLING_INBOX + "a", "offset": 0}, False),
+        ({"watcher": keys.INBOX + "a"}, True),
+        ({"watcher": keys.INBOX + "a", "offset": 0}, False),
         ({"offset": 1}, False),  # one that goes on after a failover has lost the mark of its first read
-        ({"watcher": keys.INBOX + "a"}, False),  # the first release's, which may have read events unnoticed
     ],
 )
 def test_a_generation_begins_again_on_the_new_version_unless_some_of_it_was_shown(

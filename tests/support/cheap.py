@@ -11,7 +11,8 @@ that starts with "!" misbehaves:
     !prepare-gate NAME           tokenising waits for `Stack.open_gate(NAME)`
     !exit-while-preparing        ends the thread that tokenises
     !script JSON                 a generation takes these steps: each its text, or fields of a `Delta` (with
-                                 `tool_calls` as lists of arguments), or {"gate": NAME}, or {"error": TEXT}
+                                 `tool_calls` as lists of arguments), or {"gate": NAME}, or {"error": TEXT}.
+                                 In a text, "{random}" differs each time
     !echo                        a chat's answer is its body, in JSON
 
 Variables: CHEAP_RECORD (log each call for `Stack.calls`), CHEAP_CALL_MS (the cost of a call or step),
@@ -245,7 +246,8 @@ class CheapGenerator:
         if _gate_is_shut(f"!gate {step['gate']}" if "gate" in step else ""):
             return None
         answer[2] += 1
-        delta = Delta(sequence, step.get("text", ""), [position], reasoning=step.get("reasoning", ""))
+        text = step.get("text", "").replace("{random}", os.urandom(8).hex())
+        delta = Delta(sequence, text, [position], reasoning=step.get("reasoning", ""))
         delta.tool_calls = [ToolCallDelta(*call) for call in step.get("tool_calls", ())]
         delta.prompt_tokens, delta.completion_tokens = item.tokens, answer[2]
         if "error" in step:

@@ -136,7 +136,8 @@ def work_on(request: Request, model: ModelInfo) -> Work:
 
 
 def _news(request: Request) -> Update:
-    return Update(request.claim, request.new_events, request.stored_events, eta=request.eta)
+    work = Work(streams.usage(request)) if request.new_events else None
+    return Update(request.claim, request.new_events, request.stored_events, eta=request.eta, work=work)
 
 
 def _ending(request: Request, model: ModelInfo, *, large: bool) -> Update:

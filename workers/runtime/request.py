@@ -42,6 +42,7 @@ class Request:
     stored_events: int = 0
     new_events: list[bytes] = field(default_factory=list)
     event_bytes: int = 0  # of them all
+    begun: dict[int, "PartialAnswer"] = field(default_factory=dict)  # by index, even if they then failed
 
     started: float | None = None
     first_token: float | None = None

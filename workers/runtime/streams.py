@@ -65,14 +65,13 @@ def cannot_continue(request: Request) -> bool:
 
 
 def usage(request: Request) -> Usage:
-    """As at OpenAI, a prompt counts once however many answers it has. It counts from its first token on."""
+    """As at OpenAI, a prompt counts once however many answers it has. Failed answers count too."""
     n = request.body.n if isinstance(request.body, GenerateBody) else 1
     by_prompt: dict[int, dict[str, int]] = {}
     completion = 0
-    for index, (item, answer) in enumerate(zip(request.items, request.values, strict=False)):
-        if isinstance(answer, PartialAnswer) and isinstance(item, Item):
-            # The engine's counts come only with an answer's end. A remote one may send pieces without their
-            # ids.
+    for index, answer in sorted(request.begun.items()):
+        if isinstance(item := request.items[index], Item):
+            # The engine's counts come only with an answer's end. A remote one may send no ids.
             so_far = len(answer.token_ids) or len(answer.pieces)
             counts = answer.usage or {
                 "prompt_tokens": item.tokens,
@@ -102,7 +101,9 @@ def _apply(request: Request, event: Event) -> None:
     answer = request.values[index] = request.values[index] or PartialAnswer()
     if isinstance(answer, ItemError):
         return
-    answer.pieces.append(event["text"])
+    if event["token_ids"] or event["text"] or "error" not in event:
+        request.begun[index] = answer
+        answer.pieces.append(event["text"])
     answer.token_ids.extend(event["token_ids"])
     if "reasoning" in event:
         answer.reasoning.append(event["reasoning"])

@@ -28,9 +28,11 @@ from busload.producers.gateway.request_api.schemas import NewRequest
 from busload.producers.session import Session
 from busload.producers.submission import Submission
 from busload.wire.bodies import explain
-from busload.wire.results import Snapshot, decode_timing, without_timing
+from busload.wire.results import Offset, Snapshot, decode_timing, without_timing
 
 MAX_WAIT_SECONDS = 600
+# Past a stream's seam, a number alone could stand for either of two events, so the id says which.
+_EVENT_ID = r"^[0-9]{1,10}(-[0-9a-f]{8}|-done)?$"
 
 
 def router(waits: Waits) -> APIRouter:
@@ -77,18 +79,18 @@ def router(waits: Waits) -> APIRouter:
     async def subscribe(
         request: Request,
         id: str,
-        last_event_id: Annotated[int, Header(ge=0, lt=2**31, description="Send only what follows.")] = 0,
+        last_event_id: Annotated[str, Header(pattern=_EVENT_ID, description="Send only what follows.")] = "0",
     ) -> Response:
         """A `status` event, a `chunk` for each step of a generation, and at last `done`."""
         session = session_of(request)
-        snapshot = await session.read(id, max(0, last_event_id - 1))
+        number, _, proof = last_event_id.partition("-")
+        has_had_done = await _is_done(session, id, int(number)) or proof == "done"
         tag(request, REQUEST_ID, id)
-        if last_event_id and snapshot.final and not snapshot.events:
-            return Response(status_code=204)  # it has had `done`; this stops an EventSource reconnecting
+        if has_had_done:
+            return Response(status_code=204)  # this stops an EventSource reconnecting
+        seen = Offset(int(number), int(proof, 16)) if proof else int(number)
         wait = waits.wait(request.receive, None, resumable=True)
-        return EventStream(
-            _frames(session, id, last_event_id), wait, error_frame=partial(error_frame, event=b"error")
-        )
+        return EventStream(_frames(session, id, seen), wait, error_frame=partial(error_frame, event=b"error"))
 
     @routes.delete("/v1/requests/{id}")
     async def cancel(request: Request, id: str) -> Response:
@@ -145,6 +147,14 @@ def _view(snapshot: Snapshot) -> dict[str, Any]:
     return view
 
 
+async def _is_done(session: Session, request_id: str, number: int) -> bool:
+    """Whether `done` has this number. Raises `UnknownRequest`."""
+    offset = max(0, number - 2)
+    snapshot = await session.read(request_id, offset)
+    is_last = number == offset + len(snapshot.events) + 1 or (number > 0 and not snapshot.stored)
+    return snapshot.final and is_last and snapshot.is_before_seam(number)
+
+
 async def _frames(session: Session, request_id: str, seen: int) -> AsyncGenerator[bytes]:
     """Chunks are numbered from 1, and `done` takes the number after the last."""
     status = None
@@ -155,9 +165,14 @@ async def _frames(session: Session, request_id: str, seen: int) -> AsyncGenerato
             if not (snapshot.final or catching_up) and snapshot.status != status:
                 status = snapshot.status
                 frames.append(frame(encode(_view(snapshot)), b"status"))
-            for number, event in enumerate(snapshot.events, seen + 1):
-                frames.append(frame(without_timing(event) if number == 1 else event, b"chunk", number))
+            for offset, event in zip(snapshot.offsets, snapshot.events, strict=True):
+                frames.append(_id_line(snapshot, offset, b"%08x" % offset.checksum))
+                frames.append(frame(without_timing(event) if offset == 1 else event, b"chunk"))
             seen += len(snapshot.events)
             if snapshot.final:
-                frames.append(frame(encode(_view(snapshot)), b"done", seen + 1))
+                frames += _id_line(snapshot, seen + 1, b"done"), frame(encode(_view(snapshot)), b"done")
             yield b"".join(frames)
+
+
+def _id_line(snapshot: Snapshot, number: int, proof: bytes) -> bytes:
+    return b"id: %d\n" % number if snapshot.is_before_seam(number) else b"id: %d-%b\n" % (number, proof)

@@ -79,7 +79,7 @@ class Claimed:
 class Update:
     """News of a held request: events, a final state, or both; or else an `eta` to set it aside until.
 
-    `work` comes with a final state, or alone for a request that was ended over the worker's head.
+    `work` comes with events or a final state; or alone, for a request ended over the worker's head.
     """
 
     claim: Claim

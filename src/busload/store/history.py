@@ -41,7 +41,7 @@ class Work:
 
 
 class History(BaseModel):
-    """None stands for what has not happened yet, or was left unsaid by a worker of the first release."""
+    """None stands for what has not happened yet, or is not known."""
 
     id: str  # as its own tenant knows it
     status: Status
@@ -87,6 +87,8 @@ def _decode(stored_id: str, reply: bytes | None) -> History | None:
         ended, error, *work = record["ending"].split(" ", len(_WORK) + 1)
         facts |= {"ended": _moment(ended), "error": None if error == _NO_ERROR else error}
         facts |= zip(_WORK, work, strict=False)
+    if "used" in record:
+        facts["prompt_tokens"], facts["completion_tokens"], _ = orjson.loads(record["used"])
     # Each death ended an attempt, and there was one more if a worker has the request or reported on it.
     deaths = int(record.get("deaths", 0))
     one_more = record["state"] in ("running", "succeeded", "failed") or "queue_ms" in facts

@@ -171,7 +171,8 @@ class Lease:
             columns["id"].append(claim.id)
             columns["serial"].append(str(claim.serial))
             columns["state"].append(state or False)
-            columns["ending"].append(bool(state or update.work) and work.ending(now, self._name))
+            has_ended = bool(state or (update.work and not update.events))
+            columns["ending"].append(has_ended and work.ending(now, self._name))
             columns["tokens"] += (
                 work.usage.prompt_tokens,
                 work.usage.completion_tokens,

@@ -163,13 +163,15 @@ class RequestStore:
             query["offset"] = offset
         if not (reply := await self._read(query)):
             raise unknown(own_id(request_id))
-        state, queue, again, stored, events, fingerprint = reply
+        state, queue, again, stored, events, fingerprint, writer, seam = reply
         if isinstance(stored, int) and (stored := await self._download(request_id, stored)) is None:
             return await self.read(request_id, watch=watch, offset=offset)
         kind = kind_of_queue(queue.decode()) if queue else None
         look_again_in = None if again < 0 else again / 1000
-        written_by = fingerprint and fingerprint.decode()
-        return Snapshot(own_id(request_id), state.decode(), kind, stored, events, look_again_in, written_by)
+        snapshot = Snapshot(own_id(request_id), state.decode(), kind, stored, events, look_again_in)
+        snapshot.fingerprint = fingerprint and fingerprint.decode()
+        snapshot.writer, snapshot.seam = writer, seam and int(seam)
+        return snapshot
 
     async def retained_size(self, request_id: str) -> int | None:
         size: int | None = await self.connection.call(scripts.RETAINED, {"id": request_id, "most": 0})

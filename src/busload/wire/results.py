@@ -1,9 +1,10 @@
 """Results, as callers see them and as Redis keeps them in Celery's format; and the events of a stream."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any, Generic, Literal, NotRequired, TypedDict, TypeVar
+from typing import Any, Generic, Literal, NotRequired, Self, TypedDict, TypeVar
 
 import orjson
 
@@ -84,6 +85,22 @@ class Event(TypedDict):
     timing: NotRequired[Timing]  # so far; only in a request's first event, for the headers of its stream
 
 
+class Offset(int):
+    """A number of events, with their checksum."""
+
+    checksum: int
+
+    def __new__(cls, count: int = 0, checksum: int = 0) -> Self:
+        offset = super().__new__(cls, count)
+        offset.checksum = checksum
+        return offset
+
+    def after(self, event: bytes) -> "Offset":
+        # These come last in an event, and differ between two runs that give the same answer.
+        answer = event.partition(b',"usage":{')[0].partition(b',"timing":{')[0]
+        return Offset(self + 1, zlib.crc32(answer, self.checksum))
+
+
 def decode_timing(stored: Json) -> Timing:
     return Timing(stored["queue_ms"], stored["compute_ms"], stored["batch_size"])
 
@@ -151,6 +168,13 @@ class Snapshot:
     events: list[bytes]  # each an `Event` in JSON
     look_again_in: float | None  # it may change by then without a notice, as when it expires
     fingerprint: str | None = None  # of the version that wrote its events
+    writer: bytes | None = None  # its last claim. Under one claim, events are only ever added
+    seam: int | None = None  # the events after this many may stand in the place of some that Redis lost
+    offsets: Sequence[Offset] = ()  # of its events, once a `Cursor` has passed them
+
+    def is_before_seam(self, count: int) -> bool:
+        """Whether its first `count` events are the only ones that ever had those numbers."""
+        return self.seam is None or count <= self.seam
 
     @property
     def final(self) -> bool:
@@ -174,7 +198,7 @@ class Snapshot:
         raise RequestFailed(error["message"], code=error["code"], param=error.get("param"), items=items)
 
     def timing_of_first_event(self) -> Timing | None:
-        """None if there is no event yet, or a worker of the first release wrote it."""
+        """None if there is no event yet, or it does not say."""
         stored = orjson.loads(self.events[0]).get("timing") if self.events else None
         return decode_timing(stored) if stored else None
 

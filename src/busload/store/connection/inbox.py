@@ -70,7 +70,7 @@ class Inbox:
     """A client's channel, on which the scripts tell it which requests have changed."""
 
     def __init__(self, address: Address, is_known: Callable[[str], Awaitable[bool]]) -> None:
-        self.channel = keys.TELLING_INBOX + secrets.token_hex(8)
+        self.channel = keys.INBOX + secrets.token_hex(8)
         self.waiters: dict[str, list[Waiter]] = {}
         self.closed = False
         self._parked: dict[str, Waiter] = {}  # oldest first

@@ -53,10 +53,13 @@ local function unharmed(list, message)
   local id = string.match(message, ID_PATTERN)
   if not id then return nil end
   local key = RECORD .. id
-  local f = call('HMGET', key, 'state', 'bytes', 'deaths', 'deadline', 'items', 'tokens', 'arrived', 'size')
+  local f = call('HMGET', key, 'state', 'bytes', 'deaths', 'deadline', 'items', 'tokens', 'arrived', 'size', 'replid')
   if f[1] ~= 'queued' or not f[2] or f[3] or is_past(f[4]) then return nil end
   list.listed = list.listed - 1
-  return { id = id, key = key, list = list, deadline = f[4], items = f[5], tokens = f[6], arrived = f[7], size = f[8] }
+  return {
+    id = id, key = key, list = list, deadline = f[4], items = f[5], tokens = f[6], arrived = f[7], size = f[8],
+    replid = f[9],
+  }
 end
 
 -- Reading a large message into a script stalls Redis, so its id and its length have to do.
@@ -100,6 +103,8 @@ local function take(record, message)
   local id, list, size = record.id, record.list, tonumber(record.size) or #message
   local was_claimed_before = call('HSET', record.key, 'state', 'running', 'owner', owner, 'serial', serial) == 0
   if was_claimed_before and call('EXISTS', STREAM .. id) == 1 then table.insert(summary.streamed, id) end
+  -- Even a first claim may follow one that Redis has lost, with its events.
+  if record.replid and record.replid ~= replid() then call('HSETNX', record.key, 'seam', call('LLEN', STREAM .. id)) end
   gather('SADD', hand, id)
   local at, small = #reply, size <= LARGE_BYTES
   reply[at + 1], reply[at + 2], reply[at + 3] = id, list.line or line_of(list), record.items

@@ -1,6 +1,6 @@
 -- Store what a worker has to say of the requests it holds. Sending the same call again changes nothing.
 -- In:  {queue, owner, fingerprint, id, serial, state, ending, tokens, more}. From `id` on, each is a column with that
---      part of every update, or false. `tokens` has three for each: prompt, completion and cached.
+--      part of every update, or false. `tokens` has three for each: prompt, completion and cached, so far.
 --      `more` is {events?, offset?, at?, canvas?, dead?, eta?, deadline?, pinned?, begin_again?}, and is false only
 --      for a small message with no events, of the `queue` itself and not of a pinned one.
 --      Then, for each update in turn, its `events` events, and its result if it has a final `state`.
@@ -22,8 +22,14 @@ end
 local function append(record, offset, first, last)
   local stream = STREAM .. record.id
   local stored = call('LLEN', stream)
-  if stored < offset then return false end -- Redis lost events in a restart
-  if stored == 0 then call('HSET', record.key, 'fingerprint', args.fingerprint) end
+  if stored < offset then -- Redis has lost events
+    call('HSET', record.key, 'seam', math.min(stored, record.seam or stored))
+    return false
+  end
+  if stored == 0 then
+    call('HSET', record.key, 'fingerprint', args.fingerprint)
+    if not record.replid and replid() then call('HSET', record.key, 'replid', replid()) end -- it was not admitted
+  end
   for i = first + stored - offset, last do call('RPUSH', stream, ARGV[i]) end
   record.fingerprint = args.fingerprint
   notify(record, 'running')
@@ -49,21 +55,22 @@ local function set_aside(record, more)
   end
 end
 
--- A client of version 1 leaves no mark on what it reads, so any request that it watches counts as shown.
-local function was_shown(record)
-  for channel in string.gmatch(record.watchers or '', '%S+') do
-    if string.sub(channel, 1, #TELLING_INBOX) ~= TELLING_INBOX then return true end
-  end
-  return call('HEXISTS', record.key, 'shown') == 1
-end
-
 local function begin_again(record)
   call('UNLINK', STREAM .. record.id)
-  call('HDEL', record.key, 'fingerprint')
+  call('HDEL', record.key, 'fingerprint', 'used')
+  if record.seam then call('HSET', record.key, 'seam', 0) end
   put_back(record)
 end
 
-local function count_tokens_of(record, i) count_tokens(record.list, unpack(args.tokens, 3 * i - 2, 3 * i)) end
+local function tokens_of(i) return unpack(args.tokens, 3 * i - 2, 3 * i) end
+
+-- Kept with a generation's events, so that whoever ends it can count them. A worker that could not take it up knows of none.
+local function note_used(record, i)
+  local prompt, completion, cached = tokens_of(i)
+  if prompt + completion == 0 then return end
+  record.used = cjson.encode({ prompt, completion, cached })
+  call('HSET', record.key, 'used', record.used)
+end
 
 -- A request that was ended over its worker's head has used tokens all the same. Its ending has only its first two
 -- words until its last worker adds the rest, so they are counted once.
@@ -72,7 +79,10 @@ local function count_late(record, i)
   local ending = call('HGET', record.key, 'ending') or text(now) .. ' ' .. record.state
   if not string.find(ending, '^%S+ %S+$') then return end
   call('HSET', record.key, 'ending', ending .. string.match(args.ending[i], '^%S+ %S+(.*)'))
-  count_tokens_of(record, i)
+  local counted, late = cjson.decode(record.used or '[0,0,0]'), { tokens_of(i) }
+  for n = 1, 3 do late[n] = math.max(late[n] - counted[n], 0) end
+  count_tokens(record.list, unpack(late))
+  if record.used then note_used(record, i) end
 end
 
 -- `current`, for an update with nothing `more` to it. Such a request has few fields, and one table serves for all.
@@ -105,11 +115,12 @@ local function apply(i)
   end
   if not is_claimed_by(record, args.owner, args.serial[i]) then return 'lost' end
 
-  if more.begin_again and not was_shown(record) then
+  if more.begin_again and call('HEXISTS', record.key, 'shown') == 0 then
     begin_again(record)
     return 'queued'
   end
   if more.events and not append(record, more.offset, first, last) then return 'lost' end
+  if more.events then note_used(record, i) end
   if more.pinned and pass_on(record, more.pinned) then return 'queued' end
   if more.eta then
     set_aside(record, more)
@@ -120,7 +131,7 @@ local function apply(i)
   if state then
     if more.dead then dead_letter(record.queue, record.id, 'unreadable', more.dead, whole_message_of(record)) end
     finish(record, state, args.ending[i], result, more.canvas, uploaded)
-    count_tokens_of(record, i)
+    if not record.used then count_tokens(record.list, tokens_of(i)) end
     drained[record.list] = (drained[record.list] or 0) + record.items
   end
   return record.state

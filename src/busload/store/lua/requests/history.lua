@@ -11,7 +11,7 @@ local function history(id)
     state = record.state, queue = list and model_queue(list.queue), tenant = list and tenant_of(list),
     lane = list and list.lane,
     items = record.items, arrived = record.arrived, deaths = record.deaths, claimed = record.owner ~= false,
-    worker = worker, ending = call('HGET', record.key, 'ending'),
+    worker = worker, used = record.used, ending = call('HGET', record.key, 'ending'),
   })
 end
 

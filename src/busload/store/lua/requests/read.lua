@@ -1,7 +1,7 @@
 -- Read requests, and have a client told of their changes from now on.
 -- In:  [{id, for_default?, watcher?, offset?}]. With `offset`, the events after that many are read too.
--- Out: for each, [] if it is unknown, or [state, queue, look again in (-1: no need), result, events, fingerprint];
---      the fingerprint being that of the version that wrote the events;
+-- Out: for each, [] if it is unknown, or [state, queue, look again in (-1: no need), result, events, fingerprint,
+--      last claim, seam]; the fingerprint being that of the version that wrote the events;
 --      or 0 if the reply had grown too large by then, and it must be asked for again.
 --      A large result is given as its size, and is read with `slice`.
 
@@ -36,10 +36,19 @@ end
 -- As much of `current` as a reader needs.
 local function glance(query)
   local id, key = query.id, RECORD .. query.id
-  local f = call('HMGET', key, 'state', 'queue', 'deadline', 'watchers', 'lane', 'fingerprint')
+  local f = call('HMGET', key, 'state', 'queue', 'deadline', 'watchers', 'lane', 'fingerprint', 'owner', 'serial',
+    'seam')
   if is_foreign(query, f[5]) then return nil end
   if is_past(f[3]) then return current(id) end
-  return f[1] and { id = id, key = key, state = f[1], queue = f[2], deadline = f[3], watchers = f[4], fingerprint = f[6] }
+  return f[1] and {
+    id = id, key = key, state = f[1], queue = f[2], deadline = f[3], watchers = f[4], fingerprint = f[6], owner = f[7],
+    serial = f[8], seam = f[9],
+  }
+end
+
+local function snapshot_of(record, state, again, result, events)
+  local claim = record.serial and record.owner .. ' ' .. record.serial
+  return { state, record.queue, again, result, events, record.fingerprint, claim, record.seam }
 end
 
 local function read(query)
@@ -51,13 +60,11 @@ local function read(query)
     -- The offset counts too, since a failover can lose the mark of an earlier read.
     if query.offset + #events > 0 and is_open(record) then call('HSETNX', record.key, 'shown', '1') end
   end
-  if more then return { 'running', record.queue, 0, false, events, record.fingerprint } end
-  if not is_open(record) then
-    return { record.state, record.queue, -1, result_or_size(record.id), events, record.fingerprint }
-  end
+  if more then return snapshot_of(record, 'running', 0, false, events) end
+  if not is_open(record) then return snapshot_of(record, record.state, -1, result_or_size(record.id), events) end
   local again = record.deadline and record.deadline - now or -1
   if query.watcher and not watch(record, query.watcher) and (again < 0 or again > POLL_MS) then again = POLL_MS end
-  return { record.state, record.queue, again, false, events, record.fingerprint }
+  return snapshot_of(record, record.state, again, false, events)
 end
 
 local snapshots, bytes = {}, 0

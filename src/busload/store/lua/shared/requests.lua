@@ -24,6 +24,14 @@ local function flush(reply)
   return reply
 end
 
+-- A name for this Redis's history, which a restart or a failover changes. Nil if INFO is denied.
+local replication_info
+
+local function replid()
+  replication_info = replication_info or redis.pcall('INFO', 'replication')
+  return type(replication_info) == 'string' and string.match(replication_info, 'master_replid:(%x+)') or nil
+end
+
 -- A record's fields, besides its `state`, `items`, `arrived`, `deadline`, `deaths`, `watchers` and `ttl`:
 --   queue, lane     its list
 --   message         until it is final, so that the message can be put back or taken out of line
@@ -32,6 +40,9 @@ end
 --   owner, serial   the one claim that may settle it
 --   fingerprint     of the model that its events came from, once it has any
 --   shown           set once a client has read one of those
+--   replid          of the Redis on which a generation began
+--   seam            how many events it had when it was first taken up again after Redis may have lost some
+--   used            a generation's prompt, completion and cached tokens so far, in JSON
 --   kept            'due' if its result will count towards its lane's limit, and later the receipt. A client of
 --                   version 1 sets none, which is as well: it would drop the result without taking it off the count
 --   retained        a copy of the message, which goes with the result. Being a field of its own, it is safe from
@@ -41,11 +52,12 @@ end
 local function load(id)
   local key = RECORD .. id
   local f = call('HMGET', key, 'state', 'queue', 'lane', 'items', 'bytes', 'tokens', 'arrived', 'deadline', 'deaths',
-    'owner', 'serial', 'watchers', 'ttl', 'fingerprint', 'kept', 'retained_bytes', 'size')
+    'owner', 'serial', 'watchers', 'ttl', 'fingerprint', 'kept', 'retained_bytes', 'size', 'seam', 'used', 'replid')
   return f[1] and {
     id = id, key = key, state = f[1], queue = f[2], list = f[2] and list_of(f[2], f[3]), items = f[4], bytes = f[5],
     tokens = f[6], arrived = f[7], deadline = f[8], deaths = f[9], owner = f[10], serial = f[11], watchers = f[12],
-    ttl = f[13], fingerprint = f[14], kept = f[15], retained_bytes = f[16], size = f[17],
+    ttl = f[13], fingerprint = f[14], kept = f[15], retained_bytes = f[16], size = f[17], seam = f[18], used = f[19],
+    replid = f[20],
   }
 end
 
@@ -144,6 +156,7 @@ local function finish(record, state, ending, result, canvas, uploaded)
   local account = account_of(list)
   account.ended[state] = (account.ended[state] or 0) + 1
   account.allowed = account.allowed + (record.tokens or 0)
+  if record.used then count_tokens(list, unpack(cjson.decode(record.used))) end
 
   local expiry = expiry_after(record.ttl)
   local size = store_result(record, expiry, result, uploaded)
