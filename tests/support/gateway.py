@@ -35,21 +35,13 @@ def start_gateway(stack, *, key=None, **options):
 def events(reply):
     """Each server-sent event of a streamed reply, as a dict of its fields, with `data` decoded."""
     event = {}
-    for line in _lines(reply):
+    for line in reply.iter_lines():
         name, _, value = line.partition(": ")
         if name:
             event[name] = json.loads(value) if name == "data" and value != "[DONE]" else value
         elif event:
             yield event
             event = {}
-
-
-def _lines(reply):
-    # Not `iter_lines`, which also breaks at U+2028 and its kin.
-    rest = b""
-    for chunk in reply.iter_bytes():
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from map(bytes.decode, lines)
 
 
 def error_of(reply, status):

@@ -62,13 +62,17 @@ def test_a_failure_of_the_model_is_a_500_that_names_its_index(gateway):
     assert (error["type"], error["code"], error["param"]) == ("server_error", "not_finite", "input[1]")
 
 
-def test_a_long_text_is_cut_and_marked_unless_truncate_is_false(gateway):
-    long = " ".join(["word"] * 3000)
-    reply = gateway.http.post(EMBEDDINGS, json={"input": ["short", long]}).json()
+def test_a_long_text_is_a_400_that_gives_the_limit(gateway):
+    with pytest.raises(openai.BadRequestError, match=f"3000.*{MAX_TOKENS}") as refusal:
+        gateway.openai.embeddings.create(model="embedder", input=["short", " ".join(["word"] * 3000)])
+    error = refusal.value
+    assert (error.type, error.code, error.param) == ("invalid_request_error", "input_too_long", "input[1]")
+
+
+def test_a_long_text_is_cut_and_marked_if_the_call_allows_it(gateway):
+    reply = gateway.http.post(EMBEDDINGS, json={"input": ["short", "word " * 3000], "truncate": True}).json()
     assert [row.get("truncated", False) for row in reply["data"]] == [False, True]
     assert reply["usage"]["prompt_tokens"] == 1 + MAX_TOKENS
-    error = error_of(gateway.http.post(EMBEDDINGS, json={"input": long, "truncate": False}), 400)
-    assert "3000" in error["message"] and str(MAX_TOKENS) in error["message"]
 
 
 @pytest.mark.parametrize("ids", [[[9906, 1917]], [9906, 1917]])
