@@ -1,12 +1,12 @@
 """From a call of POST /v1/responses to a queued request."""
 
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple
 
 import orjson
 from fastapi import Request
 
-from busload.errors import InvalidRequest, Overloaded, UnknownRequest
+from busload.errors import InvalidRequest, Overloaded, UnknownModel, UnknownRequest
 from busload.kinds.generate import Generate
 from busload.producers.gateway.http.guard import REQUEST_ID, session_of, tag
 from busload.producers.gateway.http.options import QueueingHeaders, read_options
@@ -15,7 +15,7 @@ from busload.producers.gateway.openai.replies import assistant_message
 from busload.producers.gateway.responses.bodies import ResponseCall, parse_response
 from busload.producers.gateway.responses.output import ResponseWriter
 from busload.producers.gateway.responses.references import resolve_references
-from busload.producers.gateway.responses.stored import ID_PREFIX, ResponseRequest, loaded
+from busload.producers.gateway.responses.stored import ID_PREFIX, Note, ResponseRequest, loaded
 from busload.producers.session import Session
 from busload.producers.submission import Submission
 from busload.wire.results import Json
@@ -40,8 +40,8 @@ async def submit(request: Request, timeout: float) -> NewResponse:
             call = await sized(size, parse_response, fields, earlier)
             del fields
             # The first event names the model, so its default is settled here.
-            model = await session.model(call.body.kind, call.model)
-            call.note.model = model.name
+            with suppress(UnknownModel):  # `submit` raises that too, unless this is a repeat
+                call.note.model = (await session.model(call.body.kind, call.model)).name
             submission, writer = await sized(size, _prepare, call, options, timeout)
         tag(request, REQUEST_ID, submission.id)
         try:
@@ -63,7 +63,7 @@ def _prepare(
     note = call.note
     submission = Submission(
         call.body,
-        model=note.model,
+        model=call.model,
         request_id=options.request_id,
         priority=options.priority,
         expires=None if note.background else options.deadline(timeout),
@@ -71,8 +71,13 @@ def _prepare(
         transient=options.request_id is None and not note.store,
         note=note.model_dump_json() if note.store else "",
     )
+    submission.model = note.model or call.model  # its repeats are still known by the name that was used
+    return submission, _writer(submission, note)
+
+
+def _writer(submission: Submission, note: Note) -> ResponseWriter:
     asked = ResponseRequest(submission.id, note, orjson.loads(submission.kwargs))
-    return submission, ResponseWriter(submission.id, asked.echo())
+    return ResponseWriter(submission.id, asked.echo())
 
 
 async def _conversation(session: Session, response_id: object, use: AsyncExitStack) -> tuple[list[Json], int]:
