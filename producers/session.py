@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from datetime import date
 
-from busload.errors import ConfigurationError, Overloaded, RedisUnavailable
+from busload.errors import ConfigurationError, Conflict, Overloaded, RedisUnavailable, UnknownModel
 from busload.kinds import KINDS
 from busload.producers.submission import Submission
 from busload.producers.tokenizer import ServedTokenizer, no_tokenizer
@@ -64,8 +64,12 @@ class Session:
     async def registry(self) -> Registry:
         """The models and tasks, read afresh."""
         await self._refresh_tenant()
-        self._registry = (await self._requests.registry()).only(self.tenant.models)
+        self._registry = (await self._requests.registry.read()).only(self.tenant.models)
         return self._registry
+
+    async def keep_choices(self) -> None:
+        """Until cancelled, put back the defaults, versions, pins and aliases that Redis loses."""
+        await self._requests.registry.keep_choices()
 
     async def model(self, kind: str, name: str | None = None, fingerprint: str | None = None) -> ModelInfo:
         """The named model or the default of its kind, read afresh: its current version, or the one given.
@@ -223,13 +227,21 @@ class Session:
             with suppress(ConfigurationError):  # the worker checks too
                 await asyncio.wrap_future(check)
         wanted = submission.body.kind, submission.model, submission.body.fingerprint
-        model = self._registry.get(*wanted) or await self.model(*wanted)
+        model = self._registry.get(*wanted)
         while True:
+            try:
+                model = model or await self.model(*wanted)
+            except (UnknownModel, Conflict):
+                # A repeat is the same request even if its model, alias, default or version has gone.
+                stored_id = scoped_id(self.tenant.name, submission.id)
+                if await self._requests.was_admitted(stored_id, submission.digest_as_named):
+                    return False
+                raise
             admission = submission.admission(model, self.tenant, standby=self._registry.stands_by(model))
             verdict = await self._requests.admit(admission, watch=watch, brief=brief)
             if verdict != "stale":
                 return verdict == "accepted"
-            model = await self.model(*wanted)
+            model = None
 
     async def _until_final(self, stored_id: str, waiter: Waiter, endure: bool) -> Snapshot:
         while True:

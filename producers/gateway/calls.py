@@ -86,9 +86,7 @@ class SyncCalls:
         self, request: Request, call: ApiCall, submission: Submission, ours: bool
     ) -> AsyncGenerator[bytes]:
         session = session_of(request)
-        # Every chunk names the model, so its default is settled here.
-        model = await session.model(call.body.kind, call.model)
-        submission.model, chunker = model.name, None
+        chunker = None
         try:
             await session.submit(submission)
             async with aclosing(session.follow(submission.id)) as snapshots:
@@ -98,7 +96,7 @@ class SyncCalls:
                     if chunker is None:
                         tag(request, FINGERPRINT, snapshot.fingerprint)
                         tag_timing(request, snapshot.timing_of_first_event())
-                        chunker = Chunker(call, submission.id, model.name, snapshot.fingerprint)
+                        chunker = Chunker(call, submission.id, snapshot.model, snapshot.fingerprint)
                     frames, failure = _frames(call, chunker, snapshot)
                     if frames:
                         yield frames

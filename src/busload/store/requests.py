@@ -9,14 +9,15 @@ from typing import Any, Literal
 
 from busload.errors import Allowance, Conflict, InvalidRequest, Overloaded, RateLimited, UnknownRequest
 from busload.store import keys, scripts
+from busload.store.choices import RegistryStore
 from busload.store.connection.address import Address
 from busload.store.connection.diagnosis import out_of_memory
 from busload.store.connection.inbox import Inbox
 from busload.store.connection.multiplexed import MultiplexedConnection
 from busload.store.connection.outages import OutageLog
-from busload.store.registry import Outlook, Registry, tokenizer_name
+from busload.store.registry import Outlook, tokenizer_name
 from busload.wire.messages import FIRST_VERSION_WITH_PIECES, encode_stub
-from busload.wire.models import ModelInfo, kind_of_queue, queue_name
+from busload.wire.models import ModelInfo, kind_of_queue, name_of_queue, queue_name
 from busload.wire.results import Snapshot, Status, is_success
 from busload.wire.tenants import DEFAULT_TENANT, FIRST_VERSION_WITH_TENANTS, own_id
 
@@ -66,12 +67,10 @@ class RequestStore:
     def __init__(self, address: Address, patience: float, *, logs: bool = False) -> None:
         self._large = MultiplexedConnection(address, patience)
         self.connection = MultiplexedConnection(address, patience, logs=logs, beside=self._large)
+        self.registry = RegistryStore(self.connection)
         self.inbox = Inbox(address, self._is_known)
         self._address = address
         self._full = OutageLog.of_memory() if logs else None
-
-    async def registry(self) -> Registry:
-        return Registry.decode(await self.connection.call(scripts.MODELS, 0))
 
     async def outlook(self, version: ModelInfo) -> Outlook:
         query = {"queue": version.queue, "fingerprint": version.fingerprint}
@@ -170,8 +169,14 @@ class RequestStore:
         look_again_in = None if again < 0 else again / 1000
         snapshot = Snapshot(own_id(request_id), state.decode(), kind, stored, events, look_again_in)
         snapshot.fingerprint = fingerprint and fingerprint.decode()
+        snapshot.model = name_of_queue(queue.decode().partition(keys.PIN_SEPARATOR)[0]) if queue else ""
         snapshot.writer, snapshot.seam = writer, seam and int(seam)
         return snapshot
+
+    async def was_admitted(self, request_id: str, digest_as_named: str) -> bool:
+        """Whether the id belongs to a request with this `Submission.digest_as_named`."""
+        digest = await self.connection.call(scripts.DIGESTS, request_id)
+        return bool(digest and digest_as_named and digest.decode().endswith(digest_as_named))
 
     async def retained_size(self, request_id: str) -> int | None:
         size: int | None = await self.connection.call(scripts.RETAINED, {"id": request_id, "most": 0})
