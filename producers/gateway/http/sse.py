@@ -22,9 +22,9 @@ _HEADERS = [
 ]
 
 
-def frame(data: bytes, event: bytes | None = None, number: int | None = None) -> bytes:
+def frame(data: bytes, event: bytes | None = None) -> bytes:
     """`data` is JSON on one line, so no caller's text can end a frame or start another."""
-    head = (b"" if number is None else b"id: %d\n" % number) + (b"event: %b\n" % event if event else b"")
+    head = b"event: %b\n" % event if event else b""
     return b"%bdata: %b\n\n" % (head, one_line(data))
 
 

@@ -10,6 +10,7 @@ from busload.errors import BusloadError, RequestCancelled, UnknownRequest
 from busload.producers.gateway.http.errors import status_of
 from busload.producers.gateway.openai.replies import token_logprobs
 from busload.producers.session import Session
+from busload.wire.cursor import Cursor
 from busload.wire.results import Event, Json, Snapshot, Timing, decode_timing
 
 # An event's type, after "response.", and its own fields.
@@ -138,6 +139,7 @@ class ResponseWriter:
         """`echo` is the fields of the response that never change."""
         self.request_id = request_id
         self.offset = 0  # how many of the request's events it has had
+        self.seam: int | None = None  # the first number that another event may have had, which Redis lost
         self.timing: Timing | None = None  # once it has succeeded
         self._echo = echo
         self._state: Json = {
@@ -171,8 +173,10 @@ class ResponseWriter:
 
     def read(self, snapshot: Snapshot) -> None:
         """Go on with a snapshot that was read from `offset`."""
+        self._note_seam(snapshot)
         for encoded in snapshot.events:
             self.add(orjson.loads(encoded))
+            self._note_seam(snapshot)
         if snapshot.status == "running":
             self._state["status"] = "in_progress"
         elif snapshot.final:
@@ -184,11 +188,14 @@ class ResponseWriter:
                 raise
             except BusloadError as error:
                 self._fail(error)
+            if self.seam is None:
+                self.seam = self._count  # whoever has had more has had another answer
 
     async def catch_up(self, session: Session) -> Snapshot:
-        """Take in every event so far, for a reader that wants no stream. Returns the last snapshot."""
+        """Take in every event from the first, for a reader that wants no stream. Returns the last snapshot."""
+        cursor = Cursor()
         while True:
-            snapshot = await session.read(self.request_id, self.offset)
+            snapshot = cursor.advance(await session.read(self.request_id, cursor.offset))
             self.read(snapshot)
             self.take_events()
             if snapshot.look_again_in != 0:
@@ -232,6 +239,10 @@ class ResponseWriter:
             self._state["incomplete_details"] = {"reason": "max_output_tokens"}
         self._state["status"] = "incomplete" if is_cut else "completed"
         self._announce(self._state["status"])
+
+    def _note_seam(self, snapshot: Snapshot) -> None:
+        if self.offset == snapshot.seam:
+            self.seam = self._count
 
     def _fail(self, error: BusloadError) -> None:
         """Open items get no `done` events, on which a client would parse half an answer or a call."""

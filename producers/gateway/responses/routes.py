@@ -20,6 +20,7 @@ from busload.producers.gateway.responses.endpoint import ENDPOINT
 from busload.producers.gateway.responses.output import ResponseWriter
 from busload.producers.gateway.responses.stored import loaded
 from busload.producers.gateway.responses.submitting import NewResponse, submit
+from busload.wire.cursor import interrupted
 from busload.wire.results import Json, Snapshot, decode_item_error
 
 
@@ -86,9 +87,11 @@ class _Frames:
     """One reader's place in a response's stream."""
 
     def __init__(self, after: int) -> None:
-        self._last = after
+        self._began_after = self._last = after
 
     def take(self, writer: ResponseWriter) -> bytes:
+        if writer.seam is not None and writer.seam <= self._began_after:
+            raise interrupted(writer.request_id)
         events = [event for event in writer.take_events() if event["sequence_number"] > self._last]
         if events:
             self._last = events[-1]["sequence_number"]

@@ -54,6 +54,9 @@ async def submit(request: Request, timeout: float) -> NewResponse:
     if call.note.store and not is_new:  # a repeat must show the first call's time and metadata
         async with loaded(session, ID_PREFIX + submission.id) as first:
             writer = ResponseWriter(submission.id, first.echo())
+    elif not is_new:  # and its model, which an alias or the default may no longer name
+        call.note.model = (await session.read(submission.id)).model
+        writer = _writer(submission, call.note)
     return NewResponse(call, writer, is_ours)
 
 
