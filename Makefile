@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow lint chaos bench install redis tools bytecode
+.PHONY: demo test test-slow lint sweep chaos bench install redis tools bytecode
 
 demo: install redis  ## Start a stack, and send real text through it
 	.venv/bin/python examples/demo.py
@@ -18,6 +18,9 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	PYTHONPATH=src .venv/bin/lint-imports
+
+sweep: install  ## Every text architecture of transformers, as each kind. ARGS="--kind embed bert" picks some
+	.venv/bin/python -m tests.sweep $(ARGS)
 
 chaos: install redis  ## 1,000,000 requests under 500 faults, memory under load, and Sentinel failovers. ARGS="--help" for fewer
 	.venv/bin/python -m tests.chaos $(ARGS)

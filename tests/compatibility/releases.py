@@ -17,6 +17,7 @@ from tests.support.processes import ROOT, Stack
 # A release adds its commit here.
 RELEASES = [
     "cb74db6",
+    "ed279bf",
 ]
 
 # Runs one function, and then shows where each module of busload came from.

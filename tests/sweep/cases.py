@@ -39,8 +39,7 @@ TEXT = CAUSAL | SEQ2SEQ | CLASSIFIERS | MASKED | auto.MODEL_FOR_TEXT_ENCODING_MA
 
 
 class Verdict(NamedTuple):
-    """equal, refused or wrong. With no stock answer to compare with: unusable if refused, or else unchecked."""
-
+    # "equal", "refused" or "wrong". With no stock answer: "unusable" if it is refused, or else "unchecked".
     outcome: str
     detail: str  # the path, or the reason
 
