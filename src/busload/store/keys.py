@@ -81,8 +81,6 @@ WORK = "busload:work:"  # + queue: channel; "" when a lane stops being empty, an
 TENANT_NOTICE = "\t"  # on that channel, in place of "" for a named tenant's list; it is nobody's id
 # + client: channel; {id: state} for the requests that it watches, with a small result's size for "succeeded"
 INBOX = "busload:inbox:"
-# The inbox of a client whose reads mark a request's events as `shown`. Those of version 1 do not
-TELLING_INBOX = INBOX + "tells:"
 
 REPLICATED = (
     "busload:replicated"  # channel with no subscriber; a message to it gives WAIT something to wait for

@@ -75,6 +75,7 @@ local function prepare(route)
   local optional = {
     deadline = route.deadline, watchers = route.watcher, kept = not route.transient and 'due' or nil,
     size = route.upload and route.upload.size, tokens = route.named and '',
+    replid = route.model.kind == 'generate' and replid() or nil,
   }
   for field, value in pairs(optional) do
     local count = #route.fields
