@@ -192,7 +192,7 @@ class ResponseWriter:
                 self.seam = self._count  # whoever has had more has had another answer
 
     async def catch_up(self, session: Session) -> Snapshot:
-        """Take in every event from the first, for a reader that wants no stream. Returns the last snapshot."""
+        """Take in all events so far, for a new reader that wants no stream. Returns the last snapshot."""
         cursor = Cursor()
         while True:
             snapshot = cursor.advance(await session.read(self.request_id, cursor.offset))

@@ -8,13 +8,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, mo
 
 from busload.errors import InvalidRequest, RequestTooLarge
 from busload.kinds.generate import checks, constraints
-from busload.kinds.generate.chat import ChatMessage, Function, NamedToolChoice, Tool, ToolChoice, allowed_only
+from busload.kinds.generate.chat import ChatMessage, Function, NamedToolChoice, Tool, ToolChoice
 from busload.kinds.generate.constraints import (
     Constraint,
     JsonObject,
     ResponseFormatField,
     StructuredOutputsField,
 )
+from busload.kinds.generate.spellings import IGNORED_FIELDS, NEUTRAL_VALUES, respelled
 from busload.wire.bodies import IGNORED_FIELD, SLOT_BYTES, Body, Text, Texts, one_complaint
 from busload.wire.limits import (
     MAX_BIASED_TOKENS,
@@ -31,42 +32,8 @@ _LOGPROB_BYTES = 64
 _USUAL_ANSWER_TOKENS = 1024
 _CHARGED_ANSWER_TOKENS = 256  # in advance, for an answer with no `max_tokens`
 
-# Beside every body's harmless fields: these cannot change an answer, whatever their value.
-IGNORED_FIELDS = frozenset(
-    {
-        "access_programs",
-        "background_options",
-        "cache_control",
-        "client_metadata",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "storage_routing",
-        "store",
-        "verbosity",  # a hint that only OpenAI's models are trained on
-    }
-)
-
 # These need messages, not a prompt.
 CHAT_FIELDS = ("tools", "chat_template_kwargs", "continue_final_message", "reasoning_effort")
-
-# Parameters that we lack, with the values that ask nothing of us. Frameworks send these unbidden.
-NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "context_management": ([],),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "length_penalty": (1,),
-    "min_tokens": (0,),
-    "modalities": (["text"],),
-    "stop_token_ids": ([],),
-    "suffix": ("",),
-    "typical_p": (1,),
-}
 
 
 def _stops(value: Any) -> Any:
@@ -166,40 +133,8 @@ class GenerateBody(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _openai_spellings(cls, fields: Any) -> Any:
-        """Drop what asks for nothing, and take a chat's names for `max_tokens` and `logprobs`."""
-        if not isinstance(fields, dict):
-            return fields
-        match fields.get("prompt_cache_options"):
-            case {"prewarm": True}:
-                raise InvalidRequest(
-                    "prewarm is not supported; ask for one token", param="prompt_cache_options"
-                )
-        fields = {
-            name: value
-            for name, value in fields.items()
-            if name not in IGNORED_FIELDS and value not in NEUTRAL_VALUES.get(name, ())
-        }
-        if fields.get("response_format") == {"type": "text"}:
-            del fields["response_format"]
-        if "prompt" in fields and fields.get("reasoning_effort") == "none":
-            del fields["reasoning_effort"]
-        match fields.get("tool_choice"):
-            case {"type": "allowed_tools"} as choice:
-                fields |= allowed_only(fields.get("tools"), choice.get("allowed_tools"))
-        if not fields.get("tools"):
-            fields.pop("parallel_tool_calls", None)
-            if fields.get("tool_choice") == "none":
-                del fields["tool_choice"]
-        if "max_completion_tokens" in fields:
-            fields["max_tokens"] = fields.pop("max_completion_tokens")
-        if fields.get("logprobs") is True:
-            fields["logprobs"] = fields.pop("top_logprobs", 0)
-        elif fields.pop("top_logprobs", 0):
-            raise InvalidRequest("top_logprobs needs logprobs=true", param="top_logprobs")
-        elif fields.get("logprobs") is False:
-            del fields["logprobs"]
-        return fields
+    def _respelled(cls, fields: Any) -> Any:
+        return respelled(fields) if isinstance(fields, dict) else fields
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from busload.errors import InvalidRequest
 from busload.kinds.generate.constraints import Constraint, Schema
 from busload.wire.bodies import StrictModel, Text, one_complaint
 from busload.wire.results import Json
@@ -85,22 +84,6 @@ ToolChoice = Annotated[
     Literal["none", "auto", "required"] | NamedToolChoice,
     one_complaint('it must be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}'),
 ]
-
-
-def allowed_only(tools: Any, allowed: Any) -> Json:
-    """The `tools` and `tool_choice` that a choice of the type "allowed_tools" comes to."""
-    try:
-        by_name = {tool["function"]["name"]: tool for tool in tools}
-        names = {tool["function"]["name"] for tool in allowed["tools"]}
-        if allowed["mode"] in ("auto", "required") and names <= by_name.keys():
-            return {
-                "tools": [by_name[name] for name in by_name if name in names],
-                "tool_choice": allowed["mode"],
-            }
-    except (KeyError, TypeError):
-        pass
-    message = 'allowed_tools needs the mode "auto" or "required", and functions that are among tools'
-    raise InvalidRequest(message, param="tool_choice")
 
 
 class _OfAnEarlierCall(BaseModel):
