@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from busload import logs
@@ -27,7 +28,7 @@ from busload.workers.celery_node.app import create_app, share_users_app
 from busload.workers.celery_node.canvas import Canvas
 from busload.workers.celery_node.events import Events
 from busload.workers.celery_node.node import Identity, Node
-from busload.workers.engines.protocol import Engine, RemoteEngine
+from busload.workers.engines.protocol import Engine, EngineOptions, RemoteEngine
 from busload.workers.monitoring.observers import monitors
 from busload.workers.monitoring.probes import serve_probes
 from busload.workers.monitoring.recent_counts import RecentCounts
@@ -143,7 +144,7 @@ class Worker:
 
     def _load_and_work(self) -> None:
         try:
-            engine = self._engine = self._loader.load(engine_options(self._settings))
+            engine = self._engine = self._loader.load(self._engine_options())
         except Exception as error:
             wrapped = ModelLoadError(f"cannot load {self._settings.source}: {type(error).__name__}: {error}")
             self._load_error = error if isinstance(error, BusloadError) else wrapped
@@ -186,6 +187,14 @@ class Worker:
         names = ", ".join(model.name for model in models.values())
         log.info("%s is ready: %s (%s)", self._identity.node, names, info.description)
         runner.work()
+
+    def _engine_options(self) -> EngineOptions:
+        """A restart must not take whatever the hub's `main` has become, if the name is pinned."""
+        options = engine_options(self._settings)
+        if not options.revision and (commit := self._members[""].registration.pinned_commit()):
+            log.info("its name is pinned to the commit %s; `--revision main` loads the newest", commit)
+            return replace(options, revision=commit)
+        return options
 
     def _listen(self, drain: Drain) -> None:
         connection = self._connect()
@@ -262,7 +271,7 @@ class Worker:
         self._events.poisoned(renewal.poisoned)
 
     def _describe(self) -> dict[str, Any]:
-        # The first release knows no other states, so a worker that waits for its backend is "loading".
+        # A worker that waits for its backend is "loading".
         outage = self._outage()
         info = self._engine.info if self._engine else None
         return {

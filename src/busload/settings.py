@@ -140,7 +140,7 @@ class WorkerSettings(_KindFlags):
     @field_validator("prompt", mode="before")
     @classmethod
     def _read_prompts(cls, given: object) -> dict[str, str]:
-        return _named(given, "prompts", "NAME=TEXT, such as 'query=query: '")
+        return read_prompts(given)
 
     @model_validator(mode="after")
     def _serves_one_thing(self) -> Self:
@@ -180,6 +180,11 @@ class WorkerSettings(_KindFlags):
 def either_flag(kinds: Iterable[AnyKind]) -> str:
     *others, last = (f"--{kind.name}" for kind in kinds)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def read_prompts(given: object) -> dict[str, str]:
+    """Raises `ValueError`."""
+    return _named(given, "prompts", "NAME=TEXT, such as 'query=query: '")
 
 
 def _named(given: Any, plural: str, form: str) -> dict[str, str]:

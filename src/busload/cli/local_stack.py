@@ -21,8 +21,9 @@ from busload.settings import DEFAULT_GRACE_PERIOD
 from busload.store import registry
 from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
 from busload.store.connection.blocking import Connection
+from busload.store.status import summarise
 from busload.store.survey import survey
-from busload.wire.models import kind_of_queue
+from busload.wire.models import promotion_advice
 
 _NO_REDIS = """no redis-server or valkey-server is installed. Get one (version 7 or later) with any of
     sudo apt-get install redis-server
@@ -31,7 +32,9 @@ _NO_REDIS = """no redis-server or valkey-server is installed. Get one (version 7
 or set BUSLOAD_REDIS_URL to a Redis that is already running"""
 
 # What is ours to decide for each child, and must not reach it from our own environment.
-_NOT_INHERITED = {f"BUSLOAD_{name.upper()}" for name in (*KINDS, "name", "adapter", "port", "metrics_port")}
+_NOT_INHERITED = {
+    f"BUSLOAD_{name.upper()}" for name in (*KINDS, "name", "adapter", "prompt", "port", "metrics_port")
+}
 
 
 class LocalStack:
@@ -57,6 +60,8 @@ class LocalStack:
             time.sleep(0.02)
 
     def start_worker(self, kind: str, source: str, *flags: str, **variables: str) -> None:
+        if kind == "embed" and (prompts := os.environ.get("BUSLOAD_PROMPT")):
+            variables["BUSLOAD_PROMPT"] = prompts
         worker = self._start(f"the worker for {source}", ["worker", f"--{kind}={source}", *flags], variables)
         self._checks[worker] = lambda: self._drains(worker)
         if kind in DEFAULT_MODELS:
@@ -66,19 +71,20 @@ class LocalStack:
         """Whether a model of this kind was started, and yet the kind has no default."""
         return kind in self._kinds and kind not in registry.Registry.read(self._connection).defaults
 
-    def mend_defaults(self) -> None:
-        """A default left from an earlier run has no worker, and requests that name no model would hang."""
-        if not self._redis:
-            return  # in somebody else's Redis, it may only be scaled to zero
-        seen = survey(self._connection)
-        ours = [w.queue for child in self._services for w in seen.workers.values() if w.pid == child.pid]
-        served = {worker.queue for worker in seen.workers.values()}
-        for queue in seen.queues.values():
-            kind = queue.model.kind
-            heir = next((seen.queues[name].model for name in ours if kind_of_queue(name) == kind), None)
-            if queue.default and heir and queue.model.queue not in served:
-                registry.set_default(self._connection, heir)
-                print(f"The default {kind} model is now {heir.name}.", file=sys.stderr)
+    def notes(self) -> Iterator[str]:
+        """Why requests would wait though our workers are ready: an earlier run chose other weights."""
+        for model in summarise(survey(self._connection)).models:
+            if model.awaits_promotion:
+                yield promotion_advice(model.name, model.awaits_promotion)
+            elif model.default and model.kind in self._kinds and not model.workers:
+                yield (
+                    f"requests that name no {model.kind} model wait, since the default, {model.name!r}, "
+                    "has no worker; start one, or choose another with `busload models default NAME`"
+                )
+
+    def unpin(self) -> None:
+        for model in registry.Registry.read(self._connection).models.values():
+            registry.set_pinned(self._connection, model, False)
 
     def start_server(self, name: str, port: int, *arguments: str) -> None:
         server = self._start(name, [name, f"--port={port}", *arguments], {})
@@ -169,6 +175,7 @@ def private_stack(models: Sequence[tuple[str, str]]) -> Iterator[str]:
             stack.start_worker(kind, source, BUSLOAD_METRICS_PORT="0", **quiet)
         while stack.starting():
             time.sleep(0.1)
+        stack.unpin()  # nobody could promote a worker that comes back with other weights
         done = threading.Event()
         supervisor = threading.Thread(target=stack.supervise, args=(done,), name="supervisor", daemon=True)
         supervisor.start()

@@ -1,5 +1,6 @@
 """`busload request`: what became of one request, and where its time went. None of its text is shown."""
 
+import json
 from datetime import datetime, timedelta
 from typing import Annotated
 
@@ -10,6 +11,10 @@ from busload.errors import ConfigurationError, UnknownRequest
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.history import History, find_histories
+from busload.store.status import summarise
+from busload.store.survey import survey
+from busload.wire.models import promotion_advice
+from busload.wire.results import OPEN
 from busload.wire.tenants import DEFAULT_TENANT, checked_name
 from busload.wire.text import mend
 
@@ -24,11 +29,14 @@ def request(
 ) -> None:
     """Show a request's tenant, model, worker, attempts, times and error, without the caller's text."""
     owner = None if tenant is None else checked_name(tenant)
-    history = _find(Connection(Address.parse(redis_url)), mend(id), owner)
+    connection = Connection(Address.parse(redis_url))
+    history = _find(connection, mend(id), owner)
+    note = _why_it_waits(connection, history)
     if as_json:
-        print(history.model_dump_json(indent=2))
+        print(json.dumps(history.model_dump(mode="json") | ({"note": note} if note else {}), indent=2))
         return
-    facts = {name: str(value) for name, value in _facts(history).items() if value is not None}
+    known = _facts(history) | {"note": note}
+    facts = {name: str(value) for name, value in known.items() if value is not None}
     width = max(map(len, facts))
     for name, value in facts.items():
         print(f"{name:{width}}  {value if value.isprintable() else ascii(value)}")
@@ -48,6 +56,20 @@ def _find(connection: Connection, id: str, tenant: str | None) -> History:
         f"no request{whose} has the id {id[:256]!r}: it was never accepted, its result has expired or was "
         "dropped over a minute ago, or it is a stock Celery task that no worker has claimed yet"
     )
+
+
+def _why_it_waits(connection: Connection, history: History) -> str | None:
+    if history.status not in OPEN:
+        return None
+    models = {(model.kind, model.name): model for model in summarise(survey(connection)).models}
+    model = models.get((history.kind or "", history.model or ""))
+    if model and model.awaits_promotion:
+        return promotion_advice(model.name, model.awaits_promotion)
+    if not (model and model.workers):
+        return f"no worker serves {history.model!r}; start one with `busload up` or `busload worker`"
+    if all(worker.state == "loading" for worker in model.workers):
+        return f"no worker of {history.model!r} is ready yet; `busload status` shows them"
+    return None
 
 
 def _facts(history: History) -> dict[str, object]:

@@ -41,7 +41,10 @@ def up(
     adapter: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME=PATH", help="Also serve this LoRA adapter of the generation model. Repeatable."
+            metavar="NAME=PATH",
+            help="Also serve this LoRA adapter of the generation model. Repeatable.",
+            envvar=[],  # as for a worker
+            show_envvar=False,
         ),
     ] = None,
     redis_url: RedisUrl = None,
@@ -50,7 +53,7 @@ def up(
     """Run the whole stack on this machine, and restart whatever dies. Ctrl-C stops it all.
 
     With no model named, it serves the three default ones. Workers take their other settings from BUSLOAD_*
-    variables. With a Redis URL set, it starts no Redis.
+    variables. With another Redis URL than the default, it starts no Redis.
     """
     served = [(kind, source) for kind, sources in named.items() for source in sources or ()]
     served = served or [(kind, model) for kind, model in DEFAULT_MODELS.items() if KINDS[kind].started_by_up]
@@ -66,7 +69,7 @@ def up(
 
     with closing(LocalStack(redis_url or DEFAULT_URL)) as stack:
         stack.hurry = lambda: len(interrupts) > 1
-        _provide_redis(stack, folder / "redis", given=bool(redis_url))
+        _provide_redis(stack, folder / "redis", given=stack.url != DEFAULT_URL)
         for name, (its_port, arguments) in servers.items():
             stack.start_server(name, its_port, *arguments)
         for kind, source in served:
@@ -79,7 +82,8 @@ def up(
             time.sleep(0.2)
             stack.revive()
         if not interrupts:
-            stack.mend_defaults()
+            for note in stack.notes():
+                print(f"busload: {note}", file=sys.stderr, flush=True)
             lines = [f"  {name:<9}http://127.0.0.1:{its_port}" for name, (its_port, _) in servers.items()]
             print(
                 "busload is ready.", f"  {'redis':<9}{Address.parse(stack.url)}", *lines, sep="\n", flush=True

@@ -15,7 +15,11 @@ def _flag(name: str) -> Any:
     field = WorkerSettings.model_fields[name]
     if get_origin(field.annotation) is dict:
         metavar = "NAME=TEXT" if name == "prompt" else "NAME=PATH"
-        return Annotated[list[str] | None, typer.Option(f"--{name}", help=field.description, metavar=metavar)]
+        # The variable is left to the settings: Typer would split it at spaces, and not between its pairs.
+        option = typer.Option(
+            f"--{name}", help=field.description, metavar=metavar, envvar=[], show_envvar=False
+        )
+        return Annotated[list[str] | None, option]
     default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
     option = typer.Option(
         "--" + name.replace("_", "-"),

@@ -57,6 +57,7 @@ class ModelStatus(BaseModel):
     default: bool
     fingerprint: str | None  # of the current version
     pinned: bool
+    awaits_promotion: str | None  # a ready standby's fingerprint, while the pinned version has no worker
     versions: list[VersionStatus]  # the current one first
     aliases: list[str]
     workers_wanted: int
@@ -125,6 +126,7 @@ def _model(queue: QueueSurvey, workers: list[WorkerSurvey], seconds: float) -> M
         default=queue.default,
         fingerprint=model.fingerprint,
         pinned=queue.pinned,
+        awaits_promotion=_awaited_standby(queue, workers),
         versions=_versions(queue, workers),
         aliases=sorted(map(name_of_queue, queue.aliases)),
         workers_wanted=workers_wanted(_demand(queue, workers, activity, seconds)),
@@ -135,10 +137,17 @@ def _model(queue: QueueSurvey, workers: list[WorkerSurvey], seconds: float) -> M
     )
 
 
+def _awaited_standby(queue: QueueSurvey, workers: list[WorkerSurvey]) -> str | None:
+    staying = [worker for worker in workers if worker.state != "stopping"]
+    # A worker that is loading has no fingerprint yet, and may turn out to have the pinned one.
+    if not queue.pinned or any(worker.fingerprint in (None, queue.model.fingerprint) for worker in staying):
+        return None
+    return next((worker.fingerprint for worker in staying if worker.state == "ready"), None)
+
+
 def _versions(queue: QueueSurvey, workers: list[WorkerSurvey]) -> list[VersionStatus]:
     current = queue.model.fingerprint
-    # A worker of the first release names no version, and reads the current one's queue.
-    ready = Counter(worker.fingerprint or current for worker in workers if worker.state == "ready")
+    ready = Counter(worker.fingerprint for worker in workers if worker.state == "ready")
     known = ({current: VersionSurvey(model=queue.model, waiting=0)} if current else {}) | queue.versions
     return [
         VersionStatus(

@@ -48,7 +48,7 @@ class WorkerSurvey(BaseModel):
     host: str
     pid: int
     engine: str = ""
-    fingerprint: str | None = None  # unknown while it loads, and for a worker of the first release
+    fingerprint: str | None = None  # unknown while it loads
     failed_audits: int = 0
     metrics_port: int | None = None
     held: int

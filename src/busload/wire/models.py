@@ -60,10 +60,13 @@ class ModelInfo(BaseModel):
         return queue_name(self.kind, self.name)
 
 
-def promotion_advice(name: str, fingerprint: str = "FINGERPRINT") -> str:
+def promotion_command(name: str, fingerprint: str | None) -> str:
+    return shlex.join(["busload", "models", "promote", name, fingerprint or "FINGERPRINT"])
+
+
+def promotion_advice(name: str, standby: str | None = None) -> str:
     """For a pinned name whose only workers stand by."""
-    command = shlex.join(["busload", "models", "promote", name, fingerprint])
     return (
         f"requests for {name!r} wait, since it is pinned to a version that has no worker; "
-        f"start one, or switch to the standby with `{command}`"
+        f"start one, or switch to the standby with `{promotion_command(name, standby)}`"
     )

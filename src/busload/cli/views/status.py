@@ -11,6 +11,7 @@ from rich.text import Text
 from busload.store.status import FleetStatus, LaneStatus, ModelStatus, VersionStatus
 from busload.store.stranded import Cause
 from busload.store.survey import WorkerSurvey
+from busload.wire.models import promotion_advice
 
 _NEARLY_FULL = 0.9
 _OPTION_REMEDY = "no worker reads this list. Take {} out of the caller's broker_transport_options."
@@ -52,6 +53,8 @@ def _details(model: ModelStatus) -> Iterator[RenderableType]:
     if model.workers:
         workers = [_worker(model, worker) for worker in model.workers]
         yield _table(("worker", "state", "pid", "in hand", "engine"), workers)
+    if model.awaits_promotion:
+        yield Text(_printable(promotion_advice(model.name, model.awaits_promotion)), "red")
     for worker in model.workers:
         if worker.failed_audits:
             failed = f"Failed audits on {_printable(worker.name)}: {worker.failed_audits}."
