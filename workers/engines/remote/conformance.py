@@ -12,9 +12,9 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from busload.errors import ItemError
-from busload.kinds.generate import Constraint, GenerateBody, ToolCall, checker, checks, grammars
-from busload.kinds.generate.narrowing import FORMAT_PATTERNS, LLGUIDANCE_FORMATS
-from busload.kinds.generate.schemas import reduced
+from busload.kinds.generate import Constraint, GenerateBody, ToolCall, checker, grammars, trial
+from busload.kinds.generate.schemas import Unsupported, drop, reduced
+from busload.kinds.generate.strings import FORMAT_PATTERNS, LLGUIDANCE_FORMATS, without_needless_escapes
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +49,17 @@ class Expectation:
             param, texts = self.constraint_field, [(self.constraint, text)]
         else:
             return None
-        problem = await asyncio.wrap_future(checker.first_problem(mismatch, texts))
-        return _ignored(param, problem.text) if problem else None
+        # A tool that is not strict may have a schema that cannot be checked, so those come last.
+        texts.sort(key=lambda pair: not pair[0].is_strict)
+        verdict = await asyncio.wrap_future(checker.run(check_answer, texts))
+        is_excused = verdict.is_unfinished and not texts[len(verdict.results)][0].is_strict
+        return _ignored(param, verdict.problem) if verdict.problem and not is_excused else None
+
+
+def check_answer(constraint: Constraint, text: str) -> None:
+    """For a checker's process only."""
+    if symptom := mismatch(constraint, text):
+        raise Unsupported(symptom)
 
 
 def _ignored(param: str, symptom: str) -> ItemError:
@@ -59,21 +68,21 @@ def _ignored(param: str, symptom: str) -> ItemError:
 
 
 def mismatch(constraint: Constraint, text: str) -> str | None:
-    """How a text breaks a constraint, in words that quote neither. For a checker's process only."""
+    """How a text breaks a constraint, in words that quote neither."""
     if constraint.kind != "json":
-        fits = checks.accepts(grammars.grammar(constraint), text)
+        fits = trial.accepts(grammars.grammar(constraint), text)
         return None if fits else f"it does not match the {constraint.kind}"
     # Not by our grammar, since a backend may order and space its JSON as it likes.
     try:
         value = json.loads(text, parse_constant=int)  # which raises for NaN and Infinity
     except ValueError:
         return "it is not JSON"
-    error = next(_Validator(reduced(json.loads(constraint.source))).iter_errors(value), None)
+    error = next(_Validator(reduced(json.loads(constraint.source), drop)).iter_errors(value), None)
     return None if error is None else f"it breaks the schema's {error.validator or 'false'}"
 
 
 def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[ValidationError]:
-    if isinstance(value, str) and not _is_found(pattern, value):
+    if isinstance(value, str) and not _is_found(without_needless_escapes(pattern), value):
         yield ValidationError("")
 
 
@@ -92,7 +101,7 @@ def _format(_: Any, name: str, value: Any, __: Any) -> Iterator[ValidationError]
 
 def _has_format(name: str, text: str) -> bool:
     if name in LLGUIDANCE_FORMATS:
-        return checks.accepts(f"start: {grammars.json_rule({'format': name})}", json.dumps(text))
+        return trial.accepts(f"start: {grammars.json_rule({'format': name})}", json.dumps(text))
     return name not in FORMAT_PATTERNS or re.fullmatch(FORMAT_PATTERNS[name], text) is not None
 
 

@@ -19,25 +19,28 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from busload.errors import ConfigurationError
+from busload.kinds.generate.schemas import Unsupported
 from busload.wire.limits import MAX_CHECK_SECONDS
 
 AT_ONCE = 4
 
 # Half the smallest stack that glibc gives a thread, so what passes here is safe in an engine.
 _STACK_BYTES = 2**20
+_PROBLEM_CHARS = 600
 _READY = b"ready\n"
 _OVERFLOWS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, -signal.SIGILL)
 
-# Says what is wrong with its arguments, if anything. The child finds it by its name.
-Check = Callable[..., str | None]
+# Raises `Unsupported` to say what is wrong with its arguments. The child finds it by its name.
+Check = Callable[..., Any]
 
 
-class Problem(NamedTuple):
-    position: int  # of the arguments that failed
-    text: str
+class Verdict(NamedTuple):
+    results: list[Any]  # of the calls before the first that had a problem
+    problem: str | None = None
+    is_unfinished: bool = False  # whether that is only that the call could not be seen through
 
 
-def first_problem(check: Check, calls: Sequence[tuple[Any, ...]]) -> Future[Problem | None]:
+def run(check: Check, calls: Sequence[tuple[Any, ...]]) -> Future[Verdict]:
     """Run a check on each set of arguments, in `MAX_CHECK_SECONDS` of CPU time for them all.
 
     The future fails with a `ConfigurationError` if no child can do it.
@@ -45,7 +48,7 @@ def first_problem(check: Check, calls: Sequence[tuple[Any, ...]]) -> Future[Prob
     try:
         return _threads(os.getpid()).submit(_ask, check, calls)
     except RuntimeError as error:  # the main thread has ended, and others go on
-        failed: Future[Problem | None] = Future()
+        failed: Future[Verdict] = Future()
         failed.set_exception(ConfigurationError(f"could not check a constraint: {error}"))
         return failed
 
@@ -59,7 +62,7 @@ def _threads(pid: int) -> ThreadPoolExecutor:
 _mine = threading.local()
 
 
-def _ask(check: Check, calls: Sequence[tuple[Any, ...]]) -> Problem | None:
+def _ask(check: Check, calls: Sequence[tuple[Any, ...]]) -> Verdict:
     for _ in range(2):  # something may have killed the child since its last job
         with suppress(OSError):
             if not getattr(_mine, "child", None) or _mine.child.has_ended:
@@ -94,17 +97,19 @@ class _Child:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
-    def ask(self, check: Check, calls: Sequence[tuple[Any, ...]]) -> Problem | None:
+    def ask(self, check: Check, calls: Sequence[tuple[Any, ...]]) -> Verdict:
         pickle.dump((check, calls), self._jobs)
         self._jobs.flush()
-        for position in range(len(calls)):
+        results: list[Any] = []
+        for _ in calls:
             try:
-                text = pickle.load(self._verdicts)
+                result, problem, is_unfinished = pickle.load(self._verdicts)
             except (EOFError, pickle.UnpicklingError):
-                text = self._cause_of_death()
-            if text:
-                return Problem(position, text)
-        return None
+                problem, is_unfinished = self._cause_of_death(), True
+            if problem:
+                return Verdict(results, problem, is_unfinished)
+            results.append(result)
+        return Verdict(results)
 
     def _cause_of_death(self) -> str:
         status = self._process.wait()
@@ -135,12 +140,15 @@ def _do_jobs() -> None:
         # CPU time, so that a busy machine refuses no more than an idle one.
         signal.setitimer(signal.ITIMER_PROF, MAX_CHECK_SECONDS)
         for arguments in calls:
+            result, problem, is_unfinished = None, None, False
             try:
-                text = check(*arguments)
+                result = check(*arguments)
+            except Unsupported as error:
+                problem = str(error)[:_PROBLEM_CHARS]
             except BaseException as error:  # a panic in Rust is no `Exception`
-                text = f"it could not be checked ({type(error).__name__})"
-            pickle.dump(text, verdicts)
+                problem, is_unfinished = f"it could not be checked ({type(error).__name__})", True
+            pickle.dump((result, problem, is_unfinished), verdicts)
             verdicts.flush()
-            if text:
+            if problem:
                 break
         signal.setitimer(signal.ITIMER_PROF, 0)

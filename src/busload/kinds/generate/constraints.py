@@ -16,6 +16,8 @@ from busload.wire.results import Json
 
 _STRICT = ConfigDict(strict=True, extra="forbid")
 
+ANY_OBJECT = '{"type":"object","additionalProperties":true}'
+
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
@@ -23,11 +25,12 @@ class Constraint:
 
     kind: Literal["json", "choice", "regex", "grammar"]
     source: str  # a schema or a list of strings, in JSON; a regular expression; a Lark or GBNF grammar
+    is_strict: bool = True  # False for a tool's schema of which what cannot be enforced is left out
 
     @classmethod
-    def of_schema(cls, schema: Json) -> Self:
+    def of_schema(cls, schema: Json, *, is_strict: bool = True) -> Self:
         """Its keys stay in order, since an answer has its properties in the schema's."""
-        return cls("json", orjson.dumps(schema).decode())
+        return cls("json", orjson.dumps(schema).decode(), is_strict)
 
 
 def _as_json(value: Json) -> Json:

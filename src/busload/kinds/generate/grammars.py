@@ -1,6 +1,6 @@
 """A constraint as a grammar in llguidance's dialect of Lark. llguidance is imported on first use.
 
-Only a constraint that has passed `checks` is safe to compile.
+Only a constraint that has passed `checks` is safe to compile, and a schema only as that has left it.
 """
 
 import json
@@ -10,8 +10,8 @@ from functools import lru_cache
 import orjson
 
 from busload.kinds.generate.constraints import Constraint
-from busload.kinds.generate.narrowing import narrowed
-from busload.kinds.generate.schemas import Unsupported, reachable
+from busload.kinds.generate.narrowing import has_control_characters, narrowed
+from busload.kinds.generate.schemas import reachable, refuse
 from busload.wire.results import Json
 
 # JSON is laid out as `json.dumps` does it. A model then cannot spend tokens on whitespace, and all that
@@ -20,11 +20,6 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 # With \u, a model could respell a property's name, and so escape that property's schema.
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
-# But without it, llguidance drops the control characters that a constant or a pattern asks for.
-_CONTROL_IN_JSON = re.compile(rb"\\\\|(\\u00|\x7f)")
-_CONTROL_IN_PATTERN = re.compile(
-    r"\[\^[^\]]*\]|\\([av]|(?:x|u00)(?:[01]|7[fF])|[xu]\{0*(?:1?[1-9a-fA-F]|10|7[fF])\})|\\."
-)
 
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _ASCII_SIGN = re.compile(r"[\x00-/:-@\[-`{-\x7f]")
@@ -45,14 +40,9 @@ def rule(constraint: Constraint) -> str:
 
     match constraint.kind:
         case "json":
-            schema = narrowed(orjson.loads(constraint.source))
-            nodes = reachable([schema], schema)
-            if _has_control_characters(schema):
-                for node in filter(_has_other_properties, nodes):
-                    why = "must be false, since the schema asks for a control character"
-                    raise Unsupported.at(node, "additionalProperties", why)
-            for node in nodes:
-                node.pop("$comment", None)
+            schema = narrowed(orjson.loads(constraint.source), refuse)
+            for node in reachable([schema], schema):
+                del node["$comment"]
             return json_rule(schema)
         case "choice":
             # One expression, since a rule can have only 2,000 alternatives.
@@ -65,23 +55,8 @@ def rule(constraint: Constraint) -> str:
 
 def json_rule(schema: Json) -> str:
     """For a schema that is narrowed already."""
-    options = _LAYOUT if _has_control_characters(schema) else _LAYOUT | _SHORT_ESCAPES
+    options = _LAYOUT if has_control_characters(schema) else _LAYOUT | _SHORT_ESCAPES
     return "%json " + orjson.dumps(schema | {"x-guidance": options}).decode()
-
-
-def _has_control_characters(schema: Json) -> bool:
-    """Those with a short escape do not count. What a search matches outside its group is skipped."""
-    nodes = reachable([schema], schema)
-    patterns = (
-        each for node in nodes for each in (node.get("pattern", ""), *node.get("patternProperties", ()))
-    )
-    in_patterns = (found for pattern in patterns for found in _CONTROL_IN_PATTERN.findall(pattern))
-    return any(_CONTROL_IN_JSON.findall(orjson.dumps(schema))) or any(in_patterns)
-
-
-def _has_other_properties(node: Json) -> bool:
-    has_named = node.get("properties") or node.get("patternProperties")
-    return bool(has_named) and node.get("additionalProperties") is not False
 
 
 def is_gbnf(source: str) -> bool:

@@ -5,53 +5,24 @@ import re
 from itertools import combinations, product
 from typing import Any, NamedTuple
 
-from busload.kinds.generate.schemas import TYPES, Unsupported, reachable, reduced, referred_to
+import orjson
+
+from busload.kinds.generate.schemas import TYPES, GiveUp, reachable, reduced, referred_to
+from busload.kinds.generate.strings import FORMAT_PATTERNS, for_llguidance, narrow_string
 from busload.wire.results import Json
 
 # llguidance holds numbers as floats.
 _EXACT = 2**53 - 1
 _MARGIN = 1e-9  # of a range, or of 1 if that is less
 
-_MONTH_AND_DAY = (
-    "(0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8])"
-)
-_LEAP_YEAR = "[1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00"
-_DATE = f"([1-9][0-9]{{3}}-({_MONTH_AND_DAY})|({_LEAP_YEAR})-02-29)"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,6}})?(Z|[+-]{_CLOCK})"
-_HEX = "[0-9a-fA-F]"
-
-LLGUIDANCE_FORMATS = (
-    "date",
-    "time",
-    "date-time",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uri",
-    "uuid",
-)
-FORMAT_PATTERNS = {
-    # llguidance's own would give 29 February in any year, and leap seconds, which few programs can read.
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "base64": "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
-    **{
-        f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
-        for version in range(1, 9)
-    },
-}
-# pydantic's and OpenAPI's names for what any string can be.
-_FREE_FORMATS = ("binary", "password", "path", "file-path", "directory-path")
-
 # Some versions of pydantic let a Decimal be a number, or a string with a pattern that begins so.
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"
 
-# In a regular expression: a class of characters, or else an escape, which may hide a bracket.
-_CLASS = re.compile(r"(\[\^?\]?(?:\\.|\[[^\]]*\]|[^\[\]\\])*\]|\\[pP](?:\{[^}]*\}|.))|\\.", re.DOTALL)
+# What JSON writes with \u. Those with a short escape do not count.
+_CONTROL_IN_JSON = re.compile(rb"\\\\|(\\u00|\x7f)")
+_CONTROL_IN_PATTERN = re.compile(
+    r"\[\^[^\]]*\]|\\([av]|(?:x|u00)(?:[01]|7[fF])|[xu]\{0*(?:1?[1-9a-fA-F]|10|7[fF])\})|\\."
+)
 
 _ABOUT_PARTS = frozenset({
     "properties", "patternProperties", "additionalProperties", "propertyNames", "required", "minProperties",
@@ -59,32 +30,60 @@ _ABOUT_PARTS = frozenset({
 })  # fmt: skip
 
 
-def narrowed(schema: Json) -> Json:
-    """A reduced schema, all of which llguidance can enforce exactly. Raises `Unsupported`."""
-    root = reduced(schema)
+def narrowed(schema: Json, give_up: GiveUp) -> Json:
+    """A reduced schema, all of which llguidance can enforce exactly."""
+    root = reduced(schema, give_up)
     nodes = reachable([root], root)
     # First, since it must know all that the caller's branches take.
     for node in nodes:
-        if "oneOf" in node:
-            _keep_branches_apart(node, root)
+        if "oneOf" in node and not _keep_branches_apart(node, root):
+            branches = node["oneOf"]
+            why = "needs branches that differ in type, in value or in a constant property; use anyOf"
+            give_up(node, "oneOf", why)
+            _also_any_of(node, branches)
     combined = {id(node) for node in reachable([node for node in nodes if _combines(node)], root)}
     for node in nodes:
-        _narrow_object(node, may_close=id(node) not in combined)
-        _narrow_numbers(node)
-        _narrow_patterns(node)
-        _narrow_format(node)
+        if "propertyNames" in node:
+            _spell_out_names(node, root, give_up)
+    for node in reachable([root], root):
+        _narrow_object(node, give_up, may_close=id(node) not in combined)
+        _narrow_numbers(node, give_up)
         if "anyOf" in node:
             node["anyOf"] = [branch for branch in node["anyOf"] if not _is_decimal_text(branch)]
         if "oneOf" in node:
-            _also(node, "anyOf", node.pop("oneOf"))
+            _also_any_of(node, node.pop("oneOf"))
+        if "string" in _types(node):
+            narrow_string(node, give_up)
+        else:
+            node.pop("format", None)
+    if has_control_characters(root):
+        for node in filter(_has_other_properties, reachable([root], root)):
+            why = "must be false, since the schema asks for a control character"
+            give_up(node, "additionalProperties", why)
+            node["additionalProperties"] = False
     return root
 
 
-def _also(node: Json, keyword: str, value: Any) -> None:
-    if keyword in node:
-        node["allOf"] = [*node.get("allOf", ()), {"$comment": node["$comment"], keyword: value}]
+def has_control_characters(schema: Json) -> bool:
+    """Whether it needs the escape \\u. What a search matches outside its group is skipped."""
+    nodes = reachable([schema], schema)
+    patterns = (
+        each for node in nodes for each in (node.get("pattern", ""), *node.get("patternProperties", ()))
+    )
+    in_patterns = (found for pattern in patterns for found in _CONTROL_IN_PATTERN.findall(pattern))
+    return any(_CONTROL_IN_JSON.findall(orjson.dumps(schema))) or any(in_patterns)
+
+
+def _has_other_properties(node: Json) -> bool:
+    has_named = node.get("properties") or node.get("patternProperties")
+    return bool(has_named) and node.get("additionalProperties") is not False
+
+
+def _also_any_of(node: Json, branches: list[Any]) -> None:
+    if "anyOf" in node:
+        node["allOf"] = [*node.get("allOf", ()), {"$comment": node["$comment"], "anyOf": branches}]
     else:
-        node[keyword] = value
+        node["anyOf"] = branches
 
 
 def _combines(node: Json) -> bool:
@@ -93,9 +92,11 @@ def _combines(node: Json) -> bool:
     return "patternProperties" in node or applied + (not _ABOUT_PARTS.isdisjoint(node)) > 1
 
 
-def _narrow_object(node: Json, *, may_close: bool) -> None:
-    if "propertyNames" in node:
-        _spell_out_names(node)
+def _narrow_object(node: Json, give_up: GiveUp, *, may_close: bool) -> None:
+    if "patternProperties" in node:
+        node["patternProperties"] = {
+            for_llguidance(pattern): each for pattern, each in node["patternProperties"].items()
+        }
     properties = node.get("properties", {})
     required = set(node.get("required", ()))
     fewest = node.get("minProperties", 0)
@@ -104,25 +105,38 @@ def _narrow_object(node: Json, *, may_close: bool) -> None:
         node.setdefault("additionalProperties", False)
     is_closed = node.get("additionalProperties") is False and "patternProperties" not in node
     if fewest > max(1, len(required)) and not is_closed:
-        raise Unsupported.at(node, "minProperties", "cannot be enforced, since a made-up key may repeat")
+        give_up(node, "minProperties", "cannot be enforced, since a made-up key may repeat")
 
 
-def _spell_out_names(node: Json) -> None:
-    """pydantic's form of a dictionary with keys of a Literal."""
-    names = node.pop("propertyNames")
-    is_list = isinstance(names, dict) and names.keys() - {"$comment", "type"} in ({"enum"}, {"const"})
-    if (
-        not is_list
-        or names.get("type", "string") != "string"
-        or node.keys() & {"properties", "patternProperties"}
-    ):
-        raise Unsupported.at(node, "propertyNames", "is supported only as an enum, in place of properties")
+def _spell_out_names(node: Json, root: Json, give_up: GiveUp) -> None:
+    """The keys of pydantic's dictionaries and zod's records: a list of names, or one pattern."""
+    forms = _forms(node["propertyNames"], root)
+    asked = {key: value for form in forms for key, value in form.items() if key != "$comment"}
     value = node.get("additionalProperties", True)
-    node["properties"] = {name: value for name in _listed(names) or () if isinstance(name, str)}
-    node["additionalProperties"] = False
+    is_plain = len(forms) == 1 and asked.pop("type", "string") == "string"
+    if is_plain and node.keys().isdisjoint({"properties", "patternProperties"}):
+        if asked.keys() in ({"enum"}, {"const"}):
+            node["properties"] = {name: value for name in _listed(asked) or () if isinstance(name, str)}
+            node["additionalProperties"] = False
+        elif pattern := _as_one_pattern(asked):
+            node["patternProperties"] = {pattern: value}
+            node["additionalProperties"] = False
+        else:
+            give_up(node, "propertyNames", "is supported only as an enum, a pattern or a length")
+    else:
+        give_up(node, "propertyNames", "is supported only for strings, and in place of properties")
+    node.pop("propertyNames", None)
 
 
-def _narrow_numbers(node: Json) -> None:
+def _as_one_pattern(asked: Json) -> str | None:
+    if asked.keys() <= {"minLength", "maxLength"}:
+        return f"^(?s:.){{{asked.get('minLength', 0)},{asked.get('maxLength', '')}}}$"
+    if asked.keys() == {"format"} and asked["format"] in FORMAT_PATTERNS:
+        return f"^{FORMAT_PATTERNS[asked['format']]}$"
+    return asked["pattern"] if asked.keys() == {"pattern"} else None
+
+
+def _narrow_numbers(node: Json, give_up: GiveUp) -> None:
     for keyword in ("maximum", "exclusiveMaximum"):
         if node.get(keyword, 0) > _EXACT:
             node[keyword] = _EXACT
@@ -131,7 +145,7 @@ def _narrow_numbers(node: Json) -> None:
             node[keyword] = -_EXACT
     for keyword in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "const", "enum"):
         if _is_inexact(node.get(keyword)):
-            raise Unsupported.at(node, keyword, "has a number past 2**53, which cannot be enforced exactly")
+            give_up(node, keyword, "has a number past 2**53, which cannot be enforced exactly")
     _mend_exclusive_bounds(node)
 
 
@@ -157,37 +171,6 @@ def _is_inexact(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) > _EXACT
 
 
-def _narrow_patterns(node: Json) -> None:
-    if "pattern" in node:
-        node["pattern"] = _without_nul(node["pattern"])
-    if "patternProperties" in node:
-        node["patternProperties"] = {
-            _without_nul(key): each for key, each in node["patternProperties"].items()
-        }
-
-
-def _without_nul(pattern: str) -> str:
-    """llguidance adds the quote and the backslash to a class with every control character, such as [^"]."""
-
-    def narrow(found: re.Match[str]) -> str:
-        may_have_nul = found[1] and not set(found[1]).isdisjoint("^\\\0")
-        return rf"[{found[1]}--\x{{0}}]" if may_have_nul else found[0]
-
-    return _CLASS.sub(narrow, pattern)
-
-
-def _narrow_format(node: Json) -> None:
-    name = node.pop("format", None)
-    if name is None or name in _FREE_FORMATS or "string" not in _types(node):
-        return
-    if name in FORMAT_PATTERNS:
-        _also(node, "pattern", f"^{FORMAT_PATTERNS[name]}$")
-    elif name in LLGUIDANCE_FORMATS:
-        node["format"] = name
-    else:
-        raise Unsupported.at(node, "format", f"names {name[:50]!r}, which is not supported")
-
-
 def _is_decimal_text(branch: Json | bool) -> bool:
     return isinstance(branch, dict) and branch.get("pattern", "").startswith(_DECIMAL_PATTERN)
 
@@ -201,15 +184,12 @@ class _Shape(NamedTuple):
     tags: dict[str, frozenset[Any]]  # the same for each property that does
 
 
-def _keep_branches_apart(node: Json, root: Json) -> None:
+def _keep_branches_apart(node: Json, root: Json) -> bool:
     """A grammar can only pick a branch, so `oneOf` needs branches of which no value can fit two."""
     branches = [[_shape(form, root) for form in _forms(branch, root)] for branch in node["oneOf"]]
     types = _types(node)
-    for first, second in combinations(branches, 2):
-        for one, other in product(first, second):
-            if not _keep_apart(one, other, types):
-                why = "needs branches that differ in type, in value or in a constant property; use anyOf"
-                raise Unsupported.at(node, "oneOf", why)
+    pairs = (pair for two in combinations(branches, 2) for pair in product(*two))
+    return all(_keep_apart(one, other, types) for one, other in pairs)
 
 
 def _keep_apart(one: _Shape, other: _Shape, types: frozenset[str]) -> bool:

@@ -1,28 +1,37 @@
 """The keywords of JSON Schema that busload enforces, and a schema reduced to them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 from busload.wire.results import Json
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-
-# These say nothing about which values are valid. Nor does a keyword that begins with "x-".
-_ANNOTATIONS = frozenset({
-    "$anchor", "$comment", "$defs", "$schema", "contentEncoding", "contentMediaType", "contentSchema",
-    "default", "definitions", "deprecated", "description", "discriminator", "example", "examples", "readOnly",
-    "title", "writeOnly",
-})  # fmt: skip
-_IDLE = {"uniqueItems": False, "nullable": False, "propertyNames": {"type": "string"}}
 
 _ONE_SCHEMA = ("items", "additionalProperties", "propertyNames")
 _LISTS_OF_SCHEMAS = ("prefixItems", "anyOf", "oneOf", "allOf")
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-# Those that hold no schema.
-PLAIN_KEYWORDS = ("type", "const", "enum", "pattern", "format", "required", *_COUNTS, *_NUMBERS)
+_PLAIN = ("type", "const", "enum", "pattern", "format", "required", *_COUNTS, *_NUMBERS)
+
+# These apply further schemas to the same value, and so may name more of an object's properties.
+_IN_PLACE = frozenset({
+    "$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas", "$dynamicRef",
+    "$recursiveRef",
+})  # fmt: skip
+# Every assertion of drafts 4 to 2020-12 that we lack. Any other keyword that we do not know asserts nothing.
+_LACKING = frozenset({
+    "not", "if", "dependencies", "dependentSchemas", "dependentRequired", "$dynamicRef", "$recursiveRef",
+    "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties",
+})  # fmt: skip
+_IDLE: dict[str, tuple[Any, ...]] = {
+    "not": (False,),
+    "uniqueItems": (False,),
+    **dict.fromkeys(("dependencies", "dependentSchemas", "dependentRequired"), ({},)),
+    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (True, {})),
+    "propertyNames": (True, {}, {"type": "string"}),
+}
 
 _PLACE_CHARS = 200
 
@@ -30,19 +39,32 @@ _PLACE_CHARS = 200
 class Unsupported(ValueError):
     """A constraint is invalid, or cannot be enforced."""
 
-    @classmethod
-    def at(cls, node: Json, keyword: str, why: str) -> "Unsupported":
-        return cls(f"the keyword {keyword[:50]!r} at {node['$comment']} {why}")
+
+# What to do about a subschema's keyword that cannot be enforced, given why: `refuse` or `drop`.
+GiveUp = Callable[[Json, str, str], None]
 
 
-def reduced(schema: Json) -> Json:
-    """A schema of draft 2020-12 that takes the same values. Raises `Unsupported`.
+def refuse(node: Json, keyword: str, why: str) -> None:
+    raise Unsupported(f"the keyword {keyword!r} at {node['$comment']} {why}")
+
+
+def drop(node: Json, keyword: str, why: str) -> None:
+    """The properties that the keyword allowed stay allowed."""
+    node.pop(keyword, None)
+    if keyword in _MAPS_OF_SCHEMAS:
+        node["additionalProperties"] = True
+    elif keyword in _IN_PLACE:
+        node.setdefault("additionalProperties", True)
+
+
+def reduced(schema: Json, give_up: GiveUp) -> Json:
+    """A schema of draft 2020-12 that takes the same values. Raises `Unsupported` for a malformed one.
 
     It has no annotations, but for each subschema's place in the original, as its `$comment`. What its
     references lead to is in its `$defs`.
     """
-    reducer = _Reducer(schema)
-    root: Json = reducer.reduce(schema, "#")
+    reducer = _Reducer(schema, give_up)
+    root: Json = reducer.reduce(schema, "#") or {"$comment": "#", "enum": []}
     definitions: Json = {}
     # A loop, since a chain of references may be longer than Python's stack.
     while len(definitions) < len(reducer.targets):
@@ -62,7 +84,8 @@ def children(node: Json) -> Iterator[Json]:
 
 
 def referred_to(node: Json, root: Json) -> Json | bool:
-    return root if node["$ref"] == "#" else root["$defs"][node["$ref"].removeprefix("#/$defs/")]
+    target: Json | bool = root["$defs"][node["$ref"].removeprefix("#/$defs/")]
+    return target
 
 
 def reachable(starts: list[Json], root: Json) -> list[Json]:
@@ -79,10 +102,11 @@ def reachable(starts: list[Json], root: Json) -> list[Json]:
 
 
 class _Reducer:
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, give_up: GiveUp) -> None:
         self.targets: list[tuple[str, Any]] = []
-        self._root = root
-        self._references = {"#": "#"}
+        self._give_up = give_up
+        self._addresses = _Addresses(root)
+        self._references: dict[int, str] = {}  # by the id of their target
 
     def reduce(self, schema: Any, place: str) -> Any:
         place = place if len(place) <= _PLACE_CHARS else "..." + place[-_PLACE_CHARS:]
@@ -90,70 +114,113 @@ class _Reducer:
             return schema
         if not isinstance(schema, dict):
             raise Unsupported(f"{place} must be a schema, which is an object or a boolean")
+        if schema.get("not") in ({}, True):  # zod's `undefined`
+            return False
         node: Json = {"$comment": place}
         for keyword, value in _modernised(schema).items():
-            if not _says_nothing(keyword, value, place):
-                node[keyword] = self._value(node, keyword, value)
+            inside = f"{place}/{keyword}"
+            if keyword in _LACKING:
+                self._give_up(node, keyword, "is not supported")
+            elif keyword in _ONE_SCHEMA:
+                node[keyword] = self.reduce(value, inside)
+            elif keyword in _LISTS_OF_SCHEMAS and isinstance(value, list):
+                node[keyword] = [self.reduce(each, f"{inside}/{n}") for n, each in enumerate(value)]
+            elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+                node[keyword] = {name: self.reduce(each, f"{inside}/{name}") for name, each in value.items()}
+            elif keyword == "$ref" and isinstance(value, str):
+                self._refer(node, schema)
+            elif keyword in _PLAIN and _is_valid(keyword, value):
+                node[keyword] = int(value) if keyword in _COUNTS else value
+            elif keyword in ("$ref", *_PLAIN, *_LISTS_OF_SCHEMAS, *_MAPS_OF_SCHEMAS):
+                refuse(node, keyword, "has an invalid value")
         return node
 
-    def _value(self, node: Json, keyword: str, value: Any) -> Any:
-        place = f"{node['$comment']}/{keyword}"
-        if keyword in _ONE_SCHEMA:
-            return self.reduce(value, place)
-        if keyword in _LISTS_OF_SCHEMAS and isinstance(value, list):
-            return [self.reduce(each, f"{place}/{n}") for n, each in enumerate(value)]
-        if keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            return {name: self.reduce(each, f"{place}/{name}") for name, each in value.items()}
-        if keyword == "$ref" and isinstance(value, str):
-            return self._reference(node, value)
-        if keyword not in ("$ref", *PLAIN_KEYWORDS, *_LISTS_OF_SCHEMAS, *_MAPS_OF_SCHEMAS):
-            raise Unsupported.at(node, keyword, "is not supported")
-        if not _is_valid(keyword, value):
-            raise Unsupported.at(node, keyword, "has an invalid value")
-        return value
-
-    def _reference(self, node: Json, pointer: str) -> str:
-        if pointer not in self._references:
-            if not pointer.startswith("#/"):
-                why = 'must point into this schema, as "#/$defs/name" does; nothing is fetched'
-                raise Unsupported.at(node, "$ref", why)
-            target: Any = self._root
-            try:
-                for step in unquote(pointer).split("/")[1:]:
-                    name = step.replace("~1", "/").replace("~0", "~")
-                    target = target[int(name) if isinstance(target, list) else name]
-            except (LookupError, TypeError, ValueError):
-                raise Unsupported.at(node, "$ref", "points to nothing") from None
-            self._references[pointer] = f"#/$defs/{len(self.targets)}"
-            self.targets.append((pointer, target))
-        return self._references[pointer]
+    def _refer(self, node: Json, schema: Json) -> None:
+        target = self._addresses.target_of(schema)
+        if target is None:
+            why = 'must point to a part of this schema, as "#/$defs/name" does; nothing is fetched'
+            self._give_up(node, "$ref", why)
+            return
+        if id(target) not in self._references:
+            self._references[id(target)] = f"#/$defs/{len(self.targets)}"
+            self.targets.append((schema["$ref"], target))
+        node["$ref"] = self._references[id(target)]
 
 
-def _says_nothing(keyword: str, value: Any, place: str) -> bool:
-    if keyword == "$id":  # on a part, an address would change what the references inside it mean
-        return place == "#" or str(value).startswith("#")
-    if keyword.startswith("x-"):
-        return keyword != "x-guidance"  # llguidance's options, with which it would enforce less
-    return keyword in _ANNOTATIONS or (keyword in _IDLE and value == _IDLE[keyword])
+class _Addresses:
+    """What a schema's references may name: its root, and each part that has an id or an anchor."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._named: dict[tuple[str, str], Json] = {("", ""): root}  # by address and anchor
+        self._bases: dict[int, str] = {}  # the address that each part's references start from, by its id
+        self._index(root, "")
+
+    def target_of(self, schema: Json) -> Any:
+        address, fragment = _joined(self._bases[id(schema)], schema["$ref"])
+        if not fragment.startswith("/"):
+            return self._named.get((address, fragment))
+        target = _follow(fragment, self._named.get((address, "")))
+        # Generators give parts an id, and still write their pointers from the root.
+        return _follow(fragment, self._root) if target is None and schema["$ref"][0] == "#" else target
+
+    def _index(self, value: Any, base: str) -> None:
+        if isinstance(value, dict):
+            if isinstance(name := value.get("$id", value.get("id")), str):
+                base, anchor = _joined(base, name)
+                self._named.setdefault((base, anchor), value)
+            if isinstance(name := value.get("$anchor"), str):
+                self._named.setdefault((base, name), value)
+            self._bases[id(value)] = base
+            value = list(value.values())
+        for each in value if isinstance(value, list) else ():
+            self._index(each, base)
+
+
+def _joined(base: str, reference: str) -> tuple[str, str]:
+    """An address, and the fragment after it."""
+    address, _, fragment = reference.partition("#")
+    try:
+        return urljoin(base, address), unquote(fragment)
+    except ValueError:
+        return address, fragment
+
+
+def _follow(pointer: str, target: Any) -> Any:
+    try:
+        for step in pointer.split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(name) if isinstance(target, list) else name]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return target
 
 
 def _modernised(schema: Json) -> Json:
-    """With today's spelling of what drafts 4 and 7 spell otherwise."""
-    node = dict(schema)
-    rest = node.pop("additionalItems", True)  # it means nothing unless `items` is a list
+    """With today's spelling of what older drafts spell otherwise, and without what asks for nothing."""
+    node = {
+        keyword: value
+        for keyword, value in schema.items()
+        if (value is not None or keyword == "const") and value not in _IDLE.get(keyword, ())
+    }
+    if node.keys().isdisjoint({"then", "else"}):
+        node.pop("if", None)
     if isinstance(node.get("items"), list):
-        node |= {"prefixItems": node["items"], "items": rest}
+        node |= {"prefixItems": node["items"], "items": node.get("additionalItems", True)}
     for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if node.get(flag) is False:
             del node[flag]
         elif node.get(flag) is True and bound in node:
             node[flag] = node.pop(bound)
+    for keyword, alone in (("unevaluatedItems", "items"), ("unevaluatedProperties", "additionalProperties")):
+        if keyword in node and _IN_PLACE.isdisjoint(node):
+            node.setdefault(alone, node.pop(keyword))
     return node
 
 
 def _is_valid(keyword: str, value: Any) -> bool:
     if keyword in _COUNTS:
-        return type(value) is int and value >= 0
+        return type(value) in (int, float) and value >= 0 and value % 1 == 0
     if keyword in _NUMBERS:
         return type(value) in (int, float) and (keyword != "multipleOf" or value > 0)
     match keyword:
