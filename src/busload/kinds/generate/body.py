@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Annotated, Any, Literal, Self
 
+import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from busload.errors import InvalidRequest, RequestTooLarge
@@ -192,8 +193,19 @@ class GenerateBody(Body):
         return bool(self.tools or self.response_format or self.structured_outputs)
 
     def start_check(self) -> Future[None] | None:
-        if not self._has_constraints:
-            return None
+        return checks.start(self._named_constraints()) if self._has_constraints else None
+
+    def as_enforced(self) -> Self:
+        """With the schemas that a grammar holds answers to. It waits, unless `start_check` came first."""
+        if not (self.tools or (self.constraint and self.constraint.kind == "json")):
+            return self
+        schemas = map(orjson.loads, checks.enforced_schemas(self._named_constraints()))
+        tools = [tool.with_parameters(next(schemas)) for tool in self.tools]
+        own = next(schemas, None)
+        text = {} if own is None else {"response_format": None, "structured_outputs": {"json": own}}
+        return self.model_copy(update={"tools": tools, **text})
+
+    def _named_constraints(self) -> dict[str, Constraint]:
         named = {
             f"tools[{n}].function.parameters": tool.function.constraint for n, tool in enumerate(self.tools)
         }
@@ -206,7 +218,7 @@ class GenerateBody(Body):
                 f"the constraints have {size:,} characters; the limit is {MAX_CONSTRAINT_CHARS:,} a request"
             )
             raise InvalidRequest(f"{param}: {message}", param=param)
-        return checks.start(named)
+        return named
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:

@@ -46,7 +46,7 @@ class Function(_OfATool):
     name: ToolName
     description: Text | None = None
     parameters: Schema | None = None
-    strict: bool | None = Field(None, description="Ignored: arguments always follow the schema.")
+    strict: bool | None = Field(None, description="Refuse a schema that cannot be enforced whole.")
 
     @field_validator("parameters")
     @classmethod
@@ -62,13 +62,17 @@ class Function(_OfATool):
         if not schema.get("properties") and schema.keys() <= _SAYS_NO_MORE:
             return Constraint.of_schema(_NO_ARGUMENTS)
         # llguidance cannot follow a recursive reference that has a type beside it.
-        is_typed = "type" in schema or "$ref" in schema
-        return Constraint.of_schema(schema if is_typed else {"type": "object"} | schema)
+        if "type" not in schema and "$ref" not in schema:
+            schema = {"type": "object"} | schema
+        return Constraint.of_schema(schema, is_strict=bool(self.strict))
 
 
 class Tool(_OfATool):
     type: Literal["function"]
     function: Function
+
+    def with_parameters(self, schema: Json) -> Self:
+        return self.model_copy(update={"function": self.function.model_copy(update={"parameters": schema})})
 
 
 class FunctionName(StrictModel):
