@@ -143,8 +143,9 @@ FAMILIES = {
 }
 
 
-def save_chat_model(folder, name):
-    family = FAMILIES[name]
+def save_chat_model(folder, family):
+    """`family` is a `Family`, or its name."""
+    family = FAMILIES[family] if isinstance(family, str) else family
     sizes = {**GROUPED, "vocab_size": END + 8, "max_position_embeddings": 4096, "num_hidden_layers": 1}
     save_tiny_model(folder, "qwen3", family.template, **sizes)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
@@ -192,8 +193,8 @@ class Said:
 
 
 class ChatModel(Driver):
-    def __init__(self, folder, name):
-        super().__init__(save_chat_model(folder, name))
+    def __init__(self, folder, family):
+        super().__init__(save_chat_model(folder, family))
         self.checkpoint = self.engine._checkpoint
         self.tokenizer = self.checkpoint.tokenizer
 

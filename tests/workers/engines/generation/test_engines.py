@@ -20,7 +20,7 @@ from tests.support.generation import (
 
 TEMPLATE = (
     "{% for m in messages %}"
-    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('System comes first') }}{% endif %}"
+    "{% if m.role == 'assistant' %}{{ raise_exception('One turn only') }}{% endif %}"
     "{% if m.name %}{{ raise_exception('Who is ' + m.name) }}{% endif %}"
     "{{ m.role }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}>{% endif %}"
 )
@@ -93,12 +93,12 @@ def test_messages_go_through_the_template_with_developer_as_system(llama):
 
 
 def test_messages_that_cannot_be_rendered_are_refused_without_quoting_them(llama, bloom):
-    user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Be brief"}
+    user, assistant = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
     with pytest.raises(InvalidRequest, match="no chat template"):
         Driver(bloom).prepare(messages=[user])
     driver = Driver(llama)
-    with pytest.raises(InvalidRequest, match="System comes first"):
-        driver.prepare(messages=[user, system])
+    with pytest.raises(InvalidRequest, match="One turn only"):
+        driver.prepare(messages=[user, assistant, user])
     with pytest.raises(InvalidRequest, match=r"check their roles and order$"):
         driver.prepare(messages=[{**user, "name": "Private"}])
 

@@ -1,10 +1,10 @@
 """A model's way to chat: its own where it has one, and the generic one for the rest."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -13,12 +13,14 @@ from busload.errors import InvalidRequest
 from busload.kinds.generate import ChatMessage, Function, GenerateBody
 from busload.wire.results import Json
 from busload.workers.engines.generation.chat import generic, learning
+from busload.workers.engines.generation.chat.effort import Efforts
 from busload.workers.engines.generation.chat.grammar import reply_grammar
 from busload.workers.engines.generation.chat.reply import MarkedReply, ParsedReply, Reply
 from busload.workers.engines.generation.chat.shape import Calling, ReplyShape
 from busload.workers.engines.generation.chat.syntax import CallSyntax
 from busload.workers.engines.generation.chat.tagged import CallParser
 from busload.workers.engines.generation.chat.template import ChatTemplate
+from busload.workers.engines.generation.chat.turns import arrangements, joined, shows_all
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +32,27 @@ class ChatPrompt:
     grammar: str | None
 
 
+class _Conversation(NamedTuple):
+    """A chat as a template takes it."""
+
+    syntax: CallSyntax
+    turns: list[Json]
+    tools: list[Json]
+
+
 class ChatFormat:
     """It learns what the model has as it is made, and is then safe to use on any thread."""
 
-    def __init__(self, tokenizer: Any, config: Any, end_tokens: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Any, config: Any, end_tokens: frozenset[int]) -> None:
         self._template = template = ChatTemplate(tokenizer)
         self._tokenizer = tokenizer
-        self._system_turn = learning.takes_system_turn(template)
-        syntax = learning.learn_calls(template, [tokenizer.decode([token]) for token in end_tokens])
+        self.end_tokens = end_tokens | learning.learn_end_of_turn(template, end_tokens)
+        syntax = learning.learn_calls(template, [tokenizer.decode([token]) for token in self.end_tokens])
         response_template = tokenizer.response_template
         if response_template is None and syntax and syntax.tags:
             response_template = _familys_response_template(tokenizer, config)
         self._thinking = learning.learn_thinking(template, response_template, syntax)
+        self._efforts = Efforts(template, self._thinking)
         self._parser = CallParser(tokenizer, response_template) if response_template else None
         if syntax and syntax.tags and not (self._parser and self._parser.reads(syntax)):
             syntax = None
@@ -59,17 +70,20 @@ class ChatFormat:
             raise InvalidRequest("this model has no chat template; send a prompt instead", param="messages")
         if not any(message.content or message.tool_calls for message in body.messages or ()):
             return ChatPrompt([], ReplyShape(), None)
-        syntax = self._syntax_for(body)
-        turns, tools = self._conversation(body, syntax)
+        variables = self._efforts.variables(body.reasoning_effort) | body.chat_template_kwargs
         render = partial(self._template.render, continued=body.continue_final_message)
-        text = render(turns, tools, body.chat_template_kwargs)
+        syntax, turns, tools = self._whole_conversation(body, partial(render, variables=variables))
+        text = render(turns, tools, variables)
         if not may_fit(text):
             return None
-        shape = self._shape(body, syntax, text)
-        escaped = self._escaped(turns, tools, body.chat_template_kwargs)
-        if escaped != (turns, tools, body.chat_template_kwargs):
+        is_off = variables.get("enable_thinking") is False
+        skips_thought = is_off and body.reasoning_effort == "none" and not body.continue_final_message
+        lead = self._efforts.past_the_thought(text) if skips_thought else ""
+        shape = self._shape(body, syntax, text + lead, is_off)
+        escaped = self._escaped(turns, tools, variables)
+        if escaped != (turns, tools, variables):
             text = render(*escaped)
-        return ChatPrompt(self._template.encode(text), shape, reply_grammar(shape, self._template))
+        return ChatPrompt(self._template.encode(text + lead), shape, reply_grammar(shape, self._template))
 
     def reader(self, shape: ReplyShape, body: GenerateBody, prompt_tokens: Sequence[int]) -> Reply:
         """A reader for one reply to this prompt."""
@@ -97,14 +111,30 @@ class ChatFormat:
             return generic.SYNTAX
         return own
 
-    def _conversation(self, body: GenerateBody, syntax: CallSyntax) -> tuple[list[Json], list[Json]]:
-        """The turns and the tools, as the template takes them."""
+    def _whole_conversation(self, body: GenerateBody, render: Callable[..., str]) -> _Conversation:
+        """The first form of the chat that the template takes, and leaves nothing out of."""
+        refusal = None
+        for conversation in self._conversations(body):
+            try:
+                if shows_all(conversation.turns, partial(render, tools=conversation.tools)):
+                    return conversation
+            except InvalidRequest as error:
+                refusal = refusal or error
+        message = "the model's chat template would leave out some of these messages; send a prompt instead"
+        raise refusal or InvalidRequest(message, param="messages")
+
+    def _conversations(self, body: GenerateBody) -> Iterator[_Conversation]:
         messages, functions = body.messages or [], body.callable_functions
-        has_history = any(message.tool_calls or message.role == "tool" for message in messages)
-        if syntax is generic.SYNTAX and (functions or has_history):
-            return generic.turns(messages, functions, system_turn=self._system_turn), []
-        names = generic.called_names(messages)
-        return [_turn(message, names) for message in messages], [_tool(function) for function in functions]
+        syntax = self._syntax_for(body)
+        has_tools = functions or any(message.tool_calls or message.role == "tool" for message in messages)
+        if not (has_tools and syntax is generic.SYNTAX):
+            names = generic.called_names(messages)
+            tools = [_tool(function) for function in functions]
+            for turns in arrangements([_turn(message, names) for message in messages]):
+                yield _Conversation(syntax, turns, tools)
+        if has_tools:
+            for turns in arrangements(joined(generic.turns(messages, functions, system_turn=True))):
+                yield _Conversation(generic.SYNTAX, turns, [])
 
     def _escaped(
         self, turns: list[Json], tools: list[Json], variables: Json
@@ -118,7 +148,7 @@ class ChatFormat:
         except RecursionError:
             raise InvalidRequest("this chat holds JSON that is nested too deeply", param="messages") from None
 
-    def _shape(self, body: GenerateBody, syntax: CallSyntax, prompt: str) -> ReplyShape:
+    def _shape(self, body: GenerateBody, syntax: CallSyntax, prompt: str, is_off: bool) -> ReplyShape:
         calling = None
         if functions := body.callable_functions:
             parallel = body.parallel_tool_calls and isinstance(body.tool_choice, str)
@@ -132,8 +162,8 @@ class ChatFormat:
         else:
             in_thought = prompt.rstrip().endswith(thinking.opening.rstrip())
             # Only a grammar can stop a model whose template ignores this.
-            is_off = body.chat_template_kwargs.get("enable_thinking") is False and not shape.is_free
-            may_think = in_thought or not (is_off or prompt.rstrip().endswith(thinking.closing))
+            is_barred = is_off and not shape.is_free
+            may_think = in_thought or not (is_barred or prompt.rstrip().endswith(thinking.closing))
         return replace(shape, thinking=thinking, in_thought=in_thought) if may_think else shape
 
     def _unspoken_tokens(self) -> frozenset[int]:

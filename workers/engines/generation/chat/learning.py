@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from busload.wire.results import Json
@@ -10,7 +10,9 @@ from busload.workers.engines.generation.chat.syntax import TAG, ArgumentTags, Ca
 from busload.workers.engines.generation.chat.template import ChatTemplate
 
 _USUAL_THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-_QUESTION = {"role": "user", "content": "zq_question"}  # no template has a word that begins with zq_
+QUESTION = {"role": "user", "content": "zq_question"}  # no template has a word that begins with zq_
+ANSWER = {"role": "assistant", "content": "zq_text"}
+_THOUGHT = ANSWER | {"reasoning_content": "zq_thought"}
 _ID = "call_0123456789zq_id"
 _PARAMETERS = {
     "type": "object",
@@ -23,8 +25,18 @@ _TOOLS = [
 ]
 
 
-def takes_system_turn(template: ChatTemplate) -> bool:
-    return "zq_rules" in template.transcript([{"role": "system", "content": "zq_rules"}, _QUESTION])
+def learn_end_of_turn(template: ChatTemplate, end_tokens: Set[int]) -> set[int]:
+    """The token that the template puts after an answer, unless one of `end_tokens` stands there."""
+
+    def after(word: str, turns: list[Json], *until: str) -> list[int | None]:
+        gaps = _gaps(template.transcript(turns), word, *until) or ["", ""]
+        return [template.control_tokens.get(piece) for piece in template.split(gaps[1]) if piece.strip()]
+
+    between_turns = after("zq_text", [QUESTION, ANSWER, QUESTION], "zq_question")
+    # Where nothing closes a turn, the opening of the next one does.
+    first, *_ = after("zq_text", [QUESTION, ANSWER]) or between_turns or [None]
+    ends_thoughts_too = first in after("zq_thought", [QUESTION, _THOUGHT], "zq_text")
+    return set() if first is None or ends_thoughts_too or end_tokens & set(between_turns) else {first}
 
 
 def learn_thinking(
@@ -38,10 +50,9 @@ def learn_thinking(
     opening, closing = markers
     if not (opening and closing):
         return None
-    thought = {"role": "assistant", "reasoning_content": "zq_thought", "content": "zq_text"}
-    gaps = _gaps(template.transcript([_QUESTION, thought]), "zq_thought", closing, "zq_text")
+    gaps = _gaps(template.transcript([QUESTION, _THOUGHT]), "zq_thought", closing, "zq_text")
     if calls and not gaps:  # some templates keep a thought only before a call
-        chat = template.transcript([_QUESTION, thought | _calling({})], _TOOLS)
+        chat = template.transcript([QUESTION, _THOUGHT | _calling({})], _TOOLS)
         gaps = _gaps(chat, "zq_thought", closing, calls.opening)
     return Thinking(opening, closing, gaps[2] if gaps else "\n\n")
 
@@ -49,7 +60,7 @@ def learn_thinking(
 def learn_calls(template: ChatTemplate, end_tokens: Sequence[str]) -> CallSyntax | None:
     """None unless the template shows tools, calls and results, and writes calls as we can follow."""
     result = {"role": "tool", "tool_call_id": _ID, "name": "zq_first", "content": "zq_result"}
-    chat = template.transcript([_QUESTION, _calling({"zq_a": "zq_value"}), result], _TOOLS)
+    chat = template.transcript([QUESTION, _calling({"zq_a": "zq_value"}), result], _TOOLS)
     if not ("zq_purpose" in chat and "zq_result" in chat):
         return None
     writer = _CallWriter(template, end_tokens)
@@ -64,11 +75,11 @@ class _CallWriter:
     def __init__(self, template: ChatTemplate, end_tokens: Sequence[str]) -> None:
         self._template = template
         self._end_tokens = end_tokens
-        chat = template.transcript([_QUESTION, {"role": "assistant", "content": "zq_text"}], _TOOLS)
+        chat = template.transcript([QUESTION, ANSWER], _TOOLS)
         self._before, _, self._after = chat.partition("zq_text")
 
     def __call__(self, *arguments: Json) -> str:
-        chat = self._template.transcript([_QUESTION, _calling(*arguments)], _TOOLS)
+        chat = self._template.transcript([QUESTION, _calling(*arguments)], _TOOLS)
         before = self._before.rstrip()
         if not (before and chat.startswith(before)):
             return ""

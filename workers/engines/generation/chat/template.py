@@ -34,6 +34,13 @@ class ChatTemplate:
         self._whole_token = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._first_character = _first_characters(longest_first)
         self._reserved = _OWN_ARGUMENTS | set(tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
+        # Some templates of models that also see images read only a list of parts.
+        self._takes_parts = False
+        as_text, as_parts = (
+            "zq_text" in self.transcript([{"role": "user", "content": content}])
+            for content in ("zq_text", [{"type": "text", "text": "zq_text"}])
+        )
+        self._takes_parts = as_parts and not as_text
 
     def render(
         self,
@@ -57,10 +64,12 @@ class ChatTemplate:
             message = f"the model's chat template rejects these messages: {reason}"
             raise InvalidRequest(message, param="messages") from None
 
-    def transcript(self, turns: Sequence[Json], tools: Sequence[Json] = ()) -> str:
+    def transcript(
+        self, turns: Sequence[Json], tools: Sequence[Json] = (), variables: Json | None = None
+    ) -> str:
         """A finished chat as the template writes it, or nothing if the template rejects it."""
         try:
-            return self._apply(turns, tools)
+            return self._apply(turns, tools, **variables or {})
         except Exception:
             return ""
 
@@ -95,6 +104,8 @@ class ChatTemplate:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _apply(self, turns: Sequence[Json], tools: Sequence[Json], **how: Any) -> str:
+        if self._takes_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         return str(
             self.tokenizer.apply_chat_template(list(turns), list(tools) or None, tokenize=False, **how)
         )
