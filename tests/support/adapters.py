@@ -31,12 +31,12 @@ def save_adapter(folder, model, seed=0, strength=0.2, **config):
     return str(folder)
 
 
-def put_in_hub_cache(cache, hub_id, folder):
+def put_in_hub_cache(cache, hub_id, folder, commit=COMMIT, ref="main"):
     """Lay a folder out as if it had been downloaded."""
     repository = cache / f"models--{hub_id.replace('/', '--')}"
-    shutil.copytree(folder, repository / "snapshots" / COMMIT)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(COMMIT)
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs" / ref).write_text(commit)
 
 
 @functools.lru_cache(maxsize=8)

@@ -106,8 +106,9 @@ class Driver:
         self._numbers = itertools.count()
         self._open = {}
 
-    def prepare(self, **body):
-        slots = self.engine.prepare(GenerateBody.parse({"temperature": 0, "max_tokens": 12, **body}))
+    def prepare(self, adapter="", **body):
+        body = GenerateBody.parse({"temperature": 0, "max_tokens": 12, **body})
+        slots = self.engine.prepare_for(adapter, body)
         for slot in slots:
             if isinstance(slot, Item) and slot.ready:
                 slot.ready.result()
@@ -115,7 +116,7 @@ class Driver:
 
     def add_all(self, prompt=None, *, rank=0, progress=None, adapter="", tenant="default", **body):
         streams = []
-        for item in self.prepare(prompt=prompt, **body):
+        for item in self.prepare(adapter, prompt=prompt, **body):
             item.tenant = tenant
             stream = Stream(next(self._numbers), list(item.payload.tokens))
             if last := self.engine.add(

@@ -34,17 +34,25 @@ class AuditedEngine:
         self._checkpoint = checkpoint
         self._ladder = ladder
         self._first_capacity = ladder.path.capacity  # `prepare` may run while there is no path
-        self._compiler = GrammarCompiler(checkpoint)
+        readers = {each.chat: each for each in (checkpoint, *checkpoint.readers.values())}
+        self._compilers = {chat: GrammarCompiler(each) for chat, each in readers.items()}
         self._sent: dict[int, _Sent] = {}
 
     def prepare(self, body: GenerateBody) -> list[Item | ItemError]:
-        vocabulary = self._checkpoint.vocabulary
+        return self.prepare_for("", body)
+
+    def prepare_for(self, adapter: str, body: GenerateBody) -> list[Item | ItemError]:
+        checkpoint = self._checkpoint.for_adapter(adapter)
+        vocabulary = checkpoint.vocabulary
         if (token := max(body.logit_bias, default=0)) >= vocabulary:
             message = f"logit_bias names the token {token}, but this model's ids end at {vocabulary - 1}"
             raise InvalidRequest(message, param="logit_bias")
-        slots = prompts.prepare(body, self._checkpoint, self._first_capacity)
+        slots = prompts.prepare(body, checkpoint, self._first_capacity)
         choices = tuple(body.structured_outputs.get("choice", ())) if body.structured_outputs else ()
-        return [self._with_grammar(slot, choices) if isinstance(slot, Item) else slot for slot in slots]
+        return [
+            self._with_grammar(slot, choices, checkpoint) if isinstance(slot, Item) else slot
+            for slot in slots
+        ]
 
     def add(self, sequence: int, item: Item, rank: Rank, progress: SavedProgress) -> Delta | None:
         fitted = prompts.fit(item, self._checkpoint, self._ladder.path.capacity)
@@ -86,17 +94,17 @@ class AuditedEngine:
                 sent.thoughts.append(delta.reasoning)
         return step
 
-    def _with_grammar(self, item: Item, choices: tuple[str, ...]) -> Item:
+    def _with_grammar(self, item: Item, choices: tuple[str, ...], checkpoint: ModelCheckpoint) -> Item:
         prompt: prompts.Prompt = item.payload
         if prompt.grammar is None:
             return item
-        context = text_context(prompt, self._checkpoint)
-        begins_text = not (context and self._checkpoint.decode(context))
+        context = text_context(prompt, checkpoint)
+        begins_text = not (context and checkpoint.decode(context))
         names = ("response_format", "structured_outputs")
         param = next((name for name in names if getattr(prompt.body, name)), "tools")
         is_only_text = not (prompt.shape and (prompt.shape.thinking or prompt.shape.calling))
         source = choices if choices and is_only_text else prompt.grammar
-        compiled = self._compiler.compile(source, begins_text=begins_text, param=param)
+        compiled = self._compilers[checkpoint.chat].compile(source, begins_text=begins_text, param=param)
         return replace(item, payload=replace(prompt, compiled=compiled), ready=compiled)
 
     def _resume(self) -> Step:

@@ -1,22 +1,24 @@
 """A language model's tokenizer and limits, and a way to load its weights."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from busload.errors import ConfigurationError, ModelLoadError
-from busload.workers.engines.generation.adapters.adapter import Adapter, find_file, is_adapter
+from busload.workers.engines.generation.adapters.adapter import Adapter, is_adapter
+from busload.workers.engines.generation.adapters.bases import unrounded
+from busload.workers.engines.generation.adapters.tokenizer import adapters_tokenizer, reading
 from busload.workers.engines.generation.chat.format import ChatFormat
 from busload.workers.engines.hardware.devices import dtype_name, pick_device, pick_dtype
-from busload.workers.engines.loading import failure_reason, pinned, weights_revision
+from busload.workers.engines.loading import failure_reason
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, fingerprint
-
-log = logging.getLogger(__name__)
+from busload.workers.engines.purpose import require_kind
+from busload.workers.engines.snapshot import Snapshot, find_file
+from busload.workers.engines.weights import UnfitModel
 
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len")
 _UNSTATED_CONTEXT = 2048
@@ -26,6 +28,7 @@ _LONGEST_CONTEXT = 2**24  # a tokenizer with no limit reports a huge one
 @dataclass(frozen=True)
 class ModelCheckpoint:
     options: EngineOptions
+    snapshot: Snapshot
     config: Any
     tokenizer: Any
     chat: ChatFormat
@@ -33,10 +36,19 @@ class ModelCheckpoint:
     dtype: torch.dtype
     context: int
     vocabulary: int
-    end_tokens: frozenset[int]
     fingerprint: str
+    revision: str | None  # the commit of the model that was asked for, if it came from the hub
     adapters: Sequence[Adapter] = ()
     adapter_fingerprints: Mapping[str, str] = field(default_factory=dict)
+    # For each adapter that has a tokenizer or a chat template of its own, the checkpoint with those.
+    readers: Mapping[str, "ModelCheckpoint"] = field(default_factory=dict)
+
+    def for_adapter(self, name: str) -> "ModelCheckpoint":
+        return self.readers.get(name, self)
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return self.chat.end_tokens
 
     @property
     def is_an_adapter(self) -> bool:
@@ -65,7 +77,7 @@ class ModelCheckpoint:
 
     def load_model(self) -> Any:
         """The stock model, afresh."""
-        return _load_model(self.options, self.config, self.device, self.dtype)
+        return _load_model(self.snapshot, self.config, self.device, self.dtype)
 
     def info(self, path: str, max_batch_size: int, max_batch_tokens: int, precision: str = "") -> EngineInfo:
         return EngineInfo(
@@ -74,6 +86,7 @@ class ModelCheckpoint:
             max_batch_tokens=max_batch_tokens,
             description=f"{path}, {precision or dtype_name(self.dtype)}, {self.device}",
             device=str(self.device),
+            revision=self.revision,
             max_tokens=self.context,
             adapters=self.adapter_fingerprints,
         )
@@ -88,103 +101,108 @@ def open_checkpoint(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
     if is_adapter(options):
         return _open_on_its_base(Adapter.open("", options))
     # Before the base, which may take minutes.
-    adapters = [Adapter.open(name, EngineOptions(source)) for name, source in options.adapters.items()]
+    adapters = [
+        Adapter.open(name, EngineOptions(source, trust_remote_code=options.trust_remote_code))
+        for name, source in options.adapters.items()
+    ]
     for adapter in adapters:
         adapter.check_base(options)
-    checkpoint, model = _open_base(options, options)
-    fingerprints = {each.name: each.fingerprint(checkpoint.fingerprint, model) for each in adapters}
+    base, model = _open_base(options)
+    return _with_adapters(base, adapters, model) if adapters else base, model
+
+
+def _with_adapters(base: ModelCheckpoint, adapters: list[Adapter], model: Any) -> ModelCheckpoint:
+    fingerprints, readers = {}, {}
+    by_reading = {reading(base.tokenizer): base}
     for adapter in adapters:
-        _warn_of_another_template(adapter, checkpoint)
-    return replace(checkpoint, adapters=adapters, adapter_fingerprints=fingerprints), model
+        own = adapter.fingerprint(base.fingerprint, model)
+        tokenizer, template = adapters_tokenizer(adapter, base.tokenizer)
+        if (key := reading(tokenizer)) not in by_reading:
+            by_reading[key] = _with_tokenizer(base, tokenizer, model)
+        if by_reading[key] is not base:
+            readers[adapter.name] = by_reading[key]
+            own = fingerprint(adapter=own, template=template)
+        fingerprints[adapter.name] = own
+    return replace(base, adapters=adapters, adapter_fingerprints=fingerprints, readers=readers)
 
 
 def _open_on_its_base(adapter: Adapter) -> tuple[ModelCheckpoint, Any]:
-    """With no other adapter to share prompts with, it may have a tokenizer and a chat template of its own."""
-    base = adapter.base_options()
-    has_tokenizer = find_file(adapter.source, "tokenizer_config.json")
+    options = adapter.base_options()
     try:
-        checkpoint, model = _open_base(base, adapter.source if has_tokenizer else base)
-    except OSError as error:
+        base, model = _open_base(options := unrounded(options))
+    except (OSError, UnfitModel) as error:
         raise ModelLoadError(
-            f"cannot load {base.model}, the base of the adapter {adapter.source.model}: "
-            f"{failure_reason(error, base)}; or {adapter.how_to_serve}"
+            f"cannot load {options.model}, the base of the adapter {adapter.source.model}: "
+            f"{failure_reason(error, options)}; or {adapter.how_to_serve}"
         ) from error
-    own = adapter.fingerprint(checkpoint.fingerprint, model)
-    if has_tokenizer:
-        own = fingerprint(adapter=own, template=checkpoint.tokenizer.chat_template)
-    return replace(checkpoint, adapters=[adapter], fingerprint=own), model
+    own = adapter.fingerprint(base.fingerprint, model)
+    tokenizer, template = adapters_tokenizer(adapter, base.tokenizer)
+    if template or find_file(adapter.source, "tokenizer_config.json"):
+        base, own = _with_tokenizer(base, tokenizer, model), fingerprint(adapter=own, template=template)
+    return replace(base, adapters=[adapter], fingerprint=own, revision=adapter.source.revision), model
 
 
-def _warn_of_another_template(adapter: Adapter, checkpoint: ModelCheckpoint) -> None:
-    template = find_file(adapter.source, "chat_template.jinja")
-    if template and template.read_text(errors="replace") != checkpoint.tokenizer.chat_template:
-        message = "the adapter %s gets the base's chat template; for its own, serve it with --generate %s"
-        log.warning(message, adapter.name, adapter.source.model)
-
-
-def _open_base(options: EngineOptions, tokenizer_source: EngineOptions) -> tuple[ModelCheckpoint, Any]:
+def _open_base(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
     device = pick_device(options.device, options.dtype)
     dtype = pick_dtype(options.dtype, device)
+    snapshot = Snapshot(options)
+    require_kind(snapshot, "generate")
+    options = snapshot.options
     config = transformers.AutoConfig.from_pretrained(options.model, **_source(options))
-    has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder:
-        raise ModelLoadError(
-            f"cannot load {options.model}: a {config.model_type} encoder does not generate text; "
-            "serve it with --embed or --rerank"
-        )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        tokenizer_source.model, **_source(tokenizer_source)
-    )
-    model = _load_model(options, config, device, dtype)
-    ends = model.generation_config.eos_token_id
-    ends = tokenizer.eos_token_id if ends is None else ends
-    end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, **_source(options))
+    model = _load_model(snapshot, config, device, dtype)
     context = _context(config.get_text_config(), tokenizer)
-    weights = weights_revision(options)
     checkpoint = ModelCheckpoint(
-        options=pinned(options, weights),
+        options=options,
+        snapshot=snapshot,
         config=config,
         tokenizer=tokenizer,
-        chat=ChatFormat(tokenizer, config, end_tokens),
+        chat=_chat_format(tokenizer, config, model),
         device=device,
         dtype=dtype,
         context=context,
         vocabulary=model.get_input_embeddings().weight.shape[0],
-        end_tokens=end_tokens,
-        fingerprint=fingerprint(weights=weights, context=context),
+        fingerprint=fingerprint(weights=snapshot.weights, context=context),
+        revision=snapshot.commit,
     )
-    # The first call resets the tokenizer's padding and truncation, which is unsafe once two threads use it.
-    checkpoint.encode("warm")
     return checkpoint, model
+
+
+def _with_tokenizer(base: ModelCheckpoint, tokenizer: Any, model: Any) -> ModelCheckpoint:
+    return replace(base, tokenizer=tokenizer, chat=_chat_format(tokenizer, base.config, model))
+
+
+def _chat_format(tokenizer: Any, config: Any, model: Any) -> ChatFormat:
+    # The first call resets the tokenizer's padding and truncation, which is unsafe once two threads use it.
+    tokenizer.encode("warm")
+    stated = model.generation_config.eos_token_id
+    # A fine-tune often keeps its base's configs, and names its own end token only in its tokenizer.
+    ends = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+    return ChatFormat(tokenizer, config, frozenset(token for token in ends if token is not None))
 
 
 def _source(options: EngineOptions) -> dict[str, Any]:
     return {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
 
 
-def _load_model(options: EngineOptions, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_model(snapshot: Snapshot, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     loader: Any = (
         transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     )
     # The fused kernel ignores a cap on attention scores.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    model, report = loader.from_pretrained(
-        options.model,
+    load = partial(
+        loader.from_pretrained,
+        snapshot.options.model,
         dtype=dtype,
         # Each weight goes from the file to the GPU, so the host never holds the model.
         device_map=None if device.type == "cpu" else device,
         # Told of a GPU, transformers would fetch kernels from the hub, to run in place of its layers.
         use_kernels=False,
         attn_implementation="eager" if capped else None,
-        output_loading_info=True,
-        **_source(options),
+        **_source(snapshot.options),
     )
-    if missing := sorted(report["missing_keys"]):
-        # transformers would fill them with random numbers, and the answers would be noise.
-        raise ModelLoadError(
-            f"cannot load {options.model} as a language model: it has no weights for {missing[0]}"
-        )
-    return model.to(device).eval().requires_grad_(False)
+    return snapshot.load(load).to(device).eval().requires_grad_(False)
 
 
 def _context(config: Any, tokenizer: Any) -> int:

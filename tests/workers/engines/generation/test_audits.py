@@ -12,8 +12,8 @@ from busload.workers.engines.generation.attention.varlen import GroupedVarlenAtt
 from busload.workers.engines.generation.paged import engine as paged
 from busload.workers.engines.generation.paged import graphs
 from busload.workers.engines.ladder import NoSafePath
-from busload.workers.engines.loading import weights_revision
 from busload.workers.engines.protocol import EngineOptions
+from busload.workers.engines.snapshot import weights_revision
 from tests.support.faulty import PagedKernel, audit_every_batch, break_every_model
 from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model, stock_tokens
 from tests.support.recording import CpuRecorder
@@ -163,8 +163,8 @@ def test_a_safer_path_loads_the_commit_that_the_first_did(monkeypatch):
     load.return_value.generation_config.eos_token_id = 0
     opened, _ = checkpoint.open_checkpoint(EngineOptions(SMOL, device="cpu"))
     opened.load_model()
-    first, again = (call.args[0].revision for call in load.call_args_list)
-    assert (first, again) == (None, weights_revision(EngineOptions(SMOL)))
+    first, again = (call.args[0].options.revision for call in load.call_args_list)
+    assert first == again == weights_revision(EngineOptions(SMOL))
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -50,6 +50,12 @@ class LoraConfig(BaseModel):
     exclude_modules: list[str] | re.Pattern[str] | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[re.Pattern[str]] | re.Pattern[str] | None = None
+
+    @field_validator("revision")
+    @classmethod
+    def _of_one_commit(cls, revision: str | None) -> str | None:
+        """A default branch moves, and Unsloth once wrote its own name here."""
+        return None if revision in ("main", "unsloth") else revision
 
     @classmethod
     def read(cls, path: Path) -> "LoraConfig":

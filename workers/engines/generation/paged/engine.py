@@ -72,7 +72,7 @@ class PagedEngine:
         self.info = checkpoint.info(path, size, tokens, runner.precision)
 
     def add(self, sequence: int, item: Item, rank: Rank, progress: SavedProgress) -> Delta | None:
-        answer = Answer(sequence, item.payload, self._checkpoint, progress)
+        answer = Answer(sequence, item.payload, self._checkpoint.for_adapter(item.adapter), progress)
         if answer.has_ended:
             return answer.report()
         prompt = answer.prompt.tokens
@@ -158,6 +158,9 @@ class PagedEngine:
             return
         length = len(answer.tokens)
         accepted = answer.follow(choices, chunk.draft)
+        if len(answer.tokens) == length and not answer.has_ended:
+            sequence.computed -= 1  # its constraint was not ready, so it takes this step again
+            return
         sequence.tokens += answer.tokens[length:]
         step.drafted += len(chunk.draft)
         if accepted:

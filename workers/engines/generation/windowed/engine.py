@@ -5,7 +5,7 @@ an answer goes on in a later batch from the tokens that it has.
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -84,7 +84,7 @@ class WindowedEngine:
         self._may_pad = self._ignores_padding(alone[""])
 
     def add(self, sequence: int, item: Item, rank: Rank, progress: SavedProgress) -> Delta | None:
-        answer = Answer(sequence, item.payload, self._checkpoint, progress)
+        answer = Answer(sequence, item.payload, self._checkpoint.for_adapter(item.adapter), progress)
         if answer.has_ended:
             return answer.report()
         self._entries[sequence] = _Entry(answer, rank, item.turn, self.info.max_batch_size, item.adapter)
@@ -197,9 +197,16 @@ class WindowedEngine:
         batch.steps += 1
         choices = sample(logits[list(due)], list(due.values()), self._penalties).read() if due else []
         for answer, choice in zip(due.values(), choices, strict=True):
-            step.deltas.append(delta := answer.extend(choice))
+            length = len(answer.tokens)
+            delta = answer.extend(choice)
+            if delta.token_ids or delta.finish_reason or delta.error:
+                step.deltas.append(delta)
             if delta.finish_reason or delta.error:
                 self.abort(answer.number)
+            elif len(answer.tokens) == length:  # its constraint was not ready, and a batch cannot wait
+                later = replace(self._entries[answer.number])
+                self.abort(answer.number)
+                self._entries[answer.number] = later
 
     def _recover(self, entries: list[_Entry], error: Exception, step: Step) -> None:
         alone = self._batch is not None and len(self._batch.entries) == 1

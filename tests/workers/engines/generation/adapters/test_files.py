@@ -183,14 +183,12 @@ def test_a_hub_id_opens_as_its_folder_does_or_says_that_it_was_not_fetched(
         opened("acme/whole")
 
 
-def test_as_the_model_an_adapter_has_its_own_chat_template_and_beside_others_a_warning(model, folder, caplog):
+def test_as_the_model_an_adapter_has_its_own_chat_template(model, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, chat_template="{{ messages[0].content }}!")
     tokenizer.save_pretrained(folder)
     shutil.copy(f"{model}/config.json", folder)  # as some trainers do
     checkpoint, _ = open_checkpoint(EngineOptions(str(folder)))
     assert checkpoint.is_an_adapter and checkpoint.tokenizer.chat_template == tokenizer.chat_template
-    open_checkpoint(EngineOptions(model, adapters={"legal": str(folder)}))
-    assert "legal gets the base's chat template" in caplog.text
 
 
 @pytest.mark.parametrize("stated", ["/trainer/base", None])
