@@ -150,4 +150,4 @@ def test_models_outlive_their_workers_until_removed(stack, client):
     stack.run("models", "remove", "first", "--force", check=True)
     assert waiting.status() == "failed"
     (left,) = json.loads(stack.run("models", "list", "--json").stdout)
-    assert (left["name"], left["default"], left["workers"]) == ("second [b]", True, 1)
+    assert (left["name"], left["default"], left["workers"]) == ("second [b]", False, 1)

@@ -29,6 +29,11 @@ def promote(stack, fingerprint, kind="embed"):
         registry.promote(connection, registry.Registry.read(connection).find(kind, "cheap"), fingerprint)
 
 
+def unpin(stack):
+    with connect(stack) as connection:
+        registry.set_pinned(connection, registry.Registry.read(connection).find("embed", "cheap"), False)
+
+
 def answered(client, calls=1, **options):
     """The fingerprints that so many calls got, each with its vectors' size."""
     results = [handle.result(60) for handle in [client.embed("a bus", **options) for _ in range(calls)]]
@@ -65,6 +70,7 @@ def test_only_the_current_version_answers_unless_a_request_is_pinned(stack, clie
 
     promote(stack, NEW)
     assert (answered(client, 30), answered(client, fingerprint=OLD)) == ({(NEW, 4)}, {(OLD, 8)})
+    unpin(stack)
     standby.stop()
     assert answered(client, 30) == answered(client, fingerprint=OLD) == {(OLD, 8)}
     with pytest.raises(busload.Conflict, match="no standby has the pinned one"):
@@ -74,6 +80,7 @@ def test_only_the_current_version_answers_unless_a_request_is_pinned(stack, clie
 @pytest.mark.slow
 def test_a_rollout_and_a_rollback_under_traffic_need_no_command_and_fail_no_request(stack, client):
     old = stack.cheap()
+    unpin(stack)
     with traffic(client) as seen:
         new = stack.cheap(env=NEWER_WEIGHTS, lease=3)
         old.stop()
@@ -155,7 +162,8 @@ def test_an_answer_that_nobody_has_seen_begins_again_on_the_new_version(stack, c
             bound.result(60)
     with connect(stack) as connection:
         (usage,) = read_usage(connection)
-    assert (usage.prompt_tokens, usage.completion_tokens, result.usage.completion_tokens) == (2, 6, 6)
+    # The beginning that was dropped does not count. The two answers that failed count three tokens each.
+    assert (usage.prompt_tokens, usage.completion_tokens, result.usage.completion_tokens) == (6, 12, 6)
 
 
 @pytest.mark.slow
@@ -166,6 +174,7 @@ def test_a_job_and_a_batch_that_start_between_two_versions_take_the_one_that_ans
     api = start_gateway(stack).openai
     source = write_texts(tmp_path / "in.jsonl", ["a bus"])
     with line_on(stack, version_wait=1) as line, ThreadPoolExecutor() as pool:  # OLD, with no worker
+        unpin(stack)
         if replacement == "loading":
             line.lease.renew({"name": "w", "state": "loading", "host": "h", "pid": 1}, 0, {})
         job = pool.submit(busload.embed_file, source, tmp_path / "out.jsonl", url=stack.url)
@@ -188,8 +197,6 @@ def test_a_job_with_no_rows_waits_for_no_worker(stack, tmp_path):
 @pytest.mark.slow
 def test_a_pinned_request_ends_after_its_wait_even_with_no_worker_left(stack, client):
     stack.cheap().stop()
-    with connect(stack) as connection:
-        registry.set_pinned(connection, registry.Registry.read(connection).find("embed", None), True)
     standby = stack.cheap(env=NEWER_WEIGHTS, lease=1, version_wait=1)
     handle = client.embed("!hang", fingerprint=NEW)
     wait_until(lambda: handle.status() == "running")
