@@ -16,7 +16,7 @@ from busload.producers.gateway.http.endpoint import ApiCall, flag_of, model_of
 from busload.producers.gateway.http.schemas import Metadata
 from busload.producers.gateway.responses.items import Items, Unsupported, as_messages
 from busload.producers.gateway.responses.stored import Note
-from busload.wire.bodies import StrictModel, Text, explain
+from busload.wire.bodies import StrictModel, Text, check_nesting, explain
 from busload.wire.limits import MAX_TOOLS
 from busload.wire.results import Json
 
@@ -157,10 +157,12 @@ def parse_response(fields: Json, earlier: list[Json] | None = None) -> ResponseC
         body = GenerateBody.parse(shared | own.as_chat(earlier or []))
     _check_outputs(body)
     is_narrowed = isinstance(own.tool_choice, dict) and "allowed_tools" in own.tool_choice
+    as_sent = {name: fields[name] for name in ("tools", "tool_choice")} if is_narrowed else {}
+    check_nesting(as_sent)  # nothing else has looked at the fields that are ignored
     note = Note(
         created_at=int(time.time()),
         has_instructions=bool(own.instructions),
-        as_sent={name: fields[name] for name in ("tools", "tool_choice")} if is_narrowed else {},
+        as_sent=as_sent,
         **own.model_dump(include={"background", "store", "metadata", "previous_response_id"}),
     )
     return ResponseCall(body, model_of(fields), "messages", stream=flag_of(fields, "stream"), note=note)

@@ -224,6 +224,13 @@ def test_allowed_tools_that_cannot_be_followed_are_refused(gateway, allowed):
     assert error_of(reply, 400)["param"] == "tool_choice"
 
 
+def test_allowed_tools_that_are_too_deeply_nested_to_store_are_refused(gateway):
+    tool = {"type": "function", "name": "boil", "output_schema": json.loads("[" * 300 + "]" * 300)}
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [tool]}
+    reply = gateway.http.post(RESPONSES, json={"input": "a", "tools": [tool], "tool_choice": choice})
+    assert error_of(reply, 413)["code"] == "request_too_large"
+
+
 def test_the_context_current_turn_leaves_out_earlier_turns_reasoning(gateway):
     def turn(thought):
         return create(gateway, input=script({"reasoning": thought}, {"tool_calls": [[0, "a", "boil", "{}"]]}))

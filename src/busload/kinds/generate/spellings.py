@@ -55,8 +55,8 @@ def respelled(sent: Json) -> Json:
     if "prompt" in fields and fields.get("reasoning_effort") == "none":
         del fields["reasoning_effort"]
     match fields.get("tool_choice"):
-        case {"type": "allowed_tools"} as choice:
-            fields |= _allowed_only(fields.get("tools"), choice.get("allowed_tools"))
+        case {"type": "allowed_tools", "allowed_tools": allowed}:
+            fields |= _allowed_only(fields.get("tools"), allowed)
     if not fields.get("tools"):
         fields.pop("parallel_tool_calls", None)
         if fields.get("tool_choice") == "none":
