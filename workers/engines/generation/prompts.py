@@ -41,7 +41,7 @@ def prepare(
     prompts: list[list[int] | None]
     if body.messages is None:
         prompts = [tokens_within(limit, text, checkpoint.tokenizer) for text in body.prompt or ()]
-        grammar = grammars.grammar(constraint) if (constraint := body.constraint) else None
+        grammar = grammars.grammar(constraint) if (constraint := body.as_enforced().constraint) else None
     elif chat := checkpoint.chat.prompt(body, lambda text: _may_fit(limit, text, checkpoint.tokenizer)):
         prompts, shape, grammar = [chat.tokens], chat.shape, chat.grammar
     else:

@@ -72,14 +72,16 @@ class ChatFormat:
             return ChatPrompt([], ReplyShape(), None)
         variables = self._efforts.variables(body.reasoning_effort) | body.chat_template_kwargs
         render = partial(self._template.render, continued=body.continue_final_message)
-        syntax, turns, tools = self._whole_conversation(body, partial(render, variables=variables))
+        enforced = body.as_enforced()  # for the grammar; the model is shown the caller's own schemas
+        conversations = self._conversations(body, self._syntax_for(enforced))
+        syntax, turns, tools = _first_whole(conversations, partial(render, variables=variables))
         text = render(turns, tools, variables)
         if not may_fit(text):
             return None
         is_off = variables.get("enable_thinking") is False
         skips_thought = is_off and body.reasoning_effort == "none" and not body.continue_final_message
         lead = self._efforts.past_the_thought(text) if skips_thought else ""
-        shape = self._shape(body, syntax, text + lead, is_off)
+        shape = self._shape(enforced, syntax, text + lead, is_off)
         escaped = self._escaped(turns, tools, variables)
         if escaped != (turns, tools, variables):
             text = render(*escaped)
@@ -111,21 +113,9 @@ class ChatFormat:
             return generic.SYNTAX
         return own
 
-    def _whole_conversation(self, body: GenerateBody, render: Callable[..., str]) -> _Conversation:
-        """The first form of the chat that the template takes, and leaves nothing out of."""
-        refusal = None
-        for conversation in self._conversations(body):
-            try:
-                if shows_all(conversation.turns, partial(render, tools=conversation.tools)):
-                    return conversation
-            except InvalidRequest as error:
-                refusal = refusal or error
-        message = "the model's chat template would leave out some of these messages; send a prompt instead"
-        raise refusal or InvalidRequest(message, param="messages")
-
-    def _conversations(self, body: GenerateBody) -> Iterator[_Conversation]:
+    def _conversations(self, body: GenerateBody, syntax: CallSyntax) -> Iterator[_Conversation]:
+        """The chat in each form that the template might take, the best first."""
         messages, functions = body.messages or [], body.callable_functions
-        syntax = self._syntax_for(body)
         has_tools = functions or any(message.tool_calls or message.role == "tool" for message in messages)
         if not (has_tools and syntax is generic.SYNTAX):
             names = generic.called_names(messages)
@@ -175,6 +165,19 @@ class ChatFormat:
     def _decode(self, tokens: list[int]) -> str:
         spoken = [token for token in tokens if token not in self._unspoken]
         return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
+
+
+def _first_whole(conversations: Iterator[_Conversation], render: Callable[..., str]) -> _Conversation:
+    """The first that the template takes, and leaves nothing out of."""
+    refusal = None
+    for conversation in conversations:
+        try:
+            if shows_all(conversation.turns, partial(render, tools=conversation.tools)):
+                return conversation
+        except InvalidRequest as error:
+            refusal = refusal or error
+    message = "the model's chat template would leave out some of these messages; send a prompt instead"
+    raise refusal or InvalidRequest(message, param="messages")
 
 
 def _turn(message: ChatMessage, names: dict[str | None, str]) -> Json:
