@@ -16,8 +16,9 @@ class Flower:
     def start(cls, stack, auth=None, **options):
         port = free_port()
         flower = cls(f"http://127.0.0.1:{port}", auth)
+        earlier = _listeners(stack.redis.client)
         flower.process = stack.start("flower", port=port, **options)
-        flower.process.wait_for(lambda: _listens_for_events(stack.redis.client))
+        flower.process.wait_for(lambda: _listeners(stack.redis.client) - earlier)
         return flower
 
     def call(self, method, path, **options):
@@ -57,6 +58,6 @@ class Flower:
         return wait_until(task, what=f"{request_id} to be {state} in Flower")
 
 
-def _listens_for_events(redis):
-    """kombu records Flower's queue here as it subscribes."""
-    return redis.exists("_kombu.binding.celeryev")
+def _listeners(redis):
+    """kombu records each Flower's queue here as it subscribes."""
+    return redis.smembers("_kombu.binding.celeryev")

@@ -1,4 +1,4 @@
-"""Flower, on our Celery app. All that we take from Flower's internals is here.
+"""Flower, on our Celery app. All that we take from Flower's internals is here and in flower_guard.py.
 
 tests/workers/celery_node/test_flower_contract.py holds it to the installed Flower.
 """
@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -21,14 +21,16 @@ from flower.options import options
 from flower.urls import settings
 from flower.views import BaseHandler
 from tornado.ioloop import IOLoop, PeriodicCallback
-from tornado.web import HTTPError
+from tornado.web import HTTPError, RequestHandler
 
 from busload.errors import BusloadError, ConfigurationError
 from busload.store import scripts
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.survey import survey
+from busload.wire.tenants import own_id
 from busload.workers.celery_node.app import create_app
+from busload.workers.celery_node.flower_guard import Guard
 from busload.workers.runtime.lifecycle.preflight import check_redis
 
 log = logging.getLogger(__name__)
@@ -41,23 +43,25 @@ _MAX_EVENT_BACKLOG = 50_000
 _WITNESS_SECONDS = 2
 
 
-def serve(address: Address, *, host: str, port: int, login: str | None, max_tasks: int) -> None:
-    """Run Flower until SIGTERM or Ctrl-C."""
+def serve(
+    address: Address, guard: Guard | None, *, host: str, port: int, login: str | None, max_tasks: int
+) -> None:
+    """Run Flower until SIGTERM or Ctrl-C, behind either a `guard` or a `login`."""
     # These warn of every 404, and eight times of a worker that leaves while it is inspected.
     for name in ("tornado.access", "flower.inspector"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    _ask(address, check_redis)
+    _ask(address, partial(check_redis, allow_eviction=True))  # it stores nothing that could be evicted
 
     # Flower's views read the global options, so a copy would not do.
     options.address, options.port, options.max_tasks = host, port, max_tasks
     options.basic_auth = [login] if login else []
     options.purge_offline_workers = _FORGET_WORKERS_SECONDS
     options.tasks_columns = "name,kwargs,uuid,state,exception,result,received,runtime,worker"
-    asyncio.run(_run(address))
+    asyncio.run(_run(address, guard))
 
 
-async def _run(address: Address) -> None:
-    flower = _Flower(address)
+async def _run(address: Address, guard: Guard | None) -> None:
+    flower = _Flower(address, guard)
     try:
         port = flower.start_http_server()
     except OSError as error:
@@ -70,7 +74,9 @@ async def _run(address: Address) -> None:
         asyncio.get_running_loop().add_signal_handler(signum, stopped.set)
     witness = Connection(address, timeout=_WITNESS_SECONDS)
     _notice_failover(witness)  # first, so that it is on the same node as the events
+    await flower.follow_keys()
     flower.events.start()
+    PeriodicCallback(flower.follow_keys, 1000).start()
     PeriodicCallback(flower.follow_workers, 500).start()
     PeriodicCallback(lambda: asyncio.to_thread(_notice_failover, witness), _WITNESS_SECONDS * 1000).start()
     log.info("Flower is at http://%s:%d", options.address, port)
@@ -84,18 +90,37 @@ def _notice_failover(connection: Connection) -> None:
 
 
 class _Flower(Flower):  # type: ignore[misc]
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, guard: Guard | None = None) -> None:
         app, loop = create_app(address), IOLoop.current()
         app.set_default()  # for Flower's threads; no code of the user's runs here
         app.control = _Control(app, address)
         # A worker's --events decides what it sends, so Flower need not keep switching events on.
         events = _BoundedEvents(app, loop, enable_events=False, max_tasks_in_memory=options.max_tasks)
         super().__init__(options=options, capp=app, events=events, io_loop=loop, **settings)
+        self.guard = events.guard = guard
         self.queues = _Queues(address)
         self._asked: dict[str, float] = {}
 
     def get_handler_delegate(self, request: Any, target_class: type, *args: Any, **kwargs: Any) -> Any:
         return super().get_handler_delegate(request, _adapted(target_class), *args, **kwargs)
+
+    async def follow_keys(self) -> None:
+        """Once keys exist, only a login sees tenants' names, which requests' stored ids hold."""
+        if not self.guard:
+            return
+        with suppress(BusloadError):
+            await asyncio.to_thread(self.guard.look_for_keys)
+        if self.guard.has_keys:
+            self._forget_names()
+
+    def _forget_names(self) -> None:
+        state, inspector = self.events.state, self.inspector
+        if inspector.inspect_methods != (plain := inspector.methods_to_inspect(None)):
+            inspector.inspect_methods = plain  # without the lists of a worker's requests
+            self.workers.clear()
+            self._asked.clear()
+            if any(own_id(task_id) != task_id for task_id in list(state.tasks)):
+                state.clear_tasks(ready=False)
 
     def follow_workers(self) -> None:
         """Stock Flower inspects only the workers that it finds at its start, and never forgets one."""
@@ -141,6 +166,7 @@ def _ask(address: Address, question: Callable[[Connection], T]) -> T:
 class _BoundedEvents(Events):  # type: ignore[misc]
     """Workers can outrun Flower, whose own backlog of events has no limit."""
 
+    guard: Guard | None = None
     _received = _applied = 0  # each is written by one thread only
     _warned = -float("inf")
 
@@ -154,7 +180,7 @@ class _BoundedEvents(Events):  # type: ignore[misc]
 
     def _apply(self, event: dict[str, Any]) -> None:
         self._applied += 1
-        self.state.event(event)
+        self.state.event(self.guard.masked(event) if self.guard else event)
 
 
 class _Queues:
@@ -177,8 +203,19 @@ class _Queues:
         return rows
 
 
-class _Handler(BaseHandler):  # type: ignore[misc]
-    """Mixed into each of Flower's handlers."""
+class _Guarded(RequestHandler):
+    """Mixed into every handler."""
+
+    application: _Flower
+
+    async def prepare(self) -> None:
+        if guard := self.application.guard:
+            await guard.check(self)
+        super().prepare()
+
+
+class _Handler(_Guarded, BaseHandler):  # type: ignore[misc]
+    """Mixed into each of Flower's own handlers."""
 
     # The pages' buttons call the API. Flower's own switch for this would open it to every web site as well.
     unauthenticated_api = True
@@ -204,4 +241,4 @@ class _Handler(BaseHandler):  # type: ignore[misc]
 
 @cache
 def _adapted(handler: type) -> type:
-    return type(handler.__name__, (_Handler, handler), {}) if issubclass(handler, BaseHandler) else handler
+    return type(handler.__name__, (_Handler if issubclass(handler, BaseHandler) else _Guarded, handler), {})

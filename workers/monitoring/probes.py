@@ -9,6 +9,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from busload.errors import ConfigurationError
+from busload.wire.hosts import AllowedHosts
 
 _PORTS = range(9400, 9500)
 
@@ -17,6 +18,7 @@ Probe = Callable[[], str | None]  # what is wrong, if anything
 
 def serve_probes(host: str, port: int | None, *, health: Probe, ready: Probe) -> ThreadingHTTPServer:
     probes = {"/health": health, "/ready": ready}
+    hosts = AllowedHosts(host)
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -27,7 +29,9 @@ def serve_probes(host: str, port: int | None, *, health: Probe, ready: Probe) ->
 
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
-            if path == "/metrics":
+            if not hosts.allow(self.headers["Host"]):
+                self._reply(403, b"call this worker by its address, or give it another --metrics-host\n")
+            elif path == "/metrics":
                 self._reply(200, generate_latest(), CONTENT_TYPE_LATEST)
             elif path in probes:
                 trouble = probes[path]()

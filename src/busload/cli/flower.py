@@ -1,5 +1,6 @@
 """`busload flower`."""
 
+import os
 from ipaddress import ip_address
 from typing import Annotated, Literal
 
@@ -20,6 +21,9 @@ def flower(
     no_auth: Annotated[
         bool, typer.Option("--no-auth", help="Allow listening beyond loopback without a login.")
     ] = False,
+    allowed_hosts: Annotated[
+        str, typer.Option(metavar="A,B", help="Names that callers may use with no login; '*' is any.")
+    ] = "",
     max_tasks: Annotated[int, typer.Option(min=1, help="How many of the latest requests to list.")] = 10_000,
     log_format: Annotated[Literal["text", "json"], typer.Option(help="How to log.")] = "text",
 ) -> None:
@@ -28,16 +32,20 @@ def flower(
         _check_login(flower_login)
     elif not (no_auth or _is_loopback(host)):
         raise ConfigurationError(
-            f"anyone who can reach {host or 'this machine'} could read results and stop workers; "
+            f"anyone who can reach {host or 'this machine'} could list requests and stop workers; "
             "set BUSLOAD_FLOWER_LOGIN=USER:PASSWORD, or pass --no-auth"
         )
     require("flower", "flower")
     from busload import logs
     from busload.store.connection.address import Address
+    from busload.wire.hosts import AllowedHosts
     from busload.workers.celery_node.flower import serve
+    from busload.workers.celery_node.flower_guard import Guard
 
     logs.configure("info", log_format)
-    serve(Address.parse(redis_url), host=host, port=port, login=flower_login, max_tasks=max_tasks)
+    address, has_keys = Address.parse(redis_url), bool(os.environ.get("BUSLOAD_API_KEY", "").strip())
+    guard = None if flower_login else Guard(address, AllowedHosts(host, allowed_hosts), has_keys=has_keys)
+    serve(address, guard, host=host, port=port, login=flower_login, max_tasks=max_tasks)
 
 
 def _check_login(login: str) -> None:
