@@ -8,12 +8,14 @@ from functools import partial
 from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Response
+from fastapi.responses import RedirectResponse
 from starlette.types import ASGIApp
 
 from busload.producers.gateway import metrics, usage
 from busload.producers.gateway.batches import routes as batches
 from busload.producers.gateway.batches.upload import MAX_UPLOAD_BYTES
 from busload.producers.gateway.calls import Shortcut, SyncCalls
+from busload.producers.gateway.data_folder import DataFolder
 from busload.producers.gateway.http import errors
 from busload.producers.gateway.http.capacity import GatewayLimits
 from busload.producers.gateway.http.guard import Guard
@@ -28,6 +30,7 @@ from busload.producers.gateway.tei import routes as tei
 from busload.producers.session import Session
 from busload.store.connection.address import Address
 from busload.store.tenants import Roster
+from busload.wire.hosts import AllowedHosts
 
 # A call gives up on Redis within one and a half times this, which keeps a 503 inside two seconds.
 REDIS_PATIENCE_SECONDS = 1.2
@@ -40,12 +43,14 @@ BODY_LIMITS = {UPLOAD_PATH: MAX_UPLOAD_BYTES, "/v1/batches": 256 * 2**10}
 @dataclass(frozen=True)
 class GatewaySettings:
     address: Address
-    data_dir: Path  # shared by the gateways that serve the same batch files
+    data_dir: Path | None = None  # shared by the gateways that serve the same batch files
     request_timeout: float = 600.0
     api_key: str | None = field(default=None, repr=False)
     limits: GatewayLimits = field(default_factory=GatewayLimits)
     listed: Roster | None = None  # in a tenants file
     has_keys: bool = False  # Redis was seen to hold some
+    allowed_hosts: str = ""
+    allow_eviction: bool = False
 
     @property
     def keys_required(self) -> bool:
@@ -53,14 +58,16 @@ class GatewaySettings:
         return self.has_keys or self.api_key is not None or self.listed is not None
 
 
-def create_app(settings: GatewaySettings, waits: Waits) -> ASGIApp:
+def create_app(settings: GatewaySettings, folder: DataFolder, hosts: AllowedHosts, waits: Waits) -> ASGIApp:
     session = Session(settings.address, REDIS_PATIENCE_SECONDS, logs=True)
-    keyring = Keyring(session, settings.api_key, settings.listed, required=settings.keys_required)
+    keyring = Keyring(session, folder, settings.api_key, settings.listed, required=settings.keys_required)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         following = asyncio.create_task(keyring.follow())
+        keeping = asyncio.create_task(session.keep_choices())
         yield
+        keeping.cancel()
         following.cancel()
         await session.close()
 
@@ -76,7 +83,7 @@ def create_app(settings: GatewaySettings, waits: Waits) -> ASGIApp:
     )
     calls = SyncCalls(waits, settings.request_timeout)
     inference = [calls.router(), tei.router(calls.answer, settings.limits.connections)]
-    guard = partial(Guard, keyring=keyring, body_limits=BODY_LIMITS, count=metrics.count)
+    guard = partial(Guard, keyring=keyring, hosts=hosts, body_limits=BODY_LIMITS, count=metrics.count)
     app.add_middleware(guard)
 
     for router in inference:
@@ -84,10 +91,11 @@ def create_app(settings: GatewaySettings, waits: Waits) -> ASGIApp:
     app.include_router(routes.router(waits))
     app.include_router(responses.router(waits, settings.request_timeout))
     app.include_router(models.router())
-    app.include_router(batches.router(settings.data_dir, settings.address, keyring.was_removed))
+    app.include_router(batches.router(folder.path, settings.address, keyring.roster))
     app.include_router(usage.router())
     app.include_router(_health(session))
     app.include_router(metrics.router(settings.address))
+    app.add_api_route("/", lambda: RedirectResponse("/docs"), include_in_schema=False)
     document(app, keyed=lambda: keyring.required)
     return Shortcut(app, inference, guard)
 

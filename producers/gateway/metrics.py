@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from busload.errors import BusloadError
+from busload.producers.gateway.http.guard import is_operator
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.status import FleetStatus, ModelStatus, read_status
@@ -57,24 +58,27 @@ def count(route: str, status: int) -> None:
 
 def router(address: Address) -> APIRouter:
     routes = APIRouter()
-    scrape: asyncio.Task[bytes] | None = None
+    scrapes: dict[bool, asyncio.Task[bytes]] = {}
 
     @routes.get("/metrics", response_class=Response, summary="Prometheus metrics")
-    async def metrics() -> Response:
-        nonlocal scrape
-        # Callers share the scrape under way, so a silent Redis ties up one thread however many ask.
-        if scrape is None or scrape.done():
-            scrape = asyncio.create_task(asyncio.to_thread(_render, address, dict(_replies)))
-        return Response(await asyncio.shield(scrape), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        """Once keys are in use, tenants' series are only for a key of the tenant `default`."""
+        by_tenant = is_operator(request)
+        # Callers share the scrape under way, so a silent Redis ties up two threads however many ask.
+        if by_tenant not in scrapes or scrapes[by_tenant].done():
+            rendering = asyncio.to_thread(_render, address, dict(_replies), by_tenant=by_tenant)
+            scrapes[by_tenant] = asyncio.create_task(rendering)
+        return Response(await asyncio.shield(scrapes[by_tenant]), media_type=CONTENT_TYPE_LATEST)
 
     return routes
 
 
-def _render(address: Address, replies: Mapping[tuple[str, int], int]) -> bytes:
+def _render(address: Address, replies: Mapping[tuple[str, int], int], *, by_tenant: bool) -> bytes:
     try:
         status = read_status(address, _REDIS_TIMEOUT)
+        queues = [queue_name(model.kind, model.name) for model in status.models]
         with closing(Connection(address, _REDIS_TIMEOUT)) as connection:
-            usage = read_totals(connection, [queue_name(model.kind, model.name) for model in status.models])
+            usage = read_totals(connection, queues) if by_tenant else {}
     except BusloadError:
         return generate_latest(_Scrape(None, {}, replies))
     return generate_latest(_Scrape(status, usage, replies))

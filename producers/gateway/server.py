@@ -4,6 +4,7 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import os
 import resource
 import signal
 import socket
@@ -18,12 +19,15 @@ import uvicorn
 from busload.errors import BusloadError, ConfigurationError
 from busload.producers.gateway import metrics
 from busload.producers.gateway.app import UPLOAD_PATH, GatewaySettings, create_app
+from busload.producers.gateway.data_folder import DataFolder
 from busload.producers.gateway.http.capacity import SPARE_CONNECTIONS, Capacity, GatewayLimits
 from busload.producers.gateway.http.connection import HttpConnection
 from busload.producers.gateway.http.waits import Waits
+from busload.producers.gateway.preflight import checked_redis
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.tenants import Roster
+from busload.wire.hosts import AllowedHosts
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +71,12 @@ def serve(settings: GatewaySettings, host: str, port: int, *, no_auth: bool = Fa
     with _explaining(host, port):
         dual = address[0] == "::" and socket.has_dualstack_ipv6()
         listener = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=dual)
+    os.umask(0o077)  # all that a gateway writes is its callers'
+    folder = DataFolder.claim(settings.data_dir, settings.address)
     capacity = Capacity(_within_file_limit(settings.limits))
     waits = Waits()
     config = uvicorn.Config(
-        create_app(settings, waits),
+        create_app(settings, folder, AllowedHosts(host, settings.allowed_hosts), waits),
         http=cast(type[asyncio.Protocol], partial(HttpConnection, capacity, {UPLOAD_PATH}, metrics.count)),
         ws="none",
         interface="asgi3",
@@ -89,13 +95,14 @@ def serve(settings: GatewaySettings, host: str, port: int, *, no_auth: bool = Fa
         signal.signal(signum, server.handle_exit)
     bound, port = listener.getsockname()[:2]
     url = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
-    log.info(
-        "serving %s, %s", url, "with an API key" if settings.keys_required else "open unless API keys exist"
-    )
-    # Waiting calls keep thousands of young objects alive, which the collector would scan again and again.
-    gc.freeze()
-    gc.set_threshold(20_000)
-    server.run([listener])
+    access = "with an API key" if settings.keys_required or folder.had_keys else "open unless API keys exist"
+    stop = partial(server.handle_exit, signal.SIGTERM, None)
+    with checked_redis(settings.address, stop, allow_eviction=settings.allow_eviction):
+        log.info("serving %s, %s; its files are in %s", url, access, folder.path)
+        # Waiting calls keep thousands of young objects alive, which the collector would scan again and again.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        server.run([listener])
 
 
 def _check_for_keys(address: Address, host: str) -> None:

@@ -21,10 +21,11 @@ BUSLOAD = [sys.executable, "-m", "busload"]
 
 
 def as_flags(options):
-    """{"max_wait_ms": 5, "no_auth": True} as ["--max-wait-ms", "5", "--no-auth"]."""
+    """{"max_wait_ms": 5, "no_auth": True} as ["--max-wait-ms", "5", "--no-auth"]. None is left out."""
     flags = []
     for name, value in options.items():
-        flags += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
+        if value is not None:
+            flags += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
     return flags
 
 

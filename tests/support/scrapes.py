@@ -5,8 +5,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 class Scrape:
-    def __init__(self, url):
-        self.text = httpx.get(f"{url}/metrics", timeout=60, trust_env=False).raise_for_status().text
+    def __init__(self, url, key=None):
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.text = (
+            httpx.get(f"{url}/metrics", headers=headers, timeout=60, trust_env=False).raise_for_status().text
+        )
         families = text_string_to_metric_families(self.text)
         self._samples = [sample for family in families for sample in family.samples]
 

@@ -14,8 +14,7 @@ from busload.errors import BusloadError, InvalidRequest, RequestTooLarge
 from busload.producers.gateway.http.errors import describe, status_of
 from busload.producers.jobs.journal import JournalEntry
 from busload.producers.jobs.readers.lines import filled_lines
-from busload.producers.jobs.readers.rows import decoded
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source
+from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source, decoded
 from busload.wire.json_reader import read_json
 from busload.wire.json_writer import one_line
 from busload.wire.results import Json, Usage

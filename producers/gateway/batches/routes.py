@@ -19,6 +19,7 @@ from busload.producers.gateway.batches.upload import FORM, receive_file
 from busload.producers.gateway.http.guard import session_of
 from busload.producers.gateway.http.schemas import Metadata
 from busload.store.connection.address import Address
+from busload.store.tenants import Roster
 
 
 class NewBatch(BaseModel):
@@ -39,12 +40,12 @@ class _Download(StreamingResponse):
     media_type = "application/octet-stream"
 
 
-def router(data_dir: Path, address: Address, was_removed: Callable[[str], bool]) -> APIRouter:
+def router(data_dir: Path, address: Address, roster: Callable[[], Roster | None]) -> APIRouter:
     """The routes of files and batches. Batches run for as long as the app does."""
-    supervisor = BatchSupervisor(data_dir, address, was_removed)
+    supervisor = BatchSupervisor(data_dir, address, roster)
 
     def data_of(request: Request) -> DataDir:
-        return DataDir(data_dir, session_of(request).tenant.name)
+        return DataDir.of(data_dir, session_of(request).tenant)
 
     @asynccontextmanager
     async def running(_: Any) -> AsyncIterator[None]:

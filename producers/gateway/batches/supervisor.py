@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,6 +14,8 @@ from filelock import FileLock, Timeout
 from busload.producers.gateway.batches.job import BatchJob, GatewayStopping
 from busload.producers.gateway.batches.records import LOCK, DataDir, cancel, cancelled_at
 from busload.store.connection.address import Address
+from busload.store.tenants import Roster
+from busload.wire.tenants import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +31,10 @@ class BatchSupervisor:
     Past `_MAX_RUNNING`, a tenant with no batch running still gets one, so that it waits behind no other's.
     """
 
-    def __init__(self, data_dir: Path, address: Address, was_removed: Callable[[str], bool]) -> None:
+    def __init__(self, data_dir: Path, address: Address, roster: Callable[[], Roster | None]) -> None:
         self._data_dir = data_dir
         self._address = address
-        self._was_removed = was_removed
+        self._roster = roster
         self._running: dict[str, tuple[str, threading.Thread]] = {}  # by batch, each with its tenant
         self._ended: set[str] = set()
         self._stop = threading.Event()
@@ -57,7 +61,7 @@ class BatchSupervisor:
             self._wake.clear()
             pause: float = _SCAN_SECONDS
             try:
-                folders = DataDir.of_every_tenant(self._data_dir)
+                folders = list(self._live_folders())
                 self._scan(folders)
                 if time.monotonic() >= sweep_at:
                     sweep_at = time.monotonic() + _SWEEP_SECONDS
@@ -68,6 +72,15 @@ class BatchSupervisor:
                 log.warning("cannot look for batches in --data-dir: %s", error.strerror)
                 pause = _SWEEP_SECONDS
             self._wake.wait(pause)
+
+    def _live_folders(self) -> Iterator[DataDir]:
+        """Those of removed tenants are deleted. Until Redis has said which those are, named tenants wait."""
+        roster = self._roster()
+        for data in DataDir.of_every_tenant(self._data_dir):
+            if roster and data.is_removed(roster.tenants.get(data.tenant)):
+                _delete_once_idle(data)
+            elif roster or data.tenant == DEFAULT_TENANT:
+                yield data
 
     def _scan(self, folders: list[DataDir]) -> None:
         self._running = {name: run for name, run in self._running.items() if run[1].is_alive()}
@@ -81,8 +94,6 @@ class BatchSupervisor:
                 self._ended.add(batch_id)
                 continue
             folder = data.batches.folder(batch_id)
-            if self._was_removed(data.tenant) and not cancelled_at(folder):
-                cancel(folder)
             is_ending = cancelled_at(folder) or time.time() > batch.expires_at
             if batch_id not in self._running and (is_ending or self._has_room_for(data.tenant)):
                 self._take(data, batch_id)
@@ -117,3 +128,15 @@ class BatchSupervisor:
             self._stop.wait(_RETRY_SECONDS)
         finally:
             lock.release()
+
+
+def _delete_once_idle(data: DataDir) -> None:
+    """Whichever gateway runs one of its batches must first have let go, or it would write there again."""
+    folders = [data.batches.folder(batch_id) for batch_id in data.batches.ids()]
+    with suppress(Timeout, FileNotFoundError):  # another gateway may be deleting it too
+        for folder in folders:
+            cancel(folder)
+        for folder in folders:
+            with FileLock(folder / LOCK, timeout=0):
+                pass
+        shutil.rmtree(data.path, ignore_errors=True)

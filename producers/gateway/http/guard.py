@@ -1,8 +1,9 @@
-"""What every call passes through: the key, the size limit, the reply's tags and its count."""
+"""What every call passes through: its key, host and size, and the reply's tags and count."""
 
 import logging
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
@@ -12,8 +13,10 @@ from busload.errors import BusloadError, RequestTooLarge
 from busload.producers.gateway.http.errors import error_reply
 from busload.producers.gateway.http.keyring import Keyring
 from busload.producers.session import Session
+from busload.wire.hosts import AllowedHosts
 from busload.wire.limits import MAX_REQUEST_BYTES
 from busload.wire.results import Timing
+from busload.wire.tenants import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,11 @@ def session_of(request: Request) -> Session:
     """The caller's session. It is a route's only way to the queue, so no route can reach another tenant's."""
     session: Session = request.scope[_SESSION]
     return session
+
+
+def is_operator(request: Request) -> bool:
+    """Whether the caller may see every tenant: it has a key of the default one, or needs none."""
+    return _SESSION in request.scope and session_of(request).tenant.name == DEFAULT_TENANT
 
 
 def headers_of(request: Request) -> dict[bytes, bytes]:
@@ -60,11 +68,13 @@ class Guard:
         self,
         app: ASGIApp,
         keyring: Keyring,
+        hosts: AllowedHosts,
         body_limits: Mapping[str, int],
         count: Callable[[str, int], None],
     ) -> None:
         self._app = app
         self._keyring = keyring
+        self._hosts = hosts
         self._body_limits = body_limits
         self._count = count
 
@@ -99,16 +109,24 @@ class Guard:
                 await error_reply(bug, scope["path"])(scope, receive, send_tagged)
 
     async def _app_or_refusal(self, scope: Scope, headers: dict[bytes, bytes], limit: int) -> ASGIApp:
-        path = scope["path"]
-        if path not in OPEN_PATHS:
+        path, authorization = scope["path"], headers.get(b"authorization", b"")
+        if path == "/metrics":
+            with suppress(BusloadError):  # it shows less to a caller with no key
+                scope[_SESSION] = await self._keyring.session_for(authorization)
+        elif path not in OPEN_PATHS and (scope["method"], path) != ("GET", "/"):
             try:
-                scope[_SESSION] = await self._keyring.session_for(headers.get(b"authorization", b""))
+                scope[_SESSION] = await self._keyring.session_for(authorization)
             except BusloadError as refusal:
                 return error_reply(refusal, path)
             # Loopback is no barrier to a web page that is open in a browser on this machine.
             if not self._keyring.required and headers.get(b"sec-fetch-site") == b"cross-site":
                 message = "another site's page may call this gateway only if it has BUSLOAD_API_KEY set"
                 return error_reply(BusloadError(message, code="cross_site_request"), path)
+        if not (self._keyring.required or self._hosts.allow(headers.get(b"host", b"").decode("latin-1"))):
+            message = (
+                "this gateway does not go by that name; add it to --allowed-hosts, or set BUSLOAD_API_KEY"
+            )
+            return error_reply(BusloadError(message, code="cross_site_request"), path)
         if int(headers.get(b"content-length", 0)) > limit:
             return error_reply(RequestTooLarge(_too_large(limit)), path)
         return self._app

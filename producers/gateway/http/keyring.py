@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from busload.errors import BusloadError
+from busload.producers.gateway.data_folder import DataFolder
 from busload.producers.session import Session
-from busload.store.tenants import KEY_PREFIX, Entry, Roster, key_hash
+from busload.store.connection.blocking import Connection
+from busload.store.tenants import KEY_PREFIX, Entry, Roster, key_hash, vacate
 from busload.wire.tenants import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)
@@ -22,10 +24,17 @@ class Keyring:
     """
 
     def __init__(
-        self, session: Session, api_key: str | None, listed: Roster | None, *, required: bool
+        self,
+        session: Session,
+        folder: DataFolder,
+        api_key: str | None,
+        listed: Roster | None,
+        *,
+        required: bool,
     ) -> None:
-        self.required = required  # never goes back to False
+        self.required = required or folder.had_keys  # never goes back to False
         self._session = session
+        self._folder = folder
         self._api_key_hash = api_key and key_hash(api_key.encode())
         self._listed = listed or Roster()
         self._roster: Roster | None = None  # until Redis has answered
@@ -33,11 +42,12 @@ class Keyring:
         self._sessions: dict[str, Session] = {}
 
     async def follow(self) -> None:
-        """Keep up with Redis until cancelled. While nothing changes, that is one small read a second."""
+        """Keep up with Redis until cancelled. While nothing changes, that is two small calls a second."""
         while True:
             try:
                 with suppress(BusloadError):  # the session logs an outage
                     await self._sync()
+                    await self._announce()
             except Exception:  # if this task ended, no key would ever be revoked again
                 log.exception("could not read the tenants and keys")
             await asyncio.sleep(_POLL_SECONDS)
@@ -61,10 +71,9 @@ class Keyring:
             raise _wrong_key()
         return self._session_of(entry.tenant)
 
-    def was_removed(self, tenant: str) -> bool:
-        """Safe from any thread. False of a tenant that is merely unknown, as after a loss of data."""
-        roster = self._roster
-        return roster is not None and tenant in roster.tenants and roster.get(tenant) is None
+    def roster(self) -> Roster | None:
+        """None until Redis has answered. Safe from any thread."""
+        return self._roster
 
     def _session_of(self, name: str) -> Session:
         if name not in self._sessions:
@@ -76,6 +85,8 @@ class Keyring:
     async def _sync(self) -> None:
         store = self._session.roster
         while stored := await store.read(unless=self._stamp):
+            if self._roster is None and any(map(stored.was_removed, self._listed.tenants)):
+                await asyncio.to_thread(self._vacate_listed, stored)
             missing = self._first_entries(stored) if self._roster is None else stored.lacking(self._roster)
             # Ours comes first, so that a revocation holds even if Redis takes no writes.
             self._adopt(stored.with_entries(missing))
@@ -84,6 +95,16 @@ class Keyring:
                 return
             if await store.write(stored, missing):
                 log.info("wrote %d tenants and keys that Redis did not have", len(missing))
+
+    async def _announce(self) -> None:
+        fleet_id = await self._session.roster.announce(self._folder.owner.id, keyed=self.required)
+        if fleet_id != self._folder.owner.id:
+            await asyncio.to_thread(self._folder.remember_id, fleet_id)
+
+    def _vacate_listed(self, stored: Roster) -> None:
+        with closing(Connection(self._session.address)) as connection:
+            for name in self._listed.tenants:
+                vacate(connection, stored, name)
 
     def _first_entries(self, stored: Roster) -> list[Entry]:
         for digest, listed in self._listed.keys.items():
@@ -96,6 +117,8 @@ class Keyring:
     def _adopt(self, roster: Roster) -> None:
         self._roster = roster
         self._sessions = {name: s for name, s in self._sessions.items() if s.tenant == roster.get(name)}
+        if (roster.had_keys or roster.keys) and not self._folder.had_keys:
+            self._folder.remember_keys()  # it blocks, once in the folder's life
         if roster.had_keys and not self.required:
             self.required = True
             log.info("API keys exist, so every call now needs one")

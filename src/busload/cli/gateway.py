@@ -21,10 +21,16 @@ def gateway(
         Path | None, Option(help="Where batch files are kept.", show_default="~/.local/share/busload")
     ] = None,
     no_auth: Annotated[bool, Option("--no-auth", help="Allow any --host without an API key.")] = False,
+    allowed_hosts: Annotated[
+        str, Option(metavar="A,B", help="Names that callers may use while no API key is needed; '*' is any.")
+    ] = "",
     tenants_file: Annotated[
         Path | None, Option(help="Tenants and keys to apply at start, from `busload tenants list --json`.")
     ] = None,
     redis_url: RedisUrl = None,
+    allow_eviction: Annotated[
+        bool, Option("--allow-eviction", help="Start on a Redis that may evict requests and results.")
+    ] = False,
     request_timeout: Annotated[float, Option(help="Seconds that a synchronous call may take.")] = 600,
     max_connections: Annotated[int, Option(help="Calls and subscriptions at once.", min=1)] = 10_000,
     max_buffered_bytes: Annotated[str, Option(help="The size of all unanswered calls together.")] = "128MiB",
@@ -38,7 +44,6 @@ def gateway(
     from busload.producers.gateway.app import GatewaySettings
     from busload.producers.gateway.http.capacity import GatewayLimits
     from busload.producers.gateway.server import serve
-    from busload.settings import default_data_dir
     from busload.store.connection.address import Address
     from busload.store.tenants_file import read_tenants_file
 
@@ -47,12 +52,14 @@ def gateway(
             raise ConfigurationError(f"{flag} must be above 0 and at most {_MAX_TIMEOUT_SECONDS}")
     settings = GatewaySettings(
         Address.parse(redis_url),
-        data_dir or default_data_dir(),
+        data_dir,
         request_timeout,
         # Never a flag, which `ps` would show. A key read from a file often ends in a newline.
         os.environ.get("BUSLOAD_API_KEY", "").strip() or None,
         GatewayLimits(max_connections, _buffered_bytes(max_buffered_bytes), stall_timeout),
         listed=read_tenants_file(tenants_file) if tenants_file else None,
+        allowed_hosts=allowed_hosts,
+        allow_eviction=allow_eviction,
     )
     logs.configure(log_level, log_format)
     serve(settings, host, port, no_auth=no_auth)

@@ -88,8 +88,8 @@ def list_tenants(
 
 @tenants.command()
 def remove(name: str, redis_url: RedisUrl = None) -> None:
-    """Remove a tenant, revoke its keys and cancel its batches. What it has queued still runs."""
-    store.change(_connect(redis_url), lambda roster: roster.removing(checked_name(name)))
+    """Remove a tenant for good: its keys, requests, results, files and batches. Its usage is kept."""
+    store.remove_tenant(_connect(redis_url), checked_name(name))
     print(f"Removed {name}, and revoked its keys.")
 
 

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from busload.errors import ConfigurationError
-from busload.store import scripts
+from busload.store import fleet, scripts, tenant_removal
 from busload.store.connection.blocking import Connection
 from busload.store.connection.multiplexed import MultiplexedConnection
 from busload.wire.tenants import DEFAULT_TENANT, Tenant
@@ -27,6 +27,7 @@ class TenantEntry(Tenant):
     v: int = 1
     updated: int = 0  # in milliseconds on Redis's clock; of two copies, the later one holds
     removed: bool = False
+    generation: int = 0  # when the last tenant of this name was removed, which tells the two apart
 
 
 class KeyEntry(BaseModel):
@@ -88,6 +89,10 @@ class Roster:
             return tenant
         raise ConfigurationError(f"there is no tenant named {name!r}; `busload tenants set` makes one")
 
+    def was_removed(self, name: str) -> bool:
+        """False of a tenant that is merely unknown, as after a loss of data."""
+        return name in self.tenants and self.get(name) is None
+
     def setting(self, tenant: Tenant) -> list[Entry]:
         return [self._entry(tenant, removed=False)]
 
@@ -123,8 +128,13 @@ class Roster:
         return replace(self, tenants=self.tenants | tenants, keys=self.keys | keys)
 
     def _entry(self, tenant: Tenant, *, removed: bool) -> TenantEntry:
-        earlier = self.tenants[tenant.name].updated if tenant.name in self.tenants else 0
-        return TenantEntry(**tenant.settings(), updated=max(self.read_at, earlier + 1), removed=removed)
+        earlier = self.tenants.get(tenant.name) or TenantEntry(name=tenant.name)
+        return TenantEntry(
+            **tenant.settings(),
+            updated=max(self.read_at, earlier.updated + 1),
+            removed=removed,
+            generation=earlier.updated if self.was_removed(tenant.name) else earlier.generation,
+        )
 
 
 def change(connection: Connection, changes: Callable[[Roster], list[Entry]]) -> None:
@@ -140,9 +150,29 @@ def set_tenant(connection: Connection, name: str, **settings: Any) -> None:
 
     def changes(roster: Roster) -> list[Entry]:
         before = roster.get(name) or Tenant(name=name)
-        return roster.setting(Tenant.model_validate(before.settings() | settings))
+        tenant = Tenant.model_validate(before.settings() | settings)
+        vacate(connection, roster, name)
+        return roster.setting(tenant)
 
     change(connection, changes)
+
+
+def remove_tenant(connection: Connection, name: str) -> None:
+    """Revoke its keys and free what it holds in Redis. Repeating it finishes one that was interrupted."""
+    change(connection, lambda roster: [] if roster.was_removed(name) else roster.removing(name))
+    _clear(connection, Roster.read(connection), name)
+
+
+def vacate(connection: Connection, roster: Roster, name: str) -> None:
+    """Before a name is given out, leave nothing under it of a tenant that was removed."""
+    if roster.was_removed(name):
+        _clear(connection, roster, name)
+        tenant_removal.retire_usage(connection, name)
+
+
+def _clear(connection: Connection, roster: Roster, name: str) -> None:
+    if roster.was_removed(name):
+        tenant_removal.clear(connection, name, (roster.read_at - roster.tenants[name].updated) / 1000)
 
 
 def create_key(connection: Connection, tenant: str) -> str:
@@ -176,6 +206,9 @@ class RosterStore:
     async def write(self, roster: Roster, entries: list[Entry]) -> bool:
         """False, with nothing written, if `roster` is out of date."""
         return bool(await self._connection.call(scripts.WRITE_ROSTER, _write(roster, entries)))
+
+    async def announce(self, fleet_id: str, *, keyed: bool) -> str:
+        return await fleet.announce(self._connection, fleet_id, keyed=keyed)
 
 
 def _write(roster: Roster, entries: list[Entry]) -> dict[str, Any]:

@@ -171,14 +171,14 @@ def test_a_priority_above_a_tenants_top_is_lowered_and_one_below_is_kept(shared_
 @pytest.mark.slow
 def test_one_tenants_batches_hold_up_no_others_and_end_when_it_is_removed(shared_stack, gateway, callers):
     leaving, waiting = callers["leaving"].openai, callers["waiting"].openai
-    stuck = [create(leaving, [line("one", input="!gate never", model="second")]) for _ in range(9)]
+    for _ in range(9):
+        create(leaving, [line("one", input="!gate never", model="second")])
     wait_until(lambda: sum(batch.status == "in_progress" for batch in leaving.batches.list()) == 8)
     assert ended(waiting, create(waiting, [line("one", input="a")])).status == "completed"
 
     with connect(shared_stack) as connection:
         tenants.change(connection, lambda roster: roster.removing("leaving"))
-    batches = DataDir(shared_stack.folder / "data", "leaving").batches
-    wait_until(lambda: all(batches.get(batch.id).status == "cancelled" for batch in stuck))
+    wait_until(lambda: not (shared_stack.folder / "data/tenants/leaving").exists())
     shared_stack.open_gate("never")
 
     again = new_key(shared_stack, "leaving")
@@ -196,7 +196,7 @@ def test_a_change_of_settings_reaches_a_running_gateway(shared_stack, callers):
 
 def test_usage_is_ones_own_and_the_metrics_name_only_the_rosters_tenants(shared_stack, gateway, callers):
     def tokens(tenant):
-        return Scrape(gateway.url)("tenant_prompt_tokens_total", tenant=tenant, model="first")
+        return Scrape(gateway.url, KEY)("tenant_prompt_tokens_total", tenant=tenant, model="first")
 
     counted = Caller(gateway, new_key(shared_stack, "counted"))
     assert counted.http.get("/v1/usage").json() == {"object": "list", "data": []}
@@ -216,7 +216,7 @@ def test_usage_is_ones_own_and_the_metrics_name_only_the_rosters_tenants(shared_
     # A day that expires takes nothing from a counter, and a tenant that leaves adds nothing to another.
     shared_stack.redis.client.delete(*shared_stack.redis.client.keys(f"{keys.USAGE}*"))
     assert (tokens("counted"), tokens("stray-1"), tokens("(unlisted)")) == (5, None, 4)
-    assert Scrape(gateway.url)("tenant_requests_total", tenant="counted", state="succeeded") == 1
+    assert Scrape(gateway.url, KEY)("tenant_requests_total", tenant="counted", state="succeeded") == 1
     with connect(shared_stack) as connection:
         tenants.change(connection, lambda roster: roster.removing("counted"))
     assert (tokens("counted"), tokens("(unlisted)")) == (None, 4)
