@@ -1,11 +1,12 @@
 # docker compose up --scale embed-worker=4
 #
-# Every port is published on loopback only, so this starts with no secrets set. Settings are in .env.example,
-# and the manual is docs/deployment.md.
+# Every port is published on loopback only, so this starts with no secrets set. That needs Docker Engine 28 or later:
+# earlier ones let the local network reach such ports. Settings are in .env.example; the manual is docs/deployment.md.
 name: busload
 
 x-redis-url: &redis-url
   BUSLOAD_REDIS_URL: redis://:${REDIS_PASSWORD_IN_URL:-${REDIS_PASSWORD:-}}@redis:6379/0
+  BUSLOAD_ALLOW_EVICTION: ${BUSLOAD_ALLOW_EVICTION:-}
 
 x-service: &service
   restart: unless-stopped
@@ -84,6 +85,7 @@ services:
     environment:
       <<: *redis-url
       BUSLOAD_API_KEY: ${BUSLOAD_API_KEY:-}
+      BUSLOAD_ALLOWED_HOSTS: gateway,${BUSLOAD_ALLOWED_HOSTS:-}
       BUSLOAD_LOG_FORMAT: ${BUSLOAD_LOG_FORMAT:-}
     ports:
       - 127.0.0.1:${GATEWAY_PORT:-8000}:8000
@@ -114,6 +116,8 @@ services:
     environment:
       <<: *redis-url
       BUSLOAD_FLOWER_LOGIN: ${BUSLOAD_FLOWER_LOGIN:-}
+      BUSLOAD_API_KEY: ${BUSLOAD_API_KEY:-} # with this set and no login, Flower changes nothing
+      BUSLOAD_ALLOWED_HOSTS: flower,${BUSLOAD_ALLOWED_HOSTS:-}
       BUSLOAD_LOG_FORMAT: ${BUSLOAD_LOG_FORMAT:-}
     ports:
       - 127.0.0.1:${FLOWER_PORT:-5555}:5555
@@ -125,6 +129,10 @@ services:
     <<: *service
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
+    entrypoint: [sh, /etc/prometheus/start.sh]
+    command: [--storage.tsdb.path=/prometheus]
+    environment:
+      BUSLOAD_API_KEY: ${BUSLOAD_API_KEY:-}
     ports:
       - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
     volumes:

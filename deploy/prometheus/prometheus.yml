@@ -8,6 +8,8 @@ rule_files:
 # Compose answers a service's name with the address of every replica.
 scrape_configs:
   - job_name: busload-gateway
+    # Once keys exist, tenants' series need the operator's. start.sh turns the next line on.
+    #authorization: { credentials_file: api-key }
     dns_sd_configs:
       - names: [gateway]
         type: A

@@ -85,3 +85,14 @@ def test_secrets_are_enforced_and_redis_keeps_its_data_over_a_restart(tmp_path):
         up.up({"redis": 1})
         with redis.Redis("127.0.0.1", up["redis"].port, password=PASSWORD) as store:
             assert store.get("kept") == b"yes"
+
+
+def test_with_no_secrets_a_service_answers_to_its_own_name_and_to_no_foreign_one(tmp_path):
+    with LocalCompose(tmp_path) as up:
+        up.up({"gateway": 1, "flower": 1})
+        for name in ("gateway", "flower"):
+            url = f"{up[name].url}/metrics"
+            replies = (
+                httpx.get(url, headers={"host": host}, trust_env=False) for host in (name, "rebound.example")
+            )
+            assert [reply.status_code for reply in replies] == [200, 403]

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from busload import Client
-from tests.support.gateway import start_gateway
+from tests.support.gateway import KEY, start_gateway
 from tests.support.processes import ROOT
 from tests.support.scrapes import Scrape
 from tests.support.waiting import free_port, wait_until
@@ -44,22 +44,18 @@ class Prometheus:
 
     def __init__(self, stack, targets):
         self.urls = [url for urls in targets.values() for url in urls]
-        config = yaml.safe_load(CONFIG.read_text())
+        shipped = shutil.copytree(CONFIG.parent, stack.folder / "prometheus")
+        config = yaml.safe_load(CONFIG.read_text().replace("#authorization:", "authorization:"))
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-        config["rule_files"] = [str(CONFIG.with_name(name)) for name in config["rule_files"]]
         for job in config["scrape_configs"]:
             urls = [url for name in job.pop("dns_sd_configs")[0]["names"] for url in targets[name]]
             job["static_configs"] = [{"targets": [url.removeprefix("http://") for url in urls]}]
-        (path := stack.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+        text = yaml.safe_dump(config, default_flow_style=None, sort_keys=False)
+        (shipped / CONFIG.name).write_text(text.replace("authorization:", "#authorization:"))
         address = f"127.0.0.1:{free_port()}"
-        flags = {
-            "config.file": path,
-            "storage.tsdb.path": stack.folder / "tsdb",
-            "web.listen-address": address,
-        }
-        process = stack.spawn(
-            [program("prometheus"), *(f"--{flag}={value}" for flag, value in flags.items())]
-        )
+        flags = [f"--storage.tsdb.path={stack.folder / 'tsdb'}", f"--web.listen-address={address}"]
+        variables = {"BUSLOAD_API_KEY": KEY, "TMPDIR": str(stack.folder)}
+        process = stack.spawn(["sh", shipped / "start.sh", *flags], variables)
         process.wait_for(lambda: "ready to receive web requests" in process.log)
         self._http = httpx.Client(base_url=f"http://{address}/api/v1", timeout=60, trust_env=False)
 
@@ -79,11 +75,11 @@ class Prometheus:
 
 @pytest.fixture(scope="module")
 def prometheus(shared_stack):
-    """Two gateways, two embedding workers and a generating one; and two requests for a model with none."""
+    """Two keyed gateways, two embedders and a generator; and two requests for a model with no worker."""
     stack = shared_stack
     kinds = [("embed", "cheap"), ("embed", "cheap"), ("generate", "cheap-llm"), ("embed", "idle")]
     workers = [stack.cheap(kind, name, wait=False) for kind, name in kinds]
-    gateways = [start_gateway(stack).url for _ in range(2)]
+    gateways = [start_gateway(stack, key=KEY).url for _ in range(2)]
     *urls, _ = [stack.ready(worker).metrics_url for worker in workers]
     workers[-1].stop()
     prometheus = Prometheus(
@@ -119,7 +115,7 @@ def test_promtool_accepts_the_configuration_and_every_alert_passes_its_unit_test
 
 def test_promtool_finds_nothing_to_object_to_in_any_page_of_metrics(prometheus):
     for url in prometheus.urls:
-        promtool("check", "metrics", input=Scrape(url).text)
+        promtool("check", "metrics", input=Scrape(url, KEY).text)
 
 
 def test_every_dashboard_query_has_data_unless_it_needs_a_gpu(prometheus):
