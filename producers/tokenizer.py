@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from busload.errors import ConfigurationError, InvalidRequest, install_hint
 from busload.wire.models import ModelInfo
-from busload.wire.tokenizers import TokenizerSpec
+from busload.wire.tokenizers import TokenizerSpec, find_prompt
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -35,10 +35,7 @@ class ServedTokenizer:
         """What the model puts in front of a text, for a request with this `prompt_name`."""
         if name is None:
             return self._default_prompt
-        if name not in self._prompts:
-            known = ", ".join(sorted(self._prompts)) or "none"
-            raise InvalidRequest(f"this model has no such prompt_name (it has: {known})", param="prompt_name")
-        return self._prompts[name]
+        return find_prompt(self._prompts, name) if name else ""
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = True) -> list["Encoding"]:
         """The tokens of each text, with their offsets in characters."""
@@ -58,8 +55,7 @@ class ServedTokenizer:
 def no_tokenizer(model: ModelInfo) -> InvalidRequest:
     return InvalidRequest(
         f"no worker has published a tokenizer for {model.name!r}. One does when it runs an embed, rerank or "
-        "classify model itself (not through --backend-url), the model has a fast tokenizer, and the worker "
-        "is newer than busload's first release; start such a worker",
+        "classify model itself (not through --backend-url), and the model has one fast tokenizer",
         code="tokenizer_unavailable",
         param="model",
     )

@@ -33,7 +33,7 @@ class Document(BaseModel):
 class Ranked(BaseModel):
     index: int
     relevance_score: float
-    truncated: bool = False
+    truncated: bool | None = False
     document: Document | None = None
 
 

@@ -83,11 +83,19 @@ def failure_reason(error: BaseException, options: EngineOptions) -> str:
         cause = cause.__cause__ or cause.__context__
     if "trust_remote_code" in str(error):
         return "it runs its own code; read that code, then pass --trust-remote-code"
-    # The first line, with the next if it only introduces that one.
-    reason = re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
+    reason = first_line(error)
+    if part := re.match(r"Can't load (\w+ processor|feature extractor)", reason):
+        return (
+            f"it also takes images or sound, and its {part[1]}'s files are missing; copy them from its base"
+        )
     if any("quantizers" in Path(frame.filename).parts for frame in traceback.extract_tb(error.__traceback__)):
         return f"it is quantised, in a way that cannot run here ({reason}); {SERVE_ELSEWHERE}"
     return reason
+
+
+def first_line(error: BaseException) -> str:
+    """With the next, if it only introduces that one."""
+    return re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
 
 
 def _is_gguf(source: Path) -> bool:

@@ -25,6 +25,11 @@ _NOT_SERVED = {
     "ForAudioClassification": "labels sounds",
     "ForCTC": "transcribes speech",
 }
+_FAMILIES = {
+    "sparse_encoder": "SparseEncoder",
+    "multi_vector_encoder": "MultiVectorEncoder",
+    "pylate": "ColBERT",
+}
 
 
 class _Purpose(NamedTuple):
@@ -44,11 +49,7 @@ def require_kind(snapshot: Snapshot, kind: ModelKind) -> None:
 
 def _purpose(snapshot: Snapshot) -> _Purpose | None:
     name = next(iter(snapshot.architectures), "")
-    saved_as = ""
-    if snapshot.modules:
-        saved_as = snapshot.read("config_sentence_transformers.json").get("model_type", "SentenceTransformer")
-        if any(module["type"].startswith("pylate.") for module in snapshot.modules):
-            saved_as = "ColBERT"
+    saved_as = _saved_as(snapshot)
     for ending, does in _NOT_SERVED.items():
         if (saved_as or name).endswith(ending):
             return _Purpose(f"a {saved_as or name}, which {does}", ())
@@ -74,6 +75,15 @@ def _purpose(snapshot: Snapshot) -> _Purpose | None:
     if _is_encoder(config):
         return _Purpose(f"a {config['model_type']} encoder", ("embed",), ("rerank", "classify"))
     return None
+
+
+def _saved_as(snapshot: Snapshot) -> str:
+    """The class that saved it, if sentence-transformers did. Older releases do not say."""
+    if not snapshot.modules:
+        return ""
+    stated: str = snapshot.read("config_sentence_transformers.json").get("model_type", "SentenceTransformer")
+    packages = {name for module in snapshot.modules for name in module["type"].split(".")}
+    return next((family for package, family in _FAMILIES.items() if package in packages), stated)
 
 
 def _is_encoder(config: dict[str, object]) -> bool:

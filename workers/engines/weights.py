@@ -55,8 +55,9 @@ def load_checked(
         _reports.reset(token)
     for transformer, report in reports:
         _check(transformer, report, spare_heads, may_lack_parts=probe is not None)
-    if probe and any(map(_missing, (report for _, report in reports))):
-        if not probe(model).isfinite().all():
+    answers = probe(model) if probe else None
+    if any(_missing(report) for _, report in reports):
+        if answers is None or not answers.isfinite().all():
             raise _lacking([report for _, report in reports])
         for weight in model.parameters():
             weight.data.nan_to_num_(0.0)

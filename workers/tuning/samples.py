@@ -38,7 +38,10 @@ def stock_texts() -> list[str]:
 
 def prepare(engine: BatchEngine, kind: AnyKind, texts: Sequence[str]) -> list[Item]:
     """An item for each text that the engine takes. The rest of its body is the kind's example."""
-    bodies = (kind.body.parse(kind.example | {kind.body.items_field: text}) for text in texts)
+    # A long text is cut, so that the figures do not leave out the costliest ones.
+    bodies = (
+        kind.body.parse(kind.example | {kind.body.items_field: text, "truncate": True}) for text in texts
+    )
     slots = [slot for body in bodies for slot in engine.prepare(body)]
     if items := [slot for slot in slots if isinstance(slot, Item)]:
         return items

@@ -30,7 +30,7 @@ class ErrorForm(NamedTuple):
 
 _TEI_BY_CODE = {
     "empty_input": (400, "Empty"),
-    "input_too_long": (413, "Validation"),
+    "input_too_long": (422, "Validation"),
     "tokenizer_unavailable": (422, "Tokenizer"),
     "model_not_found": (424, "Backend"),
     "overloaded": (429, "Overloaded"),
@@ -61,8 +61,8 @@ _TEI = ErrorForm(
     {
         400: "A text, or the list of them, is empty.",
         409: "The id belongs to another body, the fingerprint is not the model's, or the call was cancelled.",
-        413: "The body, a text or the number of texts is over its limit.",
-        422: "The request is invalid, or the model's tokenizer is not available.",
+        413: "The body, a text's bytes or the number of texts is over its limit.",
+        422: "The request is invalid, a text has too many tokens, or the model's tokenizer is not available.",
         424: "There is no such model, or it failed.",
         429: "The queue is full, or the caller's tenant is past a limit. See `Retry-After`.",
         503: "Redis is unreachable, or the gateway is stopping. See `Retry-After`.",

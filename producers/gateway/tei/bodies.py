@@ -22,6 +22,7 @@ _Direction = Annotated[
     Literal["left", "right"] | None,
     BeforeValidator(_lower, json_schema_input_type=Literal["Left", "Right", "left", "right"] | None),
 ]
+_PromptName = Annotated[Text, Field(description="Unset: no prompt. TEI ignores a model's saved default.")]
 
 
 def flattened(fields: Mapping[str, Any]) -> Json:
@@ -66,8 +67,8 @@ class EmbedRequest(_Truncating):
     example: ClassVar[Json] = {"inputs": ["kettle", "spoon"]}
 
     inputs: Texts
-    prompt_name: Text | None = None
-    normalize: bool = Field(True, description="With false, a vector is as the model's last layer left it.")
+    prompt_name: _PromptName = ""
+    normalize: bool = Field(True, description="With false, not even the model's own last layer normalises.")
     dimensions: int | None = Field(None, ge=1, le=2**16)
     encoding_format: Literal["float"] = "float"
 
@@ -80,7 +81,7 @@ class SimilarityRequest(_Truncating):
 
     source_sentence: Text
     sentences: Texts
-    prompt_name: Text | None = None
+    prompt_name: _PromptName = ""
 
     @field_validator("sentences")
     @classmethod
@@ -136,4 +137,4 @@ class TokenizeRequest(TeiBody):
 
     inputs: Texts
     add_special_tokens: bool = True
-    prompt_name: Text | None = None
+    prompt_name: _PromptName = ""

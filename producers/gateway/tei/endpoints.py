@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -68,29 +69,22 @@ def _reply(call: ApiCall, result: Any) -> Any:
 
 
 def _embed_body(request: EmbedRequest | SimilarityRequest, texts: list[str]) -> EmbedBody:
-    return EmbedBody.parse(request.shared_with(EmbedBody) | {"input": texts, "encoding_format": "base64"})
-
-
-def _unit_vectors(result: EmbedResult) -> NDArray[np.float32]:
-    vectors = result.vectors
-    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return vectors
+    own = {"input": texts, "encoding_format": "base64"}
+    return EmbedBody.parse({"normalize": True} | request.shared_with(EmbedBody) | own)
 
 
 def _parse_embed(fields: Json) -> ApiCall:
     request = EmbedRequest.parse(fields)
-
-    def shape(result: EmbedResult) -> NDArray[np.float32]:
-        return _unit_vectors(result) if request.normalize else result.vectors
-
-    return _Call(_embed_body(request, request.inputs), model_of(fields), "inputs", shape=shape)
+    return _Call(
+        _embed_body(request, request.inputs), model_of(fields), "inputs", shape=attrgetter("vectors")
+    )
 
 
 def _parse_similarity(fields: Json) -> ApiCall:
     request = SimilarityRequest.parse(fields)
 
     def shape(result: EmbedResult) -> NDArray[np.float32]:
-        vectors = _unit_vectors(result)
+        vectors = result.vectors
         cosines: NDArray[np.float32] = np.clip(vectors[1:] @ vectors[0], -1, 1)
         return cosines
 
@@ -109,7 +103,8 @@ def _parse_rerank(fields: Json) -> ApiCall:
             for index in result.ranking
         ]
 
-    own = {"documents": request.texts, "activation": "none" if request.raw_scores else "sigmoid"}
+    activation = "none" if request.raw_scores else "sigmoid"
+    own = {"documents": request.texts, "activation": activation, "prompt_name": "", "allow_empty": True}
     body = RerankBody.parse(request.shared_with(RerankBody) | own)
     return _Call(body, model_of(fields), "texts", shape=shape)
 
@@ -125,7 +120,7 @@ def _parse_predict(fields: Json) -> ApiCall:
         return predictions[0] if is_one else predictions
 
     activation = "none" if request.raw_scores else request.function_to_apply
-    own = {"input": request.inputs, "top_n": request.top_k, "activation": activation}
+    own = {"input": request.inputs, "top_n": request.top_k, "activation": activation, "allow_empty": True}
     body = ClassifyBody.parse(request.shared_with(ClassifyBody) | own)
     return _Call(body, model_of(fields), "inputs", shape=shape)
 

@@ -56,6 +56,9 @@ class ClassifyBody(Body):
 
     input: TextsOrPairs = Field(description='A text, or a list of texts and of pairs such as [["a", "b"]].')
     top_n: TopCount = Field(None, description="Labels for each item. Unset, 0 or -1: all of them.")
+    allow_empty: bool = Field(
+        False, description="Classify a pair whose second text is empty, rather than fail it."
+    )
     truncate: Truncate = None
     truncation_direction: TruncationDirection = None
     activation: Literal["sigmoid", "softmax", "none"] | None = Field(

@@ -20,7 +20,10 @@ class EmbedBody(Body):
 
     input: Texts
     dimensions: int | None = Field(None, ge=1, le=2**16)
-    prompt_name: Text | None = None
+    prompt_name: Text | None = Field(None, description='Unset: the model\'s default prompt. "": none.')
+    normalize: bool | None = Field(
+        None, description="Scale to unit length, or not. Unset: as the model does."
+    )
     truncate: Truncate = None
     truncation_direction: TruncationDirection = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -53,7 +56,7 @@ class Embed(Kind[EmbedBody, EmbedResult]):
     body = EmbedBody
     result = EmbedResult
     item = Embedding
-    summary = "One vector for each text. A text over the model's limit is cut to fit, and marked `truncated`."
+    summary = "One vector for each text. A text over the model's limit fails, unless `truncate` is set."
     serves = "embedding model"
     example = {"input": ["kettle", "spoon"]}
     engine = "busload.workers.engines.encoder.embed:load"
@@ -66,6 +69,8 @@ class Embed(Kind[EmbedBody, EmbedResult]):
         vector = np.ascontiguousarray(value, dtype=np.float32)
         if not np.isfinite(vector).all():
             raise not_finite()
+        if body.normalize:
+            vector = unit(vector)
         embedding = as_base64(vector) if body.encoding_format == "base64" else vector
         return {"embedding": embedding, "tokens": tokens, "truncated": truncated}
 
@@ -73,6 +78,10 @@ class Embed(Kind[EmbedBody, EmbedResult]):
         stored = slot["embedding"]
         vector = from_base64(stored) if isinstance(stored, str) else np.array(stored, dtype=np.float32)
         return Embedding(vector, slot["tokens"], slot["truncated"])
+
+
+def unit(vector: NDArray[np.float32]) -> NDArray[np.float32]:
+    return vector / max(float(vector @ vector) ** 0.5, 1e-12)
 
 
 def as_base64(vector: NDArray[np.float32]) -> str:

@@ -19,6 +19,8 @@ class RerankBody(Body):
     query: Text
     documents: Texts
     top_n: TopCount = Field(None, description="Documents to rank. Unset, 0 or -1: all of them.")
+    prompt_name: Text | None = Field(None, description='Unset: the model\'s default prompt. "": none.')
+    allow_empty: bool = Field(False, description="Score an empty document, or query, rather than fail it.")
     truncate: bool = True
     truncation_direction: TruncationDirection = None
     max_tokens_per_doc: int | None = Field(None, ge=1, le=2**31, description="Cut each document to this.")

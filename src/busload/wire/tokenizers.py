@@ -1,9 +1,14 @@
 """A model's tokenizer as its workers publish it, for producers that have neither the model nor torch."""
 
 import zlib
-from typing import Self
+from collections.abc import Mapping
+from typing import Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
+
+from busload.errors import InvalidRequest
+
+_Prompt = TypeVar("_Prompt")
 
 
 class TokenizerSpec(BaseModel):
@@ -22,3 +27,13 @@ class TokenizerSpec(BaseModel):
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
         return cls.model_validate_json(zlib.decompress(packed))
+
+
+def find_prompt(prompts: Mapping[str, _Prompt], name: str) -> _Prompt:
+    if name not in prompts:
+        raise InvalidRequest(
+            f"this model has no such prompt_name (it has: {', '.join(sorted(prompts)) or 'none'}); "
+            "give an embedding model one with `busload worker --prompt NAME=TEXT`",
+            param="prompt_name",
+        )
+    return prompts[name]

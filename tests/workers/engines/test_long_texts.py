@@ -17,6 +17,7 @@ from busload.kinds.embed import EmbedBody
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines.encoder import clipping, tokens, trial
 from busload.workers.engines.encoder.clipping import Clipper
+from busload.workers.engines.encoder.prompts import NO_PROMPT
 from busload.workers.engines.generation import prompts
 from busload.workers.engines.generation.chat.format import ChatFormat
 from tests.support import encoders
@@ -204,7 +205,7 @@ def test_the_probes_at_load_catch_a_part_that_keeps_the_wrong_end(tmp_path, monk
 def test_the_stock_tokenizer_makes_nobody_wait_for_a_bulky_text(tmp_path):
     stock = tokens.StockTokenizer(encoders.stock_model(encoders.save_tiny_embedder(tmp_path)))
     stock.set_bulky_apart()
-    bulky = stock.tokenize([("a" * 40_000,)], "")
+    bulky = stock.tokenize([("a" * 40_000,)], NO_PROMPT)
     with stock._bulky._lock:  # as while another is being read
-        for batch in (stock.tokenize([("a",)], ""), bulky):
+        for batch in (stock.tokenize([("a",)], NO_PROMPT), bulky):
             assert stock.pad(batch)["input_ids"].tolist() == [batch[0].ids]

@@ -6,6 +6,7 @@ from sentence_transformers import CrossEncoder
 from torch import Tensor, nn
 
 from busload.workers.engines.encoder.paths.row import PackedRow
+from busload.workers.engines.encoder.tokens import Tokenized
 
 
 class ClassifierHead:
@@ -23,7 +24,7 @@ class ClassifierHead:
             before = [getattr(stock.base_model, "pooler", None) or getattr(stock, "head", nn.Identity())]
         self._layers = nn.Sequential(*before, stock.classifier)
 
-    def __call__(self, states: Tensor, row: PackedRow, prompt_length: int) -> Tensor:
+    def __call__(self, states: Tensor, row: PackedRow, first: Tokenized) -> Tensor:
         logits: Tensor = self._layers(states[:, None])
         return logits.flatten(1)
 

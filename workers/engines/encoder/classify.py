@@ -50,7 +50,11 @@ class ClassifyEngine:
     def prepare(self, body: ClassifyBody) -> Sequence[Item | ItemError]:
         sources = [tuple(texts) for texts in body.input]
         slots = self._encoder.prepare(
-            sources, "", truncate=body.truncate, direction=body.truncation_direction
+            sources,
+            "",
+            truncate=body.truncate,
+            direction=body.truncation_direction,
+            allow_empty=body.allow_empty,
         )
         return with_activation(slots, body.activation)
 

@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
-from sentence_transformers.base.modules import Normalize
+from sentence_transformers.base.modules import Normalize, Router
 from sentence_transformers.sentence_transformer.modules import Pooling
-from torch import Tensor
+from torch import Tensor, nn
 
 from busload.errors import InvalidRequest, ItemError
-from busload.kinds.embed import EmbedBody
+from busload.kinds.embed import EmbedBody, unit
 from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.paths.row import PackedRow
 from busload.workers.engines.encoder.precision import load_model, take_snapshot
@@ -23,30 +20,33 @@ from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
 from busload.workers.engines.snapshot import Snapshot
 
+_OUTPUT = "sentence_embedding"
+
 
 def load(options: EngineOptions) -> BatchEngine:
     with loading(options):
         return EmbedEngine(take_snapshot(SentenceTransformer, options, "embed"), options)
 
 
-def _open(snapshot: Snapshot, options: EngineOptions) -> SentenceTransformer:
-    return load_model(SentenceTransformer, snapshot, options)
+def _open(snapshot: Snapshot, options: EngineOptions) -> tuple[SentenceTransformer, bool]:
+    """The model up to its last normalisation, and whether it has one."""
+    model = load_model(SentenceTransformer, snapshot, options)
+    return model, _take_off_normalize(model)
 
 
 class _Wanted(NamedTuple):
     text: Tokenized
     dimensions: int
+    normalize: bool
 
 
 class EmbedEngine:
     def __init__(self, snapshot: Snapshot, options: EngineOptions) -> None:
-        model = _open(snapshot, options)
+        model, self._normalises = _open(snapshot, options)
         spec = EncoderSpec(
-            "sentence_embedding", texts_per_item=(1,), load=partial(_open, snapshot), head=_PoolingHead
+            _OUTPUT, texts_per_item=(1,), load=lambda again: _open(snapshot, again)[0], head=_PoolingHead
         )
         poolings = [module for module in model.modules() if isinstance(module, Pooling)]
-        self._prompts = {name: prompt or "" for name, prompt in model.prompts.items()}
-        self._normalises = isinstance(model[-1], Normalize)
         self._encoder = Encoder(model, spec, snapshot, options)
         self._dimensions = min(self._encoder.width, model.truncate_dim or self._encoder.width)
         info = self._encoder.describe(
@@ -62,32 +62,43 @@ class EmbedEngine:
             message = f"dimensions is {dimensions}, but this model's vectors have only {self._dimensions}"
             raise InvalidRequest(message, param="dimensions")
         sources = [(text,) for text in body.input]
-        prompt = self._prompt(body.prompt_name)
+        form = (dimensions, self._normalises and body.normalize is not False)
         slots = self._encoder.prepare(
-            sources, prompt, truncate=body.truncate, direction=body.truncation_direction
+            sources, body.prompt_name, truncate=body.truncate, direction=body.truncation_direction
         )
         for slot in slots:
             if isinstance(slot, Item):
-                slot.payload, slot.identity = _Wanted(slot.payload, dimensions), (slot.identity, dimensions)
+                slot.payload, slot.identity = _Wanted(slot.payload, *form), (slot.identity, form)
         return slots
 
     def run(self, items: Sequence[Item]) -> BatchOutput:
         wanted: list[_Wanted] = [item.payload for item in items]
-        rows, padding = self._encoder.answer([text for text, _ in wanted])
-        vectors = [self._finish(row[:size]) for row, (_, size) in zip(rows, wanted, strict=True)]
+        rows, padding = self._encoder.answer([one.text for one in wanted])
+        vectors = [
+            unit(row[:size]) if normalize else row[:size]
+            for row, (_, size, normalize) in zip(rows, wanted, strict=True)
+        ]
         return BatchOutput(vectors, padding)
 
-    def _prompt(self, name: str | None) -> str:
-        if name is None:
-            return self._encoder.default_prompt
-        if name not in self._prompts:
-            known = ", ".join(sorted(self._prompts)) or "none"
-            raise InvalidRequest(f"this model has no such prompt_name (it has: {known})", param="prompt_name")
-        return self._prompts[name]
 
-    def _finish(self, vector: NDArray[np.float32]) -> NDArray[np.float32]:
-        """A vector that was cut short is no longer of unit length."""
-        return vector / max(float(vector @ vector) ** 0.5, 1e-12) if self._normalises else vector
+def _take_off_normalize(layers: nn.Sequential) -> bool:
+    """Whether it ended by normalising, on every route. `run` does that, once a vector has its final width."""
+    ends = _ends(layers)
+    if not all(_normalises(end[-1]) for end in ends):
+        return False
+    for end in ends:
+        end[-1] = nn.Identity()
+    return True
+
+
+def _ends(layers: Any) -> list[nn.Sequential]:
+    if not isinstance(last := layers[-1], Router):
+        return [layers]
+    return [end for route in last.sub_modules.values() for end in _ends(route)]
+
+
+def _normalises(module: nn.Module) -> bool:
+    return isinstance(module, Normalize) and module.module_input_name == module.module_output_name == _OUTPUT
 
 
 class _PoolingHead:
@@ -100,16 +111,17 @@ class _PoolingHead:
         self._pooling = pooling
         self.reads_first_token_only = bool(pooling.pooling_mode == "cls" and pooling.include_prompt)
 
-    def __call__(self, states: Tensor, row: PackedRow, prompt_length: int) -> Tensor:
-        features: dict[str, Any] = {"sentence_embedding": states}
+    def __call__(self, states: Tensor, row: PackedRow, first: Tokenized) -> Tensor:
+        features: dict[str, Any] = {_OUTPUT: states}
         if not self.reads_first_token_only:
             layout = {
                 "cu_seq_lens_q": row.bounds,
                 "seq_idx": row.owners[None],
-                "prompt_length": prompt_length,
+                "prompt_length": first.prompt_length,
             }
             features = self._pooling({"token_embeddings": states[None], **layout})
+        features |= {"modality": "text", **first.prompt.arguments}  # for a router
         for module in self._after:
             features = module(features)
-        vectors: Tensor = features["sentence_embedding"]
+        vectors: Tensor = features[_OUTPUT]
         return vectors

@@ -9,9 +9,11 @@ from sentence_transformers.base.model import BaseModel
 
 from busload.errors import InvalidRequest, ItemError
 from busload.workers.engines.encoder.clipping import Clipper, Source
+from busload.workers.engines.encoder.limits import longest_input
 from busload.workers.engines.encoder.paths.on_torch import EncoderOutput
+from busload.workers.engines.encoder.prompts import Prompts
 from busload.workers.engines.encoder.rungs import EncoderRungs, in_float16, precision_of
-from busload.workers.engines.encoder.tokens import DirectTokenizer, EncoderTokenizer, Tokenized, longest_input
+from busload.workers.engines.encoder.tokens import DirectTokenizer, EncoderTokenizer, Tokenized
 from busload.workers.engines.encoder.trial import EncoderSpec, Probe, Trial
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import free_memory
@@ -32,11 +34,12 @@ class Encoder:
         self._options = options
         self._snapshot = snapshot
         self._device = model.device
-        self._limit = longest_input(model)
+        self._stated_limit = longest_input(model)
         self._direction = getattr(getattr(model, "tokenizer", None), "truncation_side", "right")
         self._cores = CoreShare(options.threads)
-        self.default_prompt = model.prompts.get(model.default_prompt_name or "") or ""
-        trial = Trial(model, spec, options.model, self.default_prompt, self._cores)
+        self._prompts = Prompts(model, options.prompts)
+        trial = Trial(model, spec, options.model, self._prompts, self._cores)
+        self._limit = trial.limit
         self._clipper = trial.clipper
         self._tokenizer = trial.tokenizer
         self._packed_tokenizer = trial.packed_tokenizer
@@ -55,7 +58,11 @@ class Encoder:
         quantisation = "int8" if options.dtype == "int8" else None
         return EngineInfo(
             fingerprint=fingerprint(
-                weights=self._snapshot.weights, max_tokens=self._limit, quantisation=quantisation, **facts
+                weights=self._snapshot.weights,
+                max_tokens=self._stated_limit,
+                quantisation=quantisation,
+                **self._prompts.facts,
+                **facts,
             ),
             max_batch_size=options.max_batch_size or items,
             max_batch_tokens=options.max_batch_tokens or tokens,
@@ -70,14 +77,25 @@ class Encoder:
         )
 
     def prepare(
-        self, sources: Sequence[Source], prompt: str, *, truncate: bool | None, direction: str | None = None
+        self,
+        sources: Sequence[Source],
+        prompt_name: str | None,
+        *,
+        truncate: bool | None,
+        direction: str | None,
+        allow_empty: bool = False,
     ) -> list[Item | ItemError]:
+        """With `allow_empty`, either text of a pair may be empty."""
+        prompt = self._prompts.find(prompt_name)
         truncate = self._options.truncate if truncate is None else truncate
         key = prompt if self._one_prompt_a_batch else None
         clipper, tokenizer = self._cutting_from(direction)
-        clipped = clipper.clip(sources, prompt) if clipper else sources
+        clipped = clipper.clip(sources, prompt.text) if clipper else sources
         items = zip(tokenizer.tokenize(clipped, prompt), sources, strict=True)
-        return [_slot(item, source, truncate, direction, key) for item, source in items]
+        return [
+            _empty(item, allow_empty) or _slot(item, source, truncate, direction, key)
+            for item, source in items
+        ]
 
     def shortened(self, documents: list[str], tokens: int) -> list[str]:
         """The start of each document, up to so many tokens."""
@@ -149,17 +167,21 @@ def _unsupported(param: str, reason: str) -> InvalidRequest:
     return InvalidRequest(message, code="unsupported_parameter", param=param)
 
 
+def _empty(item: Tokenized, allow_one: bool) -> ItemError | None:
+    if item.ids and (any(item.source) if allow_one else item.source[-1]):
+        return None
+    return ItemError("the text is empty; leave it out", code="empty_input")
+
+
 def _slot(
     item: Tokenized, sent: Source, truncate: bool, direction: str | None, key: Hashable
 ) -> Item | ItemError:
     tokens = len(item.ids)
-    if not item.source[-1] or not tokens:
-        return ItemError("the text is empty; leave it out", code="empty_input")
     if item.full_length > tokens and not truncate:
         length = item.full_length if item.source == sent else f"more than {tokens}"
         return ItemError(
-            f"the input has {length} tokens and the model takes {tokens}; "
-            "split it, or let it be cut with truncate=true",
+            f"the input has {length} tokens and the model takes {tokens}; split it (a file job does with "
+            "--chunk-tokens), or let it be cut with truncate=true or `busload worker --truncate`",
             code="input_too_long",
         )
     return Item(item, tokens, item.full_length > tokens, key, identity=(item.prompt, item.source, direction))

@@ -16,11 +16,14 @@ from sentence_transformers.util import ORIGINAL_TRANSFORMER_MODELS, batch_to_dev
 from torch import Tensor, nn
 
 from busload.workers.engines.encoder.classifier import is_classifier
+from busload.workers.engines.encoder.prompts import Prompt, tasks_of
 from busload.workers.engines.encoder.tokens import StockTokenizer
 from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes, pick_device
+from busload.workers.engines.loading import first_line
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.engines.purpose import ModelKind, require_kind
 from busload.workers.engines.snapshot import Snapshot
+from busload.workers.engines.weights import UnfitModel
 
 log = logging.getLogger(__name__)
 
@@ -72,12 +75,19 @@ def load_model(model_class: type[Model], snapshot: Snapshot, options: EngineOpti
 
 @torch.inference_mode()
 def _probe(model: BaseModel) -> Tensor:
+    """Its answers to one text, by each route."""
     scores = isinstance(model, CrossEncoder)
     stock = StockTokenizer(model)
-    probe = stock.tokenize([(_PROBE,) * (2 if scores else 1)], "")
-    features = model.eval()(batch_to_device(stock.pad(probe), model.device))
-    answers: Tensor = features["scores" if scores else "sentence_embedding"]
-    return answers
+    answers = []
+    for prompt in (Prompt(task=task) for task in (None, *tasks_of(model))):
+        try:
+            features = stock.pad(stock.tokenize([(_PROBE,) * (2 if scores else 1)], prompt))
+            features = model.eval()(batch_to_device(features, model.device), **prompt.arguments)
+            answers.append(features["scores" if scores else "sentence_embedding"].flatten())
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            reason = f"{type(error).__name__}: {first_line(error)}"
+            raise UnfitModel(f"sentence-transformers itself cannot run it on a text ({reason})") from error
+    return torch.cat(answers)
 
 
 def _fits_float16(model: BaseModel) -> bool:

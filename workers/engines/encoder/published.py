@@ -8,11 +8,12 @@ from tokenizers import Tokenizer
 
 from busload.wire.tokenizers import TokenizerSpec
 from busload.workers.engines.encoder.clipping import Source
+from busload.workers.engines.encoder.prompts import Prompts
 from busload.workers.engines.encoder.tokens import EncoderTokenizer
 
 
 def tokenizer_spec(
-    model: BaseModel, actual: EncoderTokenizer, default_prompt: str, probes: Sequence[Source]
+    model: BaseModel, actual: EncoderTokenizer, prompts: Prompts, probes: Sequence[Source]
 ) -> TokenizerSpec:
     """The `probes` show what the model's preprocessing adds. Raises `NotImplementedError` if it has none."""
     stock = [part.tokenizer for part in model.modules() if part is not model and hasattr(part, "tokenizer")]
@@ -23,17 +24,16 @@ def tokenizer_spec(
     rust.no_padding()
     rust.no_truncation()
     rust.encode_special_tokens = getattr(stock[0], "split_special_tokens", False)
-    prompts = {name: prompt or "" for name, prompt in model.prompts.items()}
     extra_tokens = max(
-        item.full_length - len(rust.encode(prompt + source[0], source[1] if source[1:] else None))
-        for prompt in {default_prompt, *prompts.values()}
+        item.full_length - len(rust.encode(prompt.text + source[0], source[1] if source[1:] else None))
+        for prompt in prompts.all
         for item, source in zip(actual.tokenize(probes, prompt), probes, strict=True)
     )
     return TokenizerSpec(
         definition=rust.to_str(),
         split_special_tokens=rust.encode_special_tokens,
-        prompts=prompts,
-        default_prompt=default_prompt,
+        prompts={name: prompt.text for name, prompt in prompts.named.items()},
+        default_prompt=prompts.default.text,
         extra_tokens=extra_tokens,
     )
 

@@ -40,14 +40,18 @@ class RerankEngine:
         self.info = self._encoder.describe(activation=type(self._activation).__name__)
 
     def prepare(self, body: RerankBody) -> Sequence[Item | ItemError]:
-        if not body.query:
+        if not (body.query or body.allow_empty):
             raise InvalidRequest("the query is empty", code="empty_input", param="query")
         documents = body.documents
         if body.max_tokens_per_doc and body.may_cut_documents:
             documents = self._encoder.shortened(documents, body.max_tokens_per_doc)
         pairs = [(body.query, document) for document in documents]
         slots = self._encoder.prepare(
-            pairs, self._encoder.default_prompt, truncate=body.truncate, direction=body.truncation_direction
+            pairs,
+            body.prompt_name,
+            truncate=body.truncate,
+            direction=body.truncation_direction,
+            allow_empty=body.allow_empty,
         )
         for slot, document, sent in zip(slots, documents, body.documents, strict=True):
             if isinstance(slot, Item) and len(document) < len(sent):

@@ -12,6 +12,7 @@ from torch import nn
 
 from busload.workers.engines.encoder.paths.on_torch import EncoderPath, PackedPath, PaddedPath
 from busload.workers.engines.encoder.paths.row import Head
+from busload.workers.engines.encoder.prompts import NO_PROMPT
 from busload.workers.engines.encoder.tokens import DirectTokenizer
 from busload.workers.engines.encoder.trial import EncoderSpec, Trial
 from busload.workers.engines.hardware.cores import CoreShare
@@ -98,7 +99,7 @@ class EncoderRungs:
         """A model that takes pairs gets each text with another."""
         pairs = zip(reversed(texts), texts, strict=True)
         sources = [pair[-max(self._spec.texts_per_item) :] for pair in pairs]
-        self._padded(model, pad=False).answer(self._tokenizer.tokenize(sources, ""))
+        self._padded(model, pad=False).answer(self._tokenizer.tokenize(sources, NO_PROMPT))
 
     def _padded(self, model: BaseModel, *, pad: bool) -> EncoderPath:
         return PaddedPath(model, self._spec.output, self._tokenizer, self._cores, pad=pad)

@@ -1,5 +1,6 @@
 """Turn texts and pairs into the tokens that a sentence-transformers model would make of them."""
 
+import contextlib
 import copy
 import itertools
 import threading
@@ -13,6 +14,9 @@ from sentence_transformers.base.modules import Transformer
 from transformers import PreTrainedModel
 
 from busload.workers.engines.encoder.clipping import Clipper, Source, private_copy
+from busload.workers.engines.encoder.limits import longest_input, shortest_limit, uncut
+from busload.workers.engines.encoder.prompts import Prompt
+from busload.workers.engines.weights import UnfitModel
 
 # Tokenising this much takes some 20 ms and a few megabytes. Nobody should wait behind more than that.
 _BULKY_CHARS = 2**15
@@ -21,7 +25,7 @@ _BULKY_CHARS = 2**15
 @dataclass(frozen=True, slots=True)
 class Tokenized:
     source: Source  # as much of it as can matter
-    prompt: str
+    prompt: Prompt
     ids: list[int]
     type_ids: list[int]
     full_length: int  # of `source`, before truncation
@@ -31,7 +35,7 @@ class Tokenized:
 
 
 class EncoderTokenizer(Protocol):
-    def tokenize(self, sources: Sequence[Source], prompt: str) -> list[Tokenized]:
+    def tokenize(self, sources: Sequence[Source], prompt: Prompt) -> list[Tokenized]:
         """Safe to call from any thread. Long sources should be clipped first."""
 
     def pad(self, batch: Sequence[Tokenized]) -> dict[str, Any]:
@@ -42,7 +46,7 @@ class StockTokenizer:
     """The model's own preprocessing, whatever that is: chat templates, routers, static embeddings."""
 
     def __init__(self, model: BaseModel) -> None:
-        self._limit = longest_input(model)
+        self._limit = shortest_limit(model)
         self._usual = self._bulky = _Preprocessor(model)
 
     def set_bulky_apart(self) -> None:
@@ -52,7 +56,7 @@ class StockTokenizer:
         memo = {id(part): part for part in (*shared, *model.parameters(), *model.buffers())}
         self._bulky = _Preprocessor(copy.deepcopy(model, memo))
 
-    def tokenize(self, sources: Sequence[Source], prompt: str) -> list[Tokenized]:
+    def tokenize(self, sources: Sequence[Source], prompt: Prompt) -> list[Tokenized]:
         return [self._tokenize(source, prompt) for source in sources]
 
     def pad(self, batch: Sequence[Tokenized]) -> dict[str, Any]:
@@ -60,16 +64,18 @@ class StockTokenizer:
             return dict(batch[0].features)
         return self._usual([item.source for item in batch], batch[0].prompt)
 
-    def _tokenize(self, source: Source, prompt: str) -> Tokenized:
+    def _tokenize(self, source: Source, prompt: Prompt) -> Tokenized:
         bulky = sum(map(len, source)) > _BULKY_CHARS
         preprocess = self._bulky if bulky else self._usual
         features = preprocess([source], prompt)
+        if "input_ids" not in features:
+            module = type(preprocess.model[0]).__name__
+            raise UnfitModel(f"its {module} module makes no tokens to batch by; run it in a --task")
         ids = features["input_ids"].flatten().tolist()
         type_ids = features["token_type_ids"].flatten().tolist() if "token_type_ids" in features else []
         full_length = len(ids)
-        if full_length == self._limit:
-            whole = {"text": {"truncation": False, "verbose": False}}
-            full_length = preprocess([source], prompt, processing_kwargs=whole)["input_ids"].numel()
+        if self._limit and full_length >= self._limit:
+            full_length = max(full_length, preprocess([source], prompt, cut=False)["input_ids"].numel())
         sizes = (full_length, features.get("prompt_length", 0))
         return Tokenized(source, prompt, ids, type_ids, *sizes, features if bulky else None)
 
@@ -81,10 +87,12 @@ class _Preprocessor:
         self.model = model
         self._lock = threading.Lock()
 
-    def __call__(self, sources: Sequence[Source], prompt: str, **options: Any) -> dict[str, Any]:
+    def __call__(self, sources: Sequence[Source], prompt: Prompt, *, cut: bool = True) -> dict[str, Any]:
         inputs: list[Any] = [source[0] if len(source) == 1 else source for source in sources]
-        with self._lock:
-            return dict(self.model.preprocess(inputs, prompt=prompt or None, **options))
+        with self._lock, contextlib.nullcontext({}) if cut else uncut(self.model) as options:
+            return dict(
+                self.model.preprocess(inputs, prompt=prompt.text or None, **prompt.arguments, **options)
+            )
 
 
 class _TextTokens(NamedTuple):
@@ -108,9 +116,10 @@ class DirectTokenizer:
     That tokenises each distinct text once, a query included, and learns its full length in the same pass.
     """
 
-    def __init__(self, model: BaseModel, clipper: Clipper | None = None) -> None:
+    def __init__(self, model: BaseModel, prompts: Iterable[Prompt], clipper: Clipper | None = None) -> None:
         transformer = model[0]
-        if type(transformer) is not Transformer or transformer.processing_kwargs:
+        is_plain = type(transformer) is Transformer and not transformer.processing_kwargs
+        if not is_plain or shortest_limit(model) != longest_input(model):
             raise NotImplementedError("the model has preprocessing of its own")
         stock: Any = transformer.tokenizer
         self._rust = clipper.rust if clipper else private_copy(stock)
@@ -120,9 +129,8 @@ class DirectTokenizer:
         self._pad_id = stock.pad_token_id
         self._keeps_end = stock.truncation_side == "left"
         self._pads_left = stock.padding_side == "left"
-        self._prompt_lengths: dict[str, Any] = {
-            prompt: model.preprocess(["a"], prompt=prompt).get("prompt_length", 0)
-            for prompt in {"", *filter(None, model.prompts.values())}
+        self._prompt_lengths: dict[Prompt, Any] = {
+            prompt: model.preprocess(["a"], prompt=prompt.text).get("prompt_length", 0) for prompt in prompts
         }
 
     def keeping(self, *, end: bool) -> Self:
@@ -131,8 +139,8 @@ class DirectTokenizer:
         other._keeps_end = end
         return other
 
-    def tokenize(self, sources: Sequence[Source], prompt: str) -> list[Tokenized]:
-        prompted = [(prompt + first, *rest) for first, *rest in sources]
+    def tokenize(self, sources: Sequence[Source], prompt: Prompt) -> list[Tokenized]:
+        prompted = [(prompt.text + first, *rest) for first, *rest in sources]
         encoded = dict(self._encode(dict.fromkeys(itertools.chain.from_iterable(prompted))))
         return [
             self._fill_template(source, prompt, [encoded[text] for text in texts])
@@ -147,6 +155,7 @@ class DirectTokenizer:
             return torch.tensor([gap + row if self._pads_left else row + gap for gap, row in gaps])
 
         features: dict[str, Any] = {
+            "modality": "text",
             "prompt_length": batch[0].prompt_length,
             "input_ids": padded([item.ids for item in batch], self._pad_id),
             "attention_mask": padded([[1] * len(item.ids) for item in batch], 0),
@@ -175,7 +184,7 @@ class DirectTokenizer:
         ]
         return [slot for index, slot in enumerate(slots) if slot.text is None or slot not in slots[:index]]
 
-    def _fill_template(self, source: Source, prompt: str, texts: Sequence[_TextTokens]) -> Tokenized:
+    def _fill_template(self, source: Source, prompt: Prompt, texts: Sequence[_TextTokens]) -> Tokenized:
         lengths = [text.length for text in texts]
         template = self._templates[len(texts)]
         specials = len(template) - len(texts)
@@ -190,12 +199,6 @@ class DirectTokenizer:
             type_ids += [slot.type_id] * len(piece)
         sizes = (sum(lengths) + specials, self._prompt_lengths[prompt])
         return Tokenized(source, prompt, ids, type_ids if self._typed else [], *sizes)
-
-
-def longest_input(model: BaseModel) -> int | None:
-    """The model's limit in tokens. One that has none gives None, infinity or a huge number."""
-    limit = model.max_seq_length
-    return int(limit) if limit is not None and limit < 2**31 else None
 
 
 def _groups(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -11,6 +11,7 @@ from busload.workers.engines.encoder.model import gpu_token_budget
 from busload.workers.engines.encoder.paths import attention
 from busload.workers.engines.encoder.paths.attention import attend_at_once, attend_by_runs
 from busload.workers.engines.encoder.paths.row import PackedRow
+from busload.workers.engines.encoder.prompts import NO_PROMPT
 from busload.workers.engines.encoder.tokens import Tokenized
 from tests.support.encoders import save_tiny_embedder, stock_model
 
@@ -19,7 +20,7 @@ reaches = pytest.mark.parametrize("reach", [(-1, -1), (-1, 0), (2, 2), (2, 0)])
 
 
 def inputs(device="cpu", dtype=torch.float32):
-    batch = [Tokenized(("",), "", [0] * length, [], length, 0) for length in LENGTHS]
+    batch = [Tokenized(("",), NO_PROMPT, [0] * length, [], length, 0) for length in LENGTHS]
     generator = torch.Generator().manual_seed(0)
     heads = [torch.randn(sum(LENGTHS), n, 32, generator=generator).to(device, dtype) for n in (4, 2, 2)]
     return *heads, PackedRow.of(batch, None, torch.device(device)), 0.3

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentence_transformers import CrossEncoder
 
+from busload.workers.engines.encoder.prompts import NO_PROMPT, Prompt
 from busload.workers.engines.encoder.tokens import DirectTokenizer, StockTokenizer
 
 words = st.integers(0, 20).map(lambda count: " ".join("abcdefghijklmnopqrst"[:count]))
@@ -19,12 +20,12 @@ def model(request):
 
 
 def test_direct_tokens_and_padding_equal_the_models_own(model):
-    direct, stock = DirectTokenizer(model), StockTokenizer(model)
+    direct, stock = DirectTokenizer(model, [NO_PROMPT, Prompt("find: ")]), StockTokenizer(model)
 
     @settings(max_examples=120, deadline=None)
     @given(st.lists(st.tuples(texts) | st.tuples(texts, texts), min_size=1, max_size=4), st.booleans())
     def check(sources, prompted):
-        prompt = "find: " if prompted else ""
+        prompt = Prompt("find: ") if prompted else NO_PROMPT
         batch = direct.tokenize(sources, prompt)
         assert batch == stock.tokenize(sources, prompt)
         ours, theirs = direct.pad(batch), stock.pad(batch)

@@ -68,4 +68,4 @@ class OnnxPath:
         bounds = row.bounds.long().numpy()
         inputs = {"states": self._embeddings(**row.inputs).numpy(), "starts": bounds[:-1], "ends": bounds[1:]}
         (states,) = run(session, inputs)
-        return self._head(torch.from_numpy(states[0]), row, batch[0].prompt_length)
+        return self._head(torch.from_numpy(states[0]), row, batch[0])

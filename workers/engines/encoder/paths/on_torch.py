@@ -1,6 +1,7 @@
 """The two ways to run an encoder on torch: packed, which is fast, and padded, which suits any model."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple, Protocol
 
@@ -55,7 +56,8 @@ class PaddedPath:
         groups = self._groups(batch)
         inputs = [batch_to_device(self._tokenizer.pad([batch[i] for i in g]), self._device) for g in groups]
         padding = sum(features["input_ids"].numel() for features in inputs) - sum(lengths)
-        outputs = [self._model(inputs.pop(0))[self._output].reshape(len(group), -1) for group in groups]
+        forward = partial(self._model, **batch[0].prompt.arguments)
+        outputs = [forward(inputs.pop(0))[self._output].reshape(len(group), -1) for group in groups]
         return EncoderOutput(in_item_order(outputs, groups), padding)
 
     def _groups(self, batch: Sequence[Tokenized]) -> list[list[int]]:
@@ -91,7 +93,7 @@ class PackedPath:
         states = self._backbone(**row.inputs, packed_row=row, use_cache=False).last_hidden_state[0]
         if self._head.reads_first_token_only:
             states = states[row.bounds[:-1]]
-        return EncoderOutput(in_item_order([self._head(states, row, batch[0].prompt_length)], [order]))
+        return EncoderOutput(in_item_order([self._head(states, row, batch[0])], [order]))
 
 
 def in_item_order(outputs: Sequence[Tensor], groups: Sequence[Sequence[int]]) -> NDArray[np.float32]:

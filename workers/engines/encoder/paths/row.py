@@ -55,5 +55,8 @@ class Head(Protocol):
     @property
     def reads_first_token_only(self) -> bool: ...
 
-    def __call__(self, states: Tensor, row: PackedRow, prompt_length: int) -> Tensor:
-        """One answer an item, from a state for each token; or for each first token, if it reads no others."""
+    def __call__(self, states: Tensor, row: PackedRow, first: Tokenized) -> Tensor:
+        """One answer an item, from a state for each token; or for each first token, if it reads no others.
+
+        Where the prompt matters, every item has the `first` one's.
+        """
