@@ -6,7 +6,6 @@ import logging
 import re
 import traceback
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import transformers
@@ -16,7 +15,6 @@ from busload.errors import BusloadError, ConfigurationError, ModelLoadError
 from busload.workers.engines.failures import is_out_of_memory
 from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.protocol import EngineOptions
-from busload.workers.engines.snapshot import weights_revision as weights_revision
 from busload.workers.engines.weights import SERVE_ELSEWHERE, UnfitModel
 
 _GGUF = "it is a GGUF model; serve it with llama.cpp, and give that server's address as --backend-url"
@@ -54,11 +52,6 @@ def _return_freed_memory() -> None:
     """glibc would keep what the stock model and the checks took, which can be more than what stays."""
     with contextlib.suppress(AttributeError, OSError):  # any other C library
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def pinned(options: EngineOptions, weights: str) -> EngineOptions:
-    """Options that load the same model again, for a safer path, even if its branch has moved since."""
-    return options if Path(options.model).is_dir() else replace(options, revision=weights)
 
 
 def failure_reason(error: BaseException, options: EngineOptions) -> str:

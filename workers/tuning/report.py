@@ -84,6 +84,8 @@ class Report:
         words = [
             word for flag, value in flags.items() if value is not None for word in (f"--{flag}", str(value))
         ]
+        for name, text in self.options.prompts.items():
+            words += ["--prompt", f"{name}={text}"]
         trust = ["--trust-remote-code"] if self.options.trust_remote_code else []
         return shlex.join(["busload", "worker", *words, *trust])
 

@@ -1,4 +1,4 @@
-"""The texts that `busload tune` measures with."""
+"""The texts that `busload tune` and `busload doctor` measure with."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from busload.errors import ConfigurationError
 from busload.kinds import AnyKind
+from busload.settings import read_prompts
 from busload.workers.engines.protocol import BatchEngine, Item
 
 MOST_TEXTS = 2000
@@ -34,6 +35,15 @@ def stock_texts() -> list[str]:
         part.split() for topic in topics.values() for part in topic.split("\n\n") if part[:1].isalpha()
     )
     return list(dict.fromkeys(" ".join(words) for words in paragraphs if len(words) >= _FEWEST_WORDS))
+
+
+def prompts_for(kind: AnyKind, flags: list[str] | None) -> dict[str, str]:
+    if flags and kind.name != "embed":
+        raise ConfigurationError("--prompt goes with --embed")
+    try:
+        return read_prompts(flags or [])
+    except ValueError as error:
+        raise ConfigurationError(f"--prompt: {error}") from None
 
 
 def prepare(engine: BatchEngine, kind: AnyKind, texts: Sequence[str]) -> list[Item]:

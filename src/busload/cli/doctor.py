@@ -28,6 +28,7 @@ def doctor(
     device: Annotated[str | None, Option(help="As for the worker.")] = None,
     threads: Annotated[int | None, Option(help="As for the worker.", min=1)] = None,
     revision: Annotated[str | None, Option(help="As for the worker.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="As for the worker.", metavar="NAME=TEXT")] = None,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="As for the worker.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON, as for a bug report.")] = False,
     **models: str | None,
@@ -42,6 +43,7 @@ def doctor(
     from busload.workers.engines.protocol import EngineOptions
     from busload.workers.tuning.doctor import EXIT_STATUS, diagnose, examine
     from busload.workers.tuning.machine import describe_machine
+    from busload.workers.tuning.samples import prompts_for
 
     named = [(MODEL_KINDS[name], model) for name, model in models.items() if model]
     if len(named) > 1 or not (named or redis_url):
@@ -53,7 +55,8 @@ def doctor(
             redis = inspect_redis(connection)
     logging.getLogger("busload.workers.engines").setLevel(logging.ERROR)  # the report says it all
     for kind, model in named:
-        options = EngineOptions(model, revision, trust_remote_code, device, dtype, threads)
+        prompts = prompts_for(kind, prompt)
+        options = EngineOptions(model, revision, trust_remote_code, device, dtype, threads, prompts=prompts)
         with Console(stderr=True).status("Trying every path"):
             report = examine(kind, options)
     diagnosis = diagnose(describe_machine(), report, redis)

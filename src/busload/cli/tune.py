@@ -31,6 +31,7 @@ def tune(
     device: Annotated[str | None, Option(help="As for the worker.")] = None,
     threads: Annotated[int | None, Option(help="As for the worker.", min=1)] = None,
     revision: Annotated[str | None, Option(help="As for the worker.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="As for the worker.", metavar="NAME=TEXT")] = None,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="As for the worker.")] = False,
     chart: Annotated[Path | None, Option(help="Also draw the chart in this SVG file.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the measurements as JSON.")] = False,
@@ -65,6 +66,7 @@ def tune(
         threads=threads,
         max_batch_size=max_batch_size,
         max_batch_tokens=max_batch_tokens,
+        prompts=samples.prompts_for(kind, prompt),
     )
 
     engine = load_engine(kind, options)

@@ -53,8 +53,8 @@ def test_base64_from_a_bfloat16_model_is_float32_and_equals_the_floats(gateway):
 
 def test_3000_words_are_cut_to_the_models_limit_or_refused_with_that_limit(gateway):
     body = {"input": ["tea", "tea " * 3000]}
-    assert gateway.http.post("/v1/embeddings", json=body).json()["data"][1]["truncated"]
-    error = error_of(gateway.http.post("/v1/embeddings", json=body | {"truncate": False}), 400)
+    assert gateway.http.post("/v1/embeddings", json=body | {"truncate": True}).json()["data"][1]["truncated"]
+    error = error_of(gateway.http.post("/v1/embeddings", json=body), 400)
     assert error["param"] == "input[1]"
     assert "the model takes 256" in error["message"]
 

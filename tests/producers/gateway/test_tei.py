@@ -167,7 +167,7 @@ def test_info_describes_the_default_embedder_or_the_named_model(gateway, documen
     [
         ("/embed", {"inputs": []}, (400, "Empty"), "inputs"),
         ("/embed", {"inputs": ["a", ""]}, (400, "Empty"), "inputs[1]"),
-        ("/embed", {"inputs": LONG, "truncate": False}, (413, "Validation"), "512"),
+        ("/embed", {"inputs": LONG, "truncate": False}, (422, "Validation"), "512"),
         ("/embed", {"inputs": ["a"] * (MAX_ITEMS + 1)}, (413, "Validation"), "inputs"),
         ("/embed", {"inputs": [[1, 2]]}, (422, "Validation"), "token ids"),
         ("/embed", {"inputs": "a", "colour": 1}, (422, "Validation"), "colour is not supported"),

@@ -70,4 +70,7 @@ def test_a_packed_forward_pass_and_its_pooling_read_no_value_back_from_the_devic
     model.transformers_model.set_attn_implementation(attention.PACKED_ATTENTION)
     row = inputs("meta")[3]
     states = model.transformers_model(**row.inputs, packed_row=row).last_hidden_state[0]
-    assert _PoolingHead(model)(states, row, 0).shape == (len(LENGTHS), 32)
+    assert _PoolingHead(model)(states, row, Tokenized(("",), NO_PROMPT, [], [], 0, 0)).shape == (
+        len(LENGTHS),
+        32,
+    )

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,8 +86,7 @@ class Parts:
         text = {**tower, "vocab_size": 12, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
         folder = self.bare("clip", text_config=text, vision_config={**tower, "image_size": 32})
         config = {"image_processor_type": "CLIPImageProcessor", "processor_class": "CLIPProcessor"}
-        with open(f"{folder}/preprocessor_config.json", "w") as file:
-            json.dump(config, file)
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(config))
         return CLIPModel(folder)
 
 
