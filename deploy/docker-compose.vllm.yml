@@ -17,6 +17,8 @@ services:
       - --port=8000
       - --tensor-parallel-size=${TENSOR_PARALLEL_SIZE:-1}
       - --max-model-len=auto # otherwise it does not start unless the model's longest context fits in memory
+      - --enable-auto-tool-choice
+      - --tool-call-parser=${TOOL_CALL_PARSER:-hermes} # reads the model's calls; each family has its own
     environment:
       HF_TOKEN: ${HF_TOKEN:-}
       VLLM_NO_USAGE_STATS: 1

@@ -62,8 +62,12 @@ class Backend:
 
     async def post(self, route: str, fields: dict[str, Any]) -> bytes:
         """A successful reply. Anything else raises `Refused` or `TransientError`."""
-        async with self._call(route, fields) as (_, pieces):
-            return b"".join([piece async for piece in pieces])
+        content, _ = await self.post_with_headers(route, fields)
+        return content
+
+    async def post_with_headers(self, route: str, fields: dict[str, Any]) -> tuple[bytes, httpx.Headers]:
+        async with self._call(route, fields) as (reply, pieces):
+            return b"".join([piece async for piece in pieces]), reply.headers
 
     @asynccontextmanager
     async def stream(self, route: str, fields: dict[str, Any]) -> AsyncIterator[AsyncIterator[bytes]]:
@@ -83,26 +87,23 @@ class Backend:
 
     def first_accepted(self, forms: Iterable[T], probe: Callable[[T], Coroutine[Any, Any, object]]) -> T:
         """The first form of a call that the backend takes. If there is none, close and refuse to load."""
-        failures: list[ItemError | TransientError] = []
+        failures = []
         for form in forms:
-            try:
-                self.start(_with_retries(partial(probe, form))).result()
-            except ItemError as refusal:
-                failures.append(refusal)
-            except TransientError as outage:
-                failures.append(outage)
-                break
-            else:
+            outcome = self.attempt(partial(probe, form))
+            if not isinstance(outcome, ItemError | TransientError):
                 return form
+            failures.append(outcome)
+            if isinstance(outcome, TransientError):
+                break
         self.close()
         raise ModelLoadError(f"cannot use {self.model} at {self.address}: {failures[0].message}")
 
-    def passes(self, probe: Callable[[], Coroutine[Any, Any, bool]]) -> bool:
+    def attempt(self, probe: Callable[[], Coroutine[Any, Any, T]]) -> T | ItemError | TransientError:
         """Try for an ability that the backend need not have."""
         try:
             return self.start(_with_retries(probe)).result()
-        except (ItemError, TransientError):
-            return False
+        except (ItemError, TransientError) as failure:
+            return failure
 
     def close(self) -> None:
         self.start(self._hang_up()).result()

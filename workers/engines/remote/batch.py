@@ -30,8 +30,9 @@ class RemoteBatchEngine(ABC, Generic[Form]):
         self._form = self._backend.first_accepted(forms, self._probe)
         self._health = BackendHealth(self._backend, partial(self._probe, self._form))
         facts = self._facts()
+        prompts = {"prompts": dict(options.prompts)} if options.prompts else {}
         self.info = EngineInfo(
-            fingerprint=fingerprint(remote=options.model, **facts),
+            fingerprint=fingerprint(remote=options.model, **facts, **prompts),
             max_batch_size=options.max_batch_size or BATCH_SIZE,
             max_batch_tokens=options.max_batch_tokens or BATCH_TOKENS,
             description=f"remote, {self._backend.address}, {concurrency} calls at once",
@@ -79,12 +80,12 @@ class RemoteBatchEngine(ABC, Generic[Form]):
         )
 
 
-def refuse_own_truncation(body: EmbedBody | RerankBody) -> None:
+def check_truncation(body: EmbedBody | RerankBody, *, can_refuse_long_texts: bool) -> None:
     if body.truncation_direction == "left":
         message = "a remote model cuts a long text as it likes, so truncation_direction cannot be left"
         raise InvalidRequest(message, code="unsupported_parameter", param="truncation_direction")
-    if body.truncate is False:
-        message = "a remote model may truncate without saying so, so truncate=false cannot be honoured"
+    if body.truncate is False and not can_refuse_long_texts:
+        message = "this backend may cut a text without saying so, so truncate=false cannot be honoured"
         raise InvalidRequest(message, code="unsupported_parameter", param="truncate")
 
 

@@ -8,7 +8,7 @@ from busload.kinds.generate import GenerateBody
 from busload.workers.engines.remote.backend import estimate_tokens
 from busload.workers.engines.remote.conformance import Expectation
 
-# Servers refuse fields that they do not know, so these go only when the caller has changed them.
+# Servers refuse fields that they do not know, so these go only when the caller has set them.
 _OPTIONAL = {
     "top_k",
     "stop",
@@ -23,6 +23,7 @@ _OPTIONAL = {
     "parallel_tool_calls",
     "chat_template_kwargs",
     "continue_final_message",
+    "reasoning_effort",
 }
 _USUAL_ANSWER_TOKENS = 256
 

@@ -1,70 +1,153 @@
 """Embeddings from a backend: one HTTP call for each batch."""
 
+import asyncio
 import base64
-from collections.abc import Hashable, Sequence
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from busload.errors import InvalidRequest, ItemError
+from busload.errors import InvalidRequest, ItemError, TransientError
 from busload.kinds.embed import EmbedBody
 from busload.workers.engines.protocol import EngineOptions, Item
 from busload.workers.engines.remote import faults
 from busload.workers.engines.remote.backend import PROBE_TEXT, estimate_tokens
-from busload.workers.engines.remote.batch import RemoteBatchEngine, in_order, refuse_own_truncation
+from busload.workers.engines.remote.batch import RemoteBatchEngine, check_truncation, in_order
 from busload.workers.engines.remote.replies import EmbeddingsReply, ReplyEmbedding, parse
 
 CONCURRENCY = 4
 
+_LONG_PROBE_WORDS = 42_000  # past the 40,960 tokens of Qwen3-Embedding
+_LEAST_LIMIT = 64  # a lower count for that many words is no count of tokens
+_ADDED_TOKENS = 32  # room for special tokens, and for a prompt of the backend's own
+
 Vector = NDArray[np.float32]
 
 
-class RemoteEmbedder(RemoteBatchEngine[str]):
+class EmbedForm(NamedTuple):
+    """One way to ask for vectors."""
+
+    route: str
+    texts_field: str
+    extras: Mapping[str, Any]
+
+
+_OPENAI_FORMS = [EmbedForm("embeddings", "input", {"encoding_format": name}) for name in ("base64", "float")]
+# These servers cut a long text on OpenAI's route, and can be told not to only on their own.
+_UNCUT_FORMS = (
+    EmbedForm("/embed", "inputs", {"truncate": False}),  # text-embeddings-inference
+    EmbedForm("/api/embed", "input", {"truncate": False}),  # Ollama
+)
+
+
+class _Wanted(NamedTuple):
+    dimensions: int | None
+    truncate: bool
+
+
+class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
     def __init__(self, options: EngineOptions) -> None:
+        self._options = options
         self._width = 0
-        super().__init__(options, ("base64", "float"), CONCURRENCY)
+        super().__init__(options, _OPENAI_FORMS, CONCURRENCY)
+        self._cutting_form = self._form
+        self._uncut_form: EmbedForm | None = None  # one in which the backend refuses a long text
+        self._cuts_at: int | None = None  # if there is none: the tokens that it counts for a text that it cut
+        self._probe_long_texts()
 
     def prepare(self, body: EmbedBody) -> list[Item | ItemError]:
-        if body.prompt_name is not None:
-            message = "a remote model has no named prompts; put the prompt in front of the text yourself"
+        if body.prompt_name is not None and body.prompt_name not in self._options.prompts:
+            message = "the model has no prompt of that name; give its worker one with --prompt NAME=TEXT"
             raise InvalidRequest(message, code="unsupported_parameter", param="prompt_name")
-        refuse_own_truncation(body)
+        check_truncation(body, can_refuse_long_texts=self._uncut_form is not None)
         if body.dimensions and body.dimensions > self._width:
             message = f"dimensions is {body.dimensions}, but the model has only {self._width}"
             raise InvalidRequest(message, param="dimensions")
-        dimensions = None if body.dimensions == self._width else body.dimensions
+        wanted = _Wanted(
+            None if body.dimensions == self._width else body.dimensions,
+            self._options.truncate if body.truncate is None else body.truncate,
+        )
+        truncated = False if self._uncut_form and not wanted.truncate else None
+        prompt = self._options.prompts.get(body.prompt_name or "", "")
         return [
-            Item(text, estimate_tokens(text), key=dimensions, identity=text)
+            Item(prompt + text, estimate_tokens(prompt + text), truncated, key=wanted, identity=prompt + text)
             if text
             else ItemError("the text is empty", code="empty_input")
             for text in body.input
         ]
 
-    async def _probe(self, form: str) -> None:
-        (vector,), _ = await self._embed([PROBE_TEXT], form, None)
+    async def _probe(self, form: EmbedForm) -> None:
+        (vector,), _ = await self._embed(form, [PROBE_TEXT])
         self._width = self._width or len(vector)
 
+    def _probe_long_texts(self) -> None:
+        """No API says what it does with a text past the model's limit, so send one."""
+        long_text = ["a " * _LONG_PROBE_WORDS]
+        tokens = 0
+        for form in (self._form, *_UNCUT_FORMS):
+            if form is not self._form and not self._takes(form):
+                continue
+            match self._backend.attempt(partial(self._embed, form, long_text)):
+                case ItemError(code="input_too_long"):
+                    self._uncut_form = form
+                    break
+                case (_, int(count)) if form is self._form:
+                    tokens = count
+        if self._uncut_form is self._form:
+            # vLLM cuts if it is asked to. llama.cpp ignores the field, and OpenAI refuses it.
+            asking = self._form._replace(extras={**self._form.extras, "truncate_prompt_tokens": -1})
+            self._cutting_form = asking if self._takes(asking) else self._form
+        elif self._uncut_form is None and _LEAST_LIMIT <= tokens < _LONG_PROBE_WORDS:
+            self._cuts_at = tokens
+
+    def _takes(self, form: EmbedForm) -> bool:
+        return not isinstance(self._backend.attempt(partial(self._probe, form)), ItemError | TransientError)
+
     async def _call(self, items: Sequence[Item]) -> tuple[list[Vector | ItemError], int | None]:
-        dimensions = items[0].key
-        vectors, tokens = await self._embed([item.payload for item in items], self._form, dimensions)
+        dimensions, truncate = cast(_Wanted, items[0].key)
+        texts = [item.payload for item in items]
+        if self._cuts_at and not truncate:
+            return await self._embed_counting(texts, dimensions, self._cuts_at)
+        form = self._cutting_form if truncate else self._uncut_form or self._form
+        vectors, tokens = await self._embed(form, texts, dimensions)
         return [self._checked(vector, dimensions) for vector in vectors], tokens
+
+    async def _embed_counting(
+        self, texts: list[str], dimensions: int | None, limit: int
+    ) -> tuple[list[Vector | ItemError], int | None]:
+        """Only a text's own count shows a cut, so each that has bytes enough for one goes alone."""
+        long = {text for text in texts if len(text.encode()) + _ADDED_TOKENS >= limit}
+        groups = [[text] for text in long] + list(
+            filter(None, [[text for text in texts if text not in long]])
+        )
+        replies = await asyncio.gather(*(self._embed(self._form, group, dimensions) for group in groups))
+        outcomes: dict[str, Vector | ItemError] = {}
+        for group, (vectors, tokens) in zip(groups, replies, strict=True):
+            for text, vector in zip(group, vectors, strict=True):
+                is_cut = text in long and (tokens or 0) >= limit
+                cut = faults.too_long(f"the backend read only {limit} tokens") if is_cut else None
+                outcomes[text] = cut or self._checked(vector, dimensions)
+        return [outcomes[text] for text in texts], sum(tokens or 0 for _, tokens in replies)
 
     def _facts(self) -> dict[str, Any]:
         return {"dimensions": self._width}
 
     async def _embed(
-        self, texts: list[str], encoding: str, dimensions: Hashable
+        self, form: EmbedForm, texts: list[str], dimensions: int | None = None
     ) -> tuple[list[Vector], int | None]:
-        fields: dict[str, Any] = {"input": texts, "encoding_format": encoding}
-        if dimensions:
-            fields["dimensions"] = dimensions
-        answer = parse(EmbeddingsReply, await self._backend.post("embeddings", fields))
+        fields = {form.texts_field: texts, **form.extras} | ({"dimensions": dimensions} if dimensions else {})
+        content, headers = await self._backend.post_with_headers(form.route, fields)
+        answer = parse(EmbeddingsReply, content)
         rows = [(place if row.index is None else row.index, row) for place, row in enumerate(answer.data)]
         tokens = answer.usage.prompt_tokens if answer.usage else None
+        if re.fullmatch("[0-9]{1,9}", counted := headers.get("x-compute-tokens", "")):
+            tokens = int(counted)  # text-embeddings-inference's
         return [_vector(row) for row in in_order(rows, len(texts))], tokens
 
-    def _checked(self, vector: Vector, dimensions: Hashable) -> Vector | ItemError:
+    def _checked(self, vector: Vector, dimensions: int | None) -> Vector | ItemError:
         if len(vector) == (dimensions or self._width):
             return vector if np.isfinite(vector).all() else ItemError("the backend returned NaN or infinity")
         if dimensions:

@@ -15,10 +15,14 @@ from busload.workers.engines.protocol import STREAM_INTERRUPTED
 LONGEST_RETRY_AFTER = 120.0
 
 _TOO_LONG = re.compile(
-    r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|too (long|large)|less than \d+ tokens", re.I
+    r"context[ _](length|size|window)|max(imum)?[ _](model|input)[ _]len|too (long|large)"
+    r"|less than \d+ (tokens|characters)",
+    re.I,
 )
 # A complaint that mentions one of these says little: they are plain words, and in every call.
-_EVER_PRESENT = frozenset({"model", "input", "prompt", "messages", "query", "documents", "texts", "stream"})
+_EVER_PRESENT = frozenset(
+    {"model", "input", "inputs", "prompt", "messages", "query", "documents", "texts", "stream"}
+)
 
 
 class Refused(ItemError):
@@ -73,6 +77,11 @@ def unreadable() -> Refused:
     return Refused("the backend's reply is not in OpenAI's format", code="backend_bad_reply")
 
 
+def too_long(symptom: str) -> Refused:
+    advice = "split it, or ask for truncate, if the backend can cut a text"
+    return Refused(f"{symptom}: the text is too long for its model; {advice}", code="input_too_long")
+
+
 def unsupported(param: str, symptom: str) -> Refused:
     return Refused(f"the backend {symptom}; leave {param} out", code="unsupported_parameter", param=param)
 
@@ -88,8 +97,9 @@ def explain(
         return Misconfigured(f"{answered}; check --backend-url, and that it serves this model on this route")
     # llama.cpp reports an overlong input as a 500.
     if status == 413 or (status in (400, 422, 500) and _TOO_LONG.search(complaint)):
-        code = "prompt_too_long" if {"prompt", "messages"} & set(sent) else "input_too_long"
-        return Refused(f"{answered}: the text is too long for its model; shorten it", code=code)
+        if {"prompt", "messages"}.isdisjoint(sent):
+            return too_long(answered)
+        return Refused(f"{answered}: the text is too long for its model; shorten it", code="prompt_too_long")
     if status in _PASSING or (status >= 500 and status != 501):
         return _PASSING.get(status, TransientError)(answered, retry_after=retry_after)
     mentioned = dict.fromkeys(re.findall(r"\w+", complaint))

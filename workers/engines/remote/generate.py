@@ -15,7 +15,6 @@ from busload.batching.fairness import FairShare, Rank
 from busload.batching.retry import RetryBudget
 from busload.errors import ItemError, TransientError
 from busload.kinds.generate import ChatMessage, GenerateBody
-from busload.wire.tenants import DEFAULT_TENANT
 from busload.workers.engines.protocol import (
     Delta,
     EngineInfo,
@@ -30,6 +29,7 @@ from busload.workers.engines.remote import faults, resume
 from busload.workers.engines.remote.answer import AnswerReader, RemoteAnswer, join
 from busload.workers.engines.remote.backend import PROBE_TEXT, Backend
 from busload.workers.engines.remote.calls import BackendCall, calls_for
+from busload.workers.engines.remote.extras import find_extras, with_extras
 from busload.workers.engines.remote.health import BackendHealth
 
 CONCURRENCY = 32
@@ -79,7 +79,8 @@ class RemoteGenerator:
         self._retries = self._retries_reported = 0
         probe = self._backend.first_accepted(_PROBES, self._probe)
         self._chat_limit_field = probe.chat_limit_field
-        self._resumes = self._backend.passes(partial(self._probe_resuming, probe.call()))
+        self._resumes = self._backend.attempt(partial(self._probe_resuming, probe.call())) is True
+        self._extras = find_extras(probe.call(), self._refuses)
         self._health = BackendHealth(self._backend, partial(self._probe, probe))
         resuming = ", resumes streams" if self._resumes else ""
         self.info = EngineInfo(
@@ -99,7 +100,8 @@ class RemoteGenerator:
         return [Item(call, call.prompt_tokens) if isinstance(call, BackendCall) else call for call in calls]
 
     def add(self, sequence: int, item: Item, rank: Rank, progress: SavedProgress) -> Delta | None:
-        call = _for_vllm(item.payload, item.tenant) if self._resumes else item.payload
+        call = _for_vllm(item.payload) if self._resumes else item.payload
+        call = with_extras(call, self._extras, item.tenant)
         answer = RemoteAnswer(sequence, call, progress, self._inbox.put)
         if answer.begun and not answer.resumable:
             return Delta(sequence, error=faults.interrupted("a worker stopped"))
@@ -199,8 +201,14 @@ class RemoteGenerator:
                 return last
 
     async def _probe(self, probe: BackendProbe) -> None:
-        call = probe.call()
+        await self._try_call(probe.call())
+
+    async def _try_call(self, call: BackendCall) -> None:
         await AnswerReader(self._backend, 0, call, _discard).read(call.route, call.fields)
+
+    def _refuses(self, call: BackendCall) -> bool:
+        """An outage is no refusal: it must not cost the tenants their salt."""
+        return isinstance(self._backend.attempt(partial(self._try_call, call)), ItemError)
 
     async def _probe_resuming(self, probe: BackendCall) -> bool:
         """Whether the backend tokenizes as it does for a call, reports an answer's ids, and takes ids."""
@@ -220,11 +228,9 @@ def _with_ids(call: BackendCall) -> BackendCall:
     return replace(call, fields=call.fields | resume.WITH_IDS)
 
 
-def _for_vllm(call: BackendCall, tenant: str) -> BackendCall:
+def _for_vllm(call: BackendCall) -> BackendCall:
     """With the fields that other backends might refuse."""
     fields: dict[str, Any] = call.fields | resume.WITH_IDS
-    if tenant != DEFAULT_TENANT:
-        fields["cache_salt"] = tenant
     if tools := fields.get("tools"):  # it holds only a strict tool's arguments to their schema
         fields["tools"] = [tool | {"function": tool["function"] | {"strict": True}} for tool in tools]
     return replace(call, fields=fields)

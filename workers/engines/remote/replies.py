@@ -48,6 +48,17 @@ class EmbeddingsReply(BaseModel):
     data: list[ReplyEmbedding]
     usage: ReplyUsage | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _own_forms(cls, reply: Any) -> Any:
+        """On their own routes, text-embeddings-inference sends the vectors alone, and Ollama has names."""
+        if isinstance(reply, list):
+            reply = {"embeddings": reply}
+        if isinstance(reply, dict) and "data" not in reply and isinstance(reply.get("embeddings"), list):
+            usage = {"prompt_tokens": reply.get("prompt_eval_count")}
+            return {"data": [{"embedding": vector} for vector in reply["embeddings"]], "usage": usage}
+        return reply
+
 
 class ReplyScore(BaseModel):
     index: int

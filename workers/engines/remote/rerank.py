@@ -8,7 +8,7 @@ from busload.errors import InvalidRequest, ItemError
 from busload.kinds.rerank import RerankBody
 from busload.workers.engines.protocol import EngineOptions, Item
 from busload.workers.engines.remote.backend import PROBE_TEXT, estimate_tokens
-from busload.workers.engines.remote.batch import RemoteBatchEngine, in_order, refuse_own_truncation
+from busload.workers.engines.remote.batch import RemoteBatchEngine, check_truncation, in_order
 from busload.workers.engines.remote.replies import ScoresReply, parse
 
 CONCURRENCY = 16  # more than for embedding, since two queries cannot share a call
@@ -45,7 +45,7 @@ class RemoteReranker(RemoteBatchEngine[RerankForm]):
         super().__init__(options, _FORMS, CONCURRENCY)
 
     def prepare(self, body: RerankBody) -> list[Item | ItemError]:
-        refuse_own_truncation(body)
+        check_truncation(body, can_refuse_long_texts=False)
         if body.may_cut_documents:
             message = (
                 "a remote model's tokens cannot be counted, and a document may be over max_tokens_per_doc"
@@ -54,7 +54,7 @@ class RemoteReranker(RemoteBatchEngine[RerankForm]):
         query_tokens = estimate_tokens(body.query)
         wanted = [_Wanted(text, body.activation) for text in body.documents]
         return [
-            Item(one, query_tokens + estimate_tokens(one.text), key=body.query, identity=one)
+            Item(one, query_tokens + estimate_tokens(one.text), truncated=None, key=body.query, identity=one)
             for one in wanted
         ]
 
