@@ -118,7 +118,7 @@ class Splitter:
                 start, reach = covered, min(len(text), covered + min(self.room, self._block))
 
     def _end(self, text: str, covered: int, reach: int) -> int:
-        """Before the last heading in reach. Else at the best break past any heading that the chunk begins with."""
+        """Before the last heading in reach, or else at the best break past the chunk's own heading."""
         if reach == len(text):
             return reach
         runs = _HEADINGS.finditer(text, covered, reach + _HEADING_CHARS) if self._by_headings else ()

@@ -60,10 +60,12 @@ class ModelCounter:
 class Chunker:
     """Splits rows for one model. `place` is that of the latest row that it gave."""
 
-    def __init__(self, size: ChunkSize, model: ModelInfo, tokenizer: ServedTokenizer, prompt: str) -> None:
+    def __init__(
+        self, size: ChunkSize, model: ModelInfo, counter: ModelCounter, *, by_headings: bool
+    ) -> None:
         if size.tokens > (model.max_tokens or size.tokens):
             raise JobError(f"--chunk-tokens: {model.name!r} takes at most {model.max_tokens}")
-        self._splitter = Splitter(ModelCounter(tokenizer, prompt), size.tokens, size.overlap)
+        self._splitter = Splitter(counter, size.tokens, size.overlap, by_headings=by_headings)
         if self._splitter.room <= size.overlap:
             added = self._splitter.added
             raise JobError(

@@ -8,6 +8,7 @@ from typing import Any
 import orjson
 
 from busload.errors import JobError
+from busload.wire.json_writer import one_line
 
 # One of `str`, `int`, `float` and `bool`; `[type]` for a list; `{name: type}` for a record; `object` for
 # values that have no type in common; or None, for whatever the values turn out to have.
@@ -65,7 +66,8 @@ def output_columns(kept: Sequence[Column], made: Sequence[Column]) -> list[Colum
 def to_json(value: Any, *, line: bool = False) -> bytes:
     """Cells as JSON, with every digit of a `Decimal`. Raises `TypeError` if they are nested too deeply."""
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_PASSTHROUGH_DATACLASS
-    return orjson.dumps(value, _for_json, options | (orjson.OPT_APPEND_NEWLINE if line else 0))
+    encoded = orjson.dumps(value, _for_json, options)
+    return one_line(encoded) + b"\n" if line else encoded
 
 
 def _for_json(cell: ArrowCell | Decimal) -> Any:

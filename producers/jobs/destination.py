@@ -40,6 +40,7 @@ class OutputMeta(BaseModel):
     kind: str
     model: str
     fingerprint: str
+    probe: str | None = None  # of a remote model
     dimensions: int | None
     options: dict[str, Any]
     template: str | None = None

@@ -11,9 +11,10 @@ from itertools import islice
 from pathlib import Path
 
 from busload.errors import Conflict, InvalidRequest, ItemError, JobError, UnknownModel
-from busload.producers.jobs.chunks import Chunker, ChunkSize, chunk_columns
-from busload.producers.jobs.columns import output_columns, to_json
+from busload.producers.jobs.chunks import Chunker, ChunkSize, ModelCounter, chunk_columns
+from busload.producers.jobs.columns import output_columns
 from busload.producers.jobs.destination import Destination, OutputMeta, beside, files_of
+from busload.producers.jobs.failures import Failures
 from busload.producers.jobs.formats import ERRORS, load, output_format_of
 from busload.producers.jobs.journal import (
     USUAL_ITEMS_IN_FLIGHT,
@@ -23,6 +24,7 @@ from busload.producers.jobs.journal import (
     JournalEntry,
     Segment,
 )
+from busload.producers.jobs.probe import has_weights, take_probe
 from busload.producers.jobs.progress import JobProgress
 from busload.producers.jobs.readers.inputs import open_input
 from busload.producers.jobs.readers.rows import InputRow
@@ -75,6 +77,9 @@ class FileJob:
             self._destination.clear()
         self._journal = cleanup.enter_context(closing(Journal(self._destination.folder)))
         self._resumed = self._journal.counts["rows"]
+        if self._journal.checkpoint.has_old_rules and self._work.kind != "generate":
+            self._work.options.setdefault("truncate", True)
+        self._failures = Failures(spec.input, can_chunk=spec.work.gives_vectors)
         self._earlier = None
         if not self._journal.checkpoint.finished:
             self._destination.check_free()
@@ -106,7 +111,7 @@ class FileJob:
                 self._identify(checkpoint.identity.model_copy(update={"chat": chat}))
                 if self._chunk_size:
                     self._chunker = await self._make_chunker(self._chunk_size, sender, model)
-                await self._run_rows(model)
+                await self._run_rows_on_same_weights(sender, model)
             self._finish(model)
         self._destination.publish()
         return self._summary()
@@ -122,7 +127,8 @@ class FileJob:
     async def _make_chunker(self, size: ChunkSize, sender: BulkSender, model: ModelInfo) -> Chunker:
         try:
             tokenizer = await sender.tokenizer(model)
-            return Chunker(size, model, tokenizer, tokenizer.prompt(self._work.options.get("prompt_name")))
+            counter = ModelCounter(tokenizer, tokenizer.prompt(self._work.options.get("prompt_name")))
+            return Chunker(size, model, counter, by_headings=not self._journal.checkpoint.has_old_rules)
         except InvalidRequest as error:
             raise JobError(f"cannot make chunks: {error}", code=error.code) from None
 
@@ -160,10 +166,24 @@ class FileJob:
         return model
 
     def _refusal(self, change: str) -> JobError:
+        is_old = self._journal.checkpoint.has_old_rules
+        by = " by an earlier busload, which may have read the input otherwise" if is_old else ""
         return JobError(
-            f"{change} since the first {self._resumed:,} rows of {self._spec.output} were done; "
+            f"{change} since the first {self._resumed:,} rows of {self._spec.output} were done{by}; "
             "put it back to go on, or pass --restart to begin again"
         )
+
+    async def _run_rows_on_same_weights(self, sender: BulkSender, model: ModelInfo) -> None:
+        checkpoint = self._journal.checkpoint
+        changed = f"the model behind {model.name!r} has changed on its server"
+        if self._resumed and not await has_weights(sender, model, checkpoint.probe):
+            raise self._refusal(changed)
+        if not self._resumed and model.remote and self._work.gives_vectors and not self._input.is_empty():
+            checkpoint.probe = await take_probe(sender, model)
+        await self._run_rows(model)
+        if not await has_weights(sender, model, checkpoint.probe):
+            self._destination.clear()  # since no row says which weights made it
+            raise JobError(f"{changed} while the job ran; run the job again")
 
     async def _run_rows(self, model: ModelInfo) -> None:
         journal = self._journal
@@ -201,8 +221,8 @@ class FileJob:
                 await asyncio.sleep(0)  # for Ctrl-C
 
     async def _index_if_alike(self, old: EarlierOutput, model: ModelInfo) -> None:
-        if not old.is_alike(model.fingerprint):
-            self._progress.note(f"reusing nothing: {old.path} has another fingerprint or other options")
+        if not old.is_alike(model.fingerprint, self._journal.checkpoint.probe):
+            self._progress.note(f"reusing nothing: {old.path} has another fingerprint, probe or options")
             return
         self._progress.note(f"indexing {old.path}")
         await old.index(self._destination.folder, self._cleanup)
@@ -241,10 +261,10 @@ class FileJob:
             if not isinstance(outcome, ItemError):
                 kept.append((row, outcome))
                 continue
-            errors.append(_error_line(row, outcome))
+            errors.append(self._failures.line_for(row, outcome))
             if self._writer.keeps_failed_rows:
                 kept.append((row, OutputRow(row, None)))
-        counts.update(failed=len(errors), truncated=sum(answer.truncated for _, answer in kept))
+        counts.update(failed=len(errors), truncated=sum(bool(answer.truncated) for _, answer in kept))
         additions = self._writer.additions([answer for _, answer in kept]) | {ERRORS: b"".join(errors)}
         additions[reuse_file(self._work)] = reuse_records([answer for _, answer in kept])
         return JournalEntry(additions, counts, line, place)
@@ -257,6 +277,7 @@ class FileJob:
             kind=self._work.kind,
             model=model.name,
             fingerprint=model.fingerprint or "",
+            probe=self._journal.checkpoint.probe,
             dimensions=self._work.width,
             options=self._work.options,
             template=self._spec.template,
@@ -277,13 +298,3 @@ class FileJob:
             seconds=time.monotonic() - self._began,
             **meta.model_dump(include={"model", "fingerprint", "rows", "failed", "truncated", "reused"}),
         )
-
-
-def _error_line(row: InputRow, error: ItemError) -> bytes:
-    # Only a whole text is called "text", so that this file can be a later job's input.
-    content: dict[str, object] = {"raw" if row.error else "text": row.text}
-    if row.messages and not row.error:
-        content = {"messages": row.messages}
-    where = {"file": row.file} if row.file else {}
-    entry = {"id": row.id, **where, "line": row.line, "error": error.as_dict(), **content}
-    return to_json(entry | {name: cell for name, cell in row.kept.items() if name not in entry}, line=True)

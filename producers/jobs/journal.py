@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from busload.errors import JobError
 
-VERSION = 2
+VERSION = 3
 CHECKPOINT = "checkpoint.json"
 _COMMIT_SECONDS = 1.0
 # Enough to keep dozens of workers busy, and a small part of what a lane holds.
@@ -62,9 +62,11 @@ class ChunkPlace(NamedTuple):
 
 class JobCheckpoint(BaseModel):
     v: int = VERSION
+    has_old_rules: bool = False  # begun before version 3: it cuts unless told not to, and knows no headings
     identity: JobIdentity = JobIdentity()
     fingerprints: dict[str, str] = {}  # by model
     aliases: dict[str, str] = {}  # the models that its aliases first stood for
+    probe: str | None = None  # of a remote model
     counts: dict[str, int] = {}
     sizes: dict[str, int] = {}  # by file
     place: ChunkPlace | None = None
@@ -78,7 +80,9 @@ class JobCheckpoint(BaseModel):
             if stored["v"] > VERSION:
                 raise JobError(f"{path} is from a newer busload; upgrade, or pass --restart to begin again")
             if stored["v"] == 1:
-                stored |= {"v": VERSION, "identity": JobIdentity.from_version_1(stored["identity"])}
+                stored["identity"] = JobIdentity.from_version_1(stored["identity"])
+            if stored["v"] < 3:
+                stored |= {"v": VERSION, "has_old_rules": stored.get("counts", {}).get("rows", 0) > 0}
             return cls.model_validate(stored)
         except FileNotFoundError:
             return cls()

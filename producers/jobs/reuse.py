@@ -17,13 +17,15 @@ import orjson
 from busload.errors import JobError
 from busload.producers.jobs.destination import OutputMeta, beside
 from busload.producers.jobs.formats import ANSWERS, HASHES, load, output_format_of
+from busload.producers.jobs.probe import same_weights
 from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.writers.base import OutputRow, Writer
 
-# One for each row of an output: its text's hash, its vector's CRC-32, and whether the text was truncated.
+# One for each row of an output: its text's hash, its vector's CRC-32, and its place in `_TRUNCATED`.
 # The CRC ties the two files together, so an output that was sorted or edited never yields another's vector.
-_RECORD = struct.Struct("<16sI?")
+_RECORD = struct.Struct("<16sIB")
+_TRUNCATED = (False, True, None)
 
 
 def reuse_file(work: Work) -> str:
@@ -45,7 +47,7 @@ def _record(row: OutputRow) -> bytes:
         return bytes(_RECORD.size)
     text_hash = _hash(row.source.text)
     if isinstance(row.value, bytes):
-        return _RECORD.pack(text_hash, zlib.crc32(row.value), row.truncated)
+        return _RECORD.pack(text_hash, zlib.crc32(row.value), _TRUNCATED.index(row.truncated))
     return orjson.dumps([text_hash.hex(), row.truncated, row.value], option=orjson.OPT_APPEND_NEWLINE)
 
 
@@ -65,10 +67,10 @@ class EarlierOutput:
             raise JobError(f"--reuse: {path} is from `busload {self.meta.kind}`; {advice}")
         self._index: sqlite3.Connection | None = None
 
-    def is_alike(self, fingerprint: str | None) -> bool:
+    def is_alike(self, fingerprint: str | None, probe: str | None) -> bool:
         """Whether it was made as this job's results are. The work must have begun."""
         same_model = (self.meta.fingerprint, self.meta.dimensions) == (fingerprint, self._work.width)
-        return same_model and self._work.can_reuse(self.meta.options)
+        return same_model and same_weights(self.meta.probe, probe) and self._work.can_reuse(self.meta.options)
 
     async def index(self, scratch: Path, cleanup: ExitStack) -> None:
         """Copy the results into one flat file, since neither JSON Lines nor Parquet can be read at random."""
@@ -100,17 +102,19 @@ class EarlierOutput:
             return None
         start, size, truncated = found
         value = os.pread(self._values.fileno(), size, start)
-        return OutputRow(row, value if self._work.gives_vectors else orjson.loads(value), bool(truncated))
+        return OutputRow(
+            row, value if self._work.gives_vectors else orjson.loads(value), _TRUNCATED[truncated]
+        )
 
-    def _copy_values(self) -> Iterator[tuple[bytes, int, int, bool]]:
+    def _copy_values(self) -> Iterator[tuple[bytes, int, int, int]]:
         truncated_too = self._work.can_reuse_truncated(self.meta.options)
         start = 0
         for text_hash, truncated, value in self._vectors() if self._work.gives_vectors else self._answers():
-            if truncated_too or not truncated:
+            if truncated_too or _TRUNCATED[truncated] is False:
                 yield text_hash, start, len(value), truncated
                 start += self._values.write(value)
 
-    def _vectors(self) -> Iterator[tuple[bytes, bool, bytes]]:
+    def _vectors(self) -> Iterator[tuple[bytes, int, bytes]]:
         with beside(self.path, HASHES).open("rb") as records:
             for vector in self._writer.read_vectors(self.path):
                 if len(record := records.read(_RECORD.size)) < _RECORD.size:
@@ -119,7 +123,7 @@ class EarlierOutput:
                 if check == zlib.crc32(vector):
                     yield text_hash, truncated, vector
 
-    def _answers(self) -> Iterator[tuple[bytes, bool, bytes]]:
+    def _answers(self) -> Iterator[tuple[bytes, int, bytes]]:
         with beside(self.path, ANSWERS).open("rb") as lines:
             for text_hash, truncated, cells in map(orjson.loads, lines):
                 yield bytes.fromhex(text_hash), truncated, orjson.dumps(cells)

@@ -63,7 +63,9 @@ def records(
         taken.clear()
 
 
-def check_quotes_are_clear(table: Iterable[CsvRecord], delimiter: str, width: int, *, is_quoted: bool) -> None:
+def check_quotes_are_clear(
+    table: Iterable[CsvRecord], delimiter: str, width: int, *, is_quoted: bool
+) -> None:
     """Raises `JobError` if the table, which was read with quotes, reads as well without them.
 
     If it is known that it `is_quoted`, a cell may hold what looks like rows.
@@ -85,7 +87,9 @@ def check_quotes_are_clear(table: Iterable[CsvRecord], delimiter: str, width: in
     if wrapped and bare:
         doubt = f"the quotes on line {wrapped:,} may wrap a cell, but those on line {bare:,} cannot"
     elif merged and not is_quoted:
-        doubt = f"a quote on line {merged:,} may be text, or begin a cell that swallows the next cells or rows"
+        doubt = (
+            f"a quote on line {merged:,} may be text, or begin a cell that swallows the next cells or rows"
+        )
     else:
         return
     raise JobError(f"{doubt}; pass --quotes if quotes wrap its cells, or --no-quotes if they are just text")

@@ -90,7 +90,9 @@ class Source:
             raise UnreadableInput(problem, "fetch it again") from None
         self._is_stated = bool(encoding)
         # `lines` and `pieces` drop UTF-8's mark themselves.
-        self.encoding = _known_encoding(encoding) if encoding else json.detect_encoding(head).removesuffix("-sig")
+        self.encoding = (
+            _known_encoding(encoding) if encoding else json.detect_encoding(head).removesuffix("-sig")
+        )
         if self.encoding in _MARKED and not head.startswith(_WIDE_MARKS):
             raise UnreadableInput("it has no byte order mark", f"pass --encoding {self.encoding}-le or -be")
 

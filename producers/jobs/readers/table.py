@@ -36,7 +36,7 @@ def read_table(source: Source, options: InputOptions) -> ParsedInput:
         return ParsedInput.empty(options)
     layout = _find_layout(lines, options)
     if options.quotes is None:
-        _check_quotes(source, layout, options)
+        _check_quotes(source, layout, options, lines[layout.header_line - 1] if layout.header_line else "")
     names = [name.strip().strip('"') for name in layout.names]
     below = [record.cells or [] for record in _below_header(iter(lines), layout, options.quotes)]
     whole = [cells for cells in below if len(cells) == len(names)]
@@ -66,13 +66,13 @@ def sample(source: Source, after: int = 0) -> list[str]:
     return lines
 
 
-def _check_quotes(source: Source, layout: TableLayout, options: InputOptions) -> None:
+def _check_quotes(source: Source, layout: TableLayout, options: InputOptions, header: str) -> None:
     """CSV has a standard, which says that quotes wrap cells. Other tables have none."""
     if layout.delimiter in ",;" or not any('"' in piece for piece in source.pieces()):
         return
     is_tsv = (options.input_format or input_format_of(source.suffix)) == "tsv"
     table = _below_header(source.lines(), layout, None)
-    is_quoted = layout.delimiter == NO_DELIMITER and not is_tsv
+    is_quoted = header.startswith('"') or (layout.delimiter == NO_DELIMITER and not is_tsv)
     check_quotes_are_clear(table, layout.delimiter, len(layout.names), is_quoted=is_quoted)
 
 

@@ -35,7 +35,8 @@ class Work:
         return earlier | {"truncate": None} == self.options | {"truncate": None}
 
     def can_reuse_truncated(self, earlier: dict[str, Any]) -> bool:
-        return bool(self.options["truncate"])
+        """Whether that also holds for an answer that was cut, or may have been."""
+        return bool(self.options.get("truncate"))
 
     async def begin(self, sender: BulkSender, model: ModelInfo) -> None:
         self._sender, self._model, self._fingerprint = sender, model.name, model.fingerprint

@@ -19,14 +19,14 @@ class OutputRow:
     source: InputRow
     # A vector in little-endian float32, or the answer's cells by column; None if the row failed.
     value: bytes | dict[str, Any] | None
-    truncated: bool = False
+    truncated: bool | None = False  # None if a remote model may have cut the text
 
     def cells(self) -> dict[str, Any]:
-        """All but the vector, by column. `truncated` is there only if it is true."""
+        """All but the vector, by column. `truncated` is left out if it is false."""
         cells = {"id": self.source.id, **self.source.kept}
         if isinstance(self.value, dict):
             cells |= self.value
-        return cells | {TRUNCATED.name: True} if self.truncated else cells
+        return cells if self.truncated is False else cells | {TRUNCATED.name: self.truncated}
 
     def json_line(self, *, with_vector: bool = False) -> bytes:
         cells = self.cells()

@@ -67,7 +67,7 @@ class ParquetWriter(Writer):
                         flat = np.frombuffer(vectors.read(4 * field.type.list_size * len(rows)), "<f4")
                         arrays.append(pa.FixedSizeListArray.from_arrays(flat, self.width))
                     elif column is TRUNCATED:
-                        arrays.append(pa.array([column.name in row for row in rows]))
+                        arrays.append(pa.array([row.get(column.name, False) for row in rows], field.type))
                     elif column.arrow_type is not None:
                         arrays.append(_restored([batch.column(column.name) for batch in batches], field.type))
                     else:

@@ -27,8 +27,8 @@ INTERRUPTED = 130
 Input = Annotated[
     str,
     typer.Argument(
-        help="Text lines, JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not; - is standard input. "
-        "Or a folder or a quoted glob, of such files or of .txt and .md documents."
+        help="Text lines, JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not; "
+        "- is standard input. Or a folder or a quoted glob, of such files or of .txt and .md documents."
     ),
 ]
 Truncate = Annotated[
