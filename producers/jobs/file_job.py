@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, aclosing, closing
+from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
@@ -31,6 +32,7 @@ from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.reuse import EarlierOutput, reuse_file, reuse_records
 from busload.producers.jobs.sender import BulkSender
 from busload.producers.jobs.spec import JobSpec, JobSummary
+from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.writers.base import OutputRow, Writer
 from busload.store.connection.address import Address
 from busload.wire.models import ModelInfo
@@ -39,18 +41,6 @@ from busload.wire.models import ModelInfo
 _MIN_REQUESTS = 256
 _MIN_ROWS_IN_REQUEST = 8
 _MAX_REQUEST_CHARS = 2**19
-# What a refusal to resume calls each field of a `JobIdentity`.
-_IDENTITY_WORDING = {
-    "files_sha256": "the set of files",
-    "input_sha256": "the input",
-    "chunks": "the chunk size or overlap",
-    "template": "the template",
-    "keep": "the list of kept columns",
-    "input_layout": "the way the input is read",
-    "kind": "the command or its options",
-    "options": "the command or its options",
-    "chat": "whether rows are sent as chats",
-}
 
 
 class FileJob:
@@ -102,19 +92,40 @@ class FileJob:
         self._identify(identity)
 
     async def run(self, address: Address) -> JobSummary:
-        checkpoint = self._journal.checkpoint
-        if not checkpoint.finished:
+        if not self._journal.checkpoint.finished:
+            untried = deepcopy(self._work)  # `begin` fits it to one version
             async with aclosing(BulkSender(address, self._spec.tenant, self._progress.note)) as sender:
-                model = await self._pin(sender)
-                await self._work.begin(sender, model)
-                chat = self._work.options.get("chat")
-                self._identify(checkpoint.identity.model_copy(update={"chat": chat}))
-                if self._chunk_size:
-                    self._chunker = await self._make_chunker(self._chunk_size, sender, model)
-                await self._run_rows_on_same_weights(sender, model)
+                while not await self._run_on(sender, model := await self._pin(sender)):
+                    self._start_over(deepcopy(untried))
             self._finish(model)
         self._destination.publish()
         return self._summary()
+
+    async def _run_on(self, sender: BulkSender, model: ModelInfo) -> bool:
+        """False if another version became current before any row was done."""
+
+        async def work() -> None:
+            await self._work.begin(sender, model)
+            chat = self._work.options.get("chat")
+            self._identify(self._journal.checkpoint.identity.model_copy(update={"chat": chat}))
+            if self._chunk_size:
+                self._chunker = await self._make_chunker(self._chunk_size, sender, model)
+            await self._run_rows_on_same_weights(sender, model)
+
+        def on_trial() -> list[ModelInfo]:
+            return [] if self._resumed or self._journal.has_answers else [model]
+
+        return await sender.until_replaced(work(), on_trial) is None
+
+    def _start_over(self, work: Work) -> None:
+        identity = self._journal.checkpoint.identity
+        self._journal.close()
+        self._destination.clear()
+        self._journal = self._cleanup.enter_context(closing(Journal(self._destination.folder)))
+        self._identify(identity)
+        self._input.rewind()
+        self._work = work
+        self._earlier = EarlierOutput(self._spec.reuse, work) if self._spec.reuse else None
 
     def _open_input(self) -> None:
         spec = self._spec
@@ -135,9 +146,8 @@ class FileJob:
     def _identify(self, identity: JobIdentity) -> None:
         """Record what this job is, or refuse to resume if it differs from the one that was stopped."""
         checkpoint = self._journal.checkpoint
-        for field, wording in _IDENTITY_WORDING.items():
-            if self._resumed and getattr(identity, field) != getattr(checkpoint.identity, field):
-                raise self._refusal(f"{wording} has changed")
+        if self._resumed and (difference := identity.difference_from(checkpoint.identity)):
+            raise self._refusal(f"{difference} has changed")
         checkpoint.identity = identity
 
     async def _pin(self, sender: BulkSender) -> ModelInfo:

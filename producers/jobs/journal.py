@@ -23,6 +23,18 @@ USUAL_ITEMS_IN_FLIGHT: dict[str, int] = {"embed": 8192, "classify": 8192, "gener
 _MAX_BYTES = 64 * 2**20
 _TICK_SECONDS = 0.25
 _SEGMENTS_BETWEEN_PAUSES = 16
+# What a refusal to resume calls each field of a `JobIdentity`.
+_IDENTITY_WORDING = {
+    "files_sha256": "the set of files",
+    "input_sha256": "the input",
+    "chunks": "the chunk size or overlap",
+    "template": "the template",
+    "keep": "the list of kept columns",
+    "input_layout": "the way the input is read",
+    "kind": "the command or its options",
+    "options": "the command or its options",
+    "chat": "whether rows are sent as chats",
+}
 
 
 class JobIdentity(BaseModel):
@@ -38,6 +50,11 @@ class JobIdentity(BaseModel):
     options: dict[str, Any] = {}
     chat: bool | None = None  # whether rows are sent as chats, which the model may decide
     default_model: str | None = None  # for the lines of a Batch that name none
+
+    def difference_from(self, other: Self) -> str | None:
+        """The first, in words."""
+        differing = (name for name in _IDENTITY_WORDING if getattr(self, name) != getattr(other, name))
+        return next(map(_IDENTITY_WORDING.get, differing), None)
 
     @classmethod
     def from_version_1(cls, stored: dict[str, Any]) -> Self:
@@ -122,6 +139,10 @@ class Journal:
         self._files: dict[str, IO[bytes]] = {}
         self._committed = time.monotonic()
 
+    @property
+    def has_answers(self) -> bool:
+        return self.counts["rows"] > self.counts["failed"]
+
     def open(self, *names: str) -> None:
         for name in names:
             file = self._files[name] = (self.folder / name).open("ab")
@@ -139,7 +160,13 @@ class Journal:
         """
 
         async def take() -> Segment | None:
-            return await asyncio.to_thread(next, segments, None) if slow else next(segments, None)
+            if not slow:
+                return next(segments, None)
+            taking = asyncio.create_task(asyncio.to_thread(next, segments, None))
+            try:
+                return await asyncio.shield(taking)
+            finally:  # a thread cannot be cancelled, and the input may be read anew after this run
+                await asyncio.wait([taking])
 
         running: deque[tuple[Segment, asyncio.Task[JournalEntry]]] = deque()
         items = size = 0

@@ -1,11 +1,11 @@
 """Sends a job's requests until they are answered, through full lanes and a Redis that restarts or forgets."""
 
 import asyncio
-import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from busload.errors import (
@@ -24,9 +24,10 @@ from busload.producers.session import Session
 from busload.producers.submission import Submission
 from busload.producers.tokenizer import ServedTokenizer
 from busload.store.connection.address import Address
+from busload.store.registry import Outlook
 from busload.wire.bodies import Body
 from busload.wire.lanes import BULK_PRIORITY
-from busload.wire.models import ModelInfo
+from busload.wire.models import ModelInfo, promotion_advice
 from busload.wire.results import Result, Snapshot
 
 # What a killed job left in the queue goes away by itself. A live job just sends it again.
@@ -45,7 +46,7 @@ class BulkSender:
     def __init__(
         self, address: Address, tenant: str | None = None, note: Callable[[str], None] = lambda _: None
     ) -> None:
-        self._note = note
+        self._note = cache(note)  # each is said once
         self._session = Session(address, tenant=tenant)
         self._full_lane = asyncio.Lock()
 
@@ -74,18 +75,36 @@ class BulkSender:
         Nobody knows which weights a model with no worker will come back with. So this `wakes` one with a
         small request, which an autoscaler sees; or else it makes do with the last version.
         """
-        for attempt in itertools.count():
+        while True:
             model = await self.model(kind, name, outlast_outage=outlast_outage)
-            with suppress(RedisUnavailable):
-                outlook = await self._session.outlook(model)
-                if outlook == "settled" or (outlook == "no worker" and not wakes):
-                    break
-                if attempt == 0:
-                    self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
-                if outlook == "no worker":
-                    await self.send(_small_body(kind), model.name)
+            outlook = await self._outlook(model)
+            is_unserved = outlook in ("no worker", "only standbys")
+            if outlook == "settled" or (is_unserved and not wakes):
+                return model
+            self._note_wait(model, outlook)
+            if is_unserved:
+                await self.send(_small_body(kind), model.name)
             await asyncio.sleep(_PAUSE_SECONDS)
-        return model
+
+    async def until_replaced(
+        self, work: Coroutine[Any, Any, None], on_trial: Callable[[], Iterable[ModelInfo]]
+    ) -> ModelInfo | None:
+        """Do `work`; or stop it once a version `on_trial` is no longer current, and return that version.
+
+        A version is on trial until a row is done, since its last worker may have died unnoticed.
+        """
+        task = asyncio.create_task(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_PAUSE_SECONDS))[0]:
+                for version in on_trial():
+                    outlook = await self._outlook(version)
+                    if outlook == "replaced" and version in on_trial() and not task.done():
+                        return version
+                    self._note_wait(version, outlook)
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
 
     async def tokenizer(self, model: ModelInfo) -> ServedTokenizer:
         return await self._session.tokenizer(model)
@@ -117,6 +136,18 @@ class BulkSender:
             except asyncio.CancelledError:
                 self._session.abandon(submission.id)
                 raise
+
+    async def _outlook(self, version: ModelInfo) -> Outlook:
+        try:
+            return await self._session.outlook(version)
+        except RedisUnavailable:
+            return "changing"
+
+    def _note_wait(self, model: ModelInfo, outlook: Outlook) -> None:
+        if outlook == "only standbys":
+            self._note(promotion_advice(model.name))
+        elif outlook in ("changing", "no worker"):
+            self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
 
     async def _until_final(self, submission: Submission) -> Snapshot:
         missing_since = None

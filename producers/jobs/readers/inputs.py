@@ -41,6 +41,10 @@ class Input(ABC):
         return not ahead
 
     @abstractmethod
+    def rewind(self) -> None:
+        """Begin `parsed` anew, at its first row."""
+
+    @abstractmethod
     def has_changed(self) -> bool:
         """Whether a file was changed while its rows were read."""
 
@@ -58,10 +62,13 @@ def open_input(
 
 class OneFile(Input):
     def __init__(self, source: Source, options: InputOptions) -> None:
-        self._source = source
+        self._source, self._options = source, options
         self.parsed = read(source, options)
         self.digest = source.digest
         self.length = source.length
+
+    def rewind(self) -> None:
+        self.parsed = read(self._source, self._options)
 
     def has_changed(self) -> bool:
         return self._source.has_changed()
@@ -83,6 +90,9 @@ class ManyFiles(Input):
 
     def members(self) -> Iterator[Path]:
         return (self._listing.root / name for name in self._listing.names)
+
+    def rewind(self) -> None:
+        self.parsed, self.lines_before = replace(self.parsed, rows=self._rows()), 0
 
     def has_changed(self) -> bool:
         return self._has_changed
