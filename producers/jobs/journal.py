@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from busload.errors import JobError
 
-VERSION = 3
+VERSION = 2
 CHECKPOINT = "checkpoint.json"
 _COMMIT_SECONDS = 1.0
 # Enough to keep dozens of workers busy, and a small part of what a lane holds.
@@ -79,7 +79,8 @@ class ChunkPlace(NamedTuple):
 
 class JobCheckpoint(BaseModel):
     v: int = VERSION
-    has_old_rules: bool = False  # begun before version 3: it cuts unless told not to, and knows no headings
+    # A job that was stored without this goes on as it began: it cuts by default, and knows no headings.
+    has_old_rules: bool = False
     identity: JobIdentity = JobIdentity()
     fingerprints: dict[str, str] = {}  # by model
     aliases: dict[str, str] = {}  # the models that its aliases first stood for
@@ -96,10 +97,10 @@ class JobCheckpoint(BaseModel):
             stored = json.loads(path.read_bytes())
             if stored["v"] > VERSION:
                 raise JobError(f"{path} is from a newer busload; upgrade, or pass --restart to begin again")
+            if stored["v"] == 1 or "has_old_rules" not in stored:
+                stored["has_old_rules"] = stored.get("counts", {}).get("rows", 0) > 0
             if stored["v"] == 1:
-                stored["identity"] = JobIdentity.from_version_1(stored["identity"])
-            if stored["v"] < 3:
-                stored |= {"v": VERSION, "has_old_rules": stored.get("counts", {}).get("rows", 0) > 0}
+                stored |= {"v": VERSION, "identity": JobIdentity.from_version_1(stored["identity"])}
             return cls.model_validate(stored)
         except FileNotFoundError:
             return cls()
