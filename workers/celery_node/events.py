@@ -24,6 +24,8 @@ from busload.workers.runtime.request import Request
 
 log = logging.getLogger(__name__)
 
+OURS = "busload"  # a field of every event here, so that Flower knows it to hold no text
+
 _FLUSH_SECONDS = 0.25
 _EVENTS_PER_MESSAGE = 1000
 # Past this, the oldest are dropped: monitoring must never hold up work.
@@ -33,7 +35,7 @@ _MAX_BUFFERED = 50_000
 class Events(Observer):
     def __init__(self, app: Celery, identity: Identity, detail: Literal["full", "final", "off"]) -> None:
         self._app, self._detail = app, detail
-        self._common = {"hostname": identity.node, "pid": os.getpid(), "utcoffset": utcoffset()}
+        self._common = {"hostname": identity.node, "pid": os.getpid(), "utcoffset": utcoffset(), OURS: 1}
         self._about = {adapter: _about(queue) for adapter, queue in identity.queues.items()}
         self._kind = KINDS[kind_of_queue(identity.queue)]
         self._buffer: deque[dict[str, Any]] = deque(maxlen=_MAX_BUFFERED)

@@ -18,6 +18,7 @@ from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.wire.hosts import AllowedHosts
 from busload.wire.tenants import own_id
+from busload.workers.celery_node.events import OURS
 
 # Any other handler is refused, and so is one that a later Flower adds. These show only what events say.
 _VIEWS = (
@@ -37,6 +38,8 @@ _VIEWS = (
     error.NotFoundErrorHandler,
     StaticFileHandler,
 )
+# In the events of other Celery apps, these can hold a request, or the result that a callback was given.
+_TEXTS = frozenset({"args", "kwargs", "result", "exception", "traceback"})
 _SET_A_LOGIN = "start Flower with BUSLOAD_FLOWER_LOGIN=USER:PASSWORD"
 
 
@@ -70,7 +73,9 @@ class Guard:
             raise HTTPError(403, f"API keys are in force, so to change anything, {_SET_A_LOGIN}")
 
     def masked(self, event: dict[str, Any]) -> dict[str, Any]:
-        """Once keys exist, an event with a pseudonym in place of its tenant's name."""
+        """An event with no caller's text, and once keys exist, with a pseudonym for its tenant."""
+        if OURS not in event:
+            event = {field: value for field, value in event.items() if field not in _TEXTS}
         stored_id = str(event.get("uuid", ""))
         if not self.has_keys or (request_id := own_id(stored_id)) == stored_id:
             return event

@@ -5,6 +5,7 @@ import pytest
 from busload import Client
 from tests.support.flower_api import Flower
 from tests.support.gateway import KEY, start_gateway
+from tests.support.stock import stock_celery
 from tests.support.tenants import new_key
 from tests.support.waiting import wait_until
 
@@ -61,6 +62,12 @@ def test_once_keys_exist_requests_are_listed_under_no_tenants_name(shared_stack,
     pages = "".join(flower.call("GET", path).raise_for_status().text for path in paths)
     shared_stack.open_gate("listed")
     assert "acme" not in pages
+
+
+def test_the_events_of_another_celery_app_are_listed_without_their_text(shared_stack, flower):
+    with stock_celery(shared_stack.url, task_send_sent_event=True) as stock:
+        sent = stock.send_task("store_answer", args=["private words"], kwargs={"more": "private words"}).id
+    assert "private words" not in str(flower.task_in("PENDING", sent))
 
 
 @pytest.mark.parametrize("path", ["/", "/api/tasks", "/metrics", "/static/favicon.ico"])
