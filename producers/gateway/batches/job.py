@@ -18,6 +18,7 @@ from busload.producers.jobs.journal import USUAL_ITEMS_IN_FLIGHT, Journal, Journ
 from busload.producers.jobs.readers.source import Source, UnreadableInput
 from busload.producers.jobs.sender import BulkSender
 from busload.store.connection.address import Address
+from busload.wire.models import ModelInfo
 
 _MAX_LINES_IN_FLIGHT = 1024
 _VECTOR_BYTES = 8 * 2**10  # a generous guess, since the model is not known yet
@@ -50,6 +51,8 @@ class BatchJob:
         self._kind = self._endpoint.kind
         self._looked = 0.0
         self._pinning = asyncio.Lock()
+        self._pinned_here: dict[str, ModelInfo] = {}  # by name, the versions that this run chose
+        self._answered: set[str] = set()  # the names of the models that have answered a line
 
     async def run(self, address: Address) -> None:
         ending: Ending = "completed"
@@ -97,16 +100,29 @@ class BatchJob:
         self._data.batches.put(self._batch)
 
     async def _answer_all(self, source: Source, address: Address) -> None:
+        fingerprints = self._journal.checkpoint.fingerprints
+        if not self._journal.has_answers:
+            fingerprints.clear()
+        try:
+            async with aclosing(BulkSender(address, self._data.tenant)) as sender:
+                while gone := await sender.until_replaced(self._answer_rest(source, sender), self._on_trial):
+                    del fingerprints[gone.name], self._pinned_here[gone.name]
+                    self._answered.discard(gone.name)
+        except JobError as error:
+            raise _EndedEarly("failed", BatchError(**error.as_dict())) from None
+
+    async def _answer_rest(self, source: Source, sender: BulkSender) -> None:
         lines = without_repeats(read_lines(source, self._batch.endpoint), self._journal.folder / "ids.sqlite")
         with closing(lines):
             for _ in islice(lines, self._journal.counts["rows"]):
                 self._tick()
-            try:
-                async with aclosing(BulkSender(address, self._data.tenant)) as sender:
-                    segments = (self._segment(sender, line) for line in lines)
-                    await self._journal.run(segments, USUAL_ITEMS_IN_FLIGHT[self._kind], self._tick)
-            except JobError as error:
-                raise _EndedEarly("failed", BatchError(**error.as_dict())) from None
+            segments = (self._segment(sender, line) for line in lines)
+            await self._journal.run(segments, USUAL_ITEMS_IN_FLIGHT[self._kind], self._tick)
+
+    def _on_trial(self) -> list[ModelInfo]:
+        """The versions that no line of the output depends on yet."""
+        used = self._answered if self._journal.has_answers else ()
+        return [version for name, version in self._pinned_here.items() if name not in used]
 
     def _tick(self) -> None:
         if time.monotonic() - self._looked < _LOOK_SECONDS:
@@ -151,6 +167,7 @@ class BatchJob:
             raise
         except BusloadError as error:
             return line.refused(error)
+        self._answered.add(name)
         return line.answered(snapshot.id, self._endpoint.reply(call, result), result.usage)
 
     async def _pinned(self, sender: BulkSender, asked: str | None) -> tuple[str, str]:
@@ -163,7 +180,8 @@ class BatchJob:
             if name is None or name not in fingerprints:
                 model = await sender.version_to_pin(self._kind, name, outlast_outage=True)
                 name = model.name
-                fingerprints.setdefault(name, model.fingerprint or "")
+                if name not in fingerprints:
+                    fingerprints[name], self._pinned_here[name] = model.fingerprint or "", model
                 if not asked:
                     identity.default_model = name
                 elif asked != name:
