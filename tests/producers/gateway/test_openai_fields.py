@@ -155,6 +155,14 @@ def test_every_way_in_gives_the_engine_reasoning_and_settings_but_no_labels(shar
     assert [chat_echo(gateway, **LABELLED), pinned, *bodies] == [PLAIN] * 4
 
 
+def test_a_results_message_takes_its_reasoning_back_to_the_engine(shared_stack, gateway):
+    asked = said(script({"reasoning": "Tea needs water."}, {"tool_calls": [[0, "call_a", "boil", "{}"]]}))
+    with busload.Client(shared_stack.url) as client:
+        turn = client.generate(messages=asked).result(60).message
+        later = client.generate(messages=[*asked, turn, OUTPUT]).result(60)
+    assert json.loads(later.text)["messages"][1] == TURN
+
+
 def test_a_file_job_gives_the_engine_a_rows_reasoning_but_no_labels(shared_stack, gateway, tmp_path):
     (tmp_path / "in.jsonl").write_text(json.dumps({"messages": LABELLED["messages"]}))
     busload.generate_file(tmp_path / "in.jsonl", tmp_path / "out.jsonl", url=shared_stack.url)

@@ -76,7 +76,10 @@ class Completion:
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+        others = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {
+            name: each for name, each in others.items() if each
+        }
 
     def _parse(self) -> Any:
         try:
