@@ -123,7 +123,7 @@ class ChatFormat:
             for turns in arrangements([_turn(message, names) for message in messages]):
                 yield _Conversation(syntax, turns, tools)
         if has_tools:
-            for turns in arrangements(joined(generic.turns(messages, functions, system_turn=True))):
+            for turns in arrangements(joined(generic.turns(messages, functions))):
                 yield _Conversation(generic.SYNTAX, turns, [])
 
     def _escaped(

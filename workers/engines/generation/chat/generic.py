@@ -42,22 +42,20 @@ _EXAMPLES = (
 )
 
 
-def turns(messages: Sequence[ChatMessage], functions: Sequence[Function], *, system_turn: bool) -> list[Json]:
-    """The chat in plain turns. Without a `system_turn`, the instructions open the user's first."""
+def turns(messages: Sequence[ChatMessage], functions: Sequence[Function]) -> list[Json]:
+    """The chat in plain turns."""
     names = called_names(messages)
-    said = [_plain(message, names) for message in messages]
+    said: list[Json] = []
+    for message in messages:
+        role, text = _plain(message, names)
+        thought = message.model_dump(include={"reasoning_content"}, exclude_none=True)
+        said.append({"role": role, "content": text} | thought)
     if functions:
-        start = next((at for at, (role, _) in enumerate(said) if role != "system"), len(said))
+        start = next((at for at, turn in enumerate(said) if turn["role"] != "system"), len(said))
         instructions = _INSTRUCTIONS.format(tools="\n".join(map(_describe, functions)))
-        said[start:start] = [("system", instructions), *_EXAMPLES]
-    # Many templates insist that the roles alternate.
-    joined: list[tuple[str, list[str]]] = []
-    for speaker, text in said:
-        role = "user" if speaker == "system" and not system_turn else speaker
-        if not joined or joined[-1][0] != role:
-            joined.append((role, []))
-        joined[-1][1].append(text)
-    return [{"role": role, "content": "\n\n".join(texts)} for role, texts in joined]
+        lesson = [("system", instructions), *_EXAMPLES]
+        said[start:start] = [{"role": role, "content": text} for role, text in lesson]
+    return said
 
 
 def called_names(messages: Sequence[ChatMessage]) -> dict[str | None, str]:
@@ -68,7 +66,7 @@ def called_names(messages: Sequence[ChatMessage]) -> dict[str | None, str]:
 def _describe(function: Function) -> str:
     """A small model picks a tool better from a sketch of its call, so a schema is added if it says more."""
     schema = function.parameters or {}
-    properties = schema.get("properties", {})
+    properties = schema.get("properties") or {}
     types = {key: each.get("type") if isinstance(each, dict) else None for key, each in properties.items()}
     sketch = ", ".join(f'"{key}": {name if isinstance(name, str) else "..."}' for key, name in types.items())
     parts = ["-", function.description, SYNTAX.write([(function.name, f"{{{sketch}}}")])]
@@ -79,11 +77,11 @@ def _describe(function: Function) -> str:
 
 def _is_plain(schema: Json) -> bool:
     """Whether it only lists required properties, and gives each one type."""
-    properties = schema.get("properties", {})
+    properties = schema.get("properties") or {}
     return (
         schema.keys() <= {"type", "title", "description", "properties", "required", "additionalProperties"}
         and not schema.get("additionalProperties")
-        and set(schema.get("required", ())) == properties.keys()
+        and set(schema.get("required") or ()) == properties.keys()
         and all(
             isinstance(each, dict) and each.keys() <= {"type", "title"} and isinstance(each.get("type"), str)
             for each in properties.values()
