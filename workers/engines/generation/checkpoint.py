@@ -18,7 +18,7 @@ from busload.workers.engines.loading import failure_reason
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, fingerprint
 from busload.workers.engines.purpose import require_kind
 from busload.workers.engines.snapshot import Snapshot, find_file
-from busload.workers.engines.weights import UnfitModel
+from busload.workers.engines.weights import SERVE_ELSEWHERE, UnfitModel
 
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len")
 _UNSTATED_CONTEXT = 2048
@@ -36,6 +36,7 @@ class ModelCheckpoint:
     dtype: torch.dtype
     context: int
     vocabulary: int
+    banned_tokens: frozenset[int]
     fingerprint: str
     revision: str | None  # the commit of the model that was asked for, if it came from the hub
     adapters: Sequence[Adapter] = ()
@@ -152,16 +153,18 @@ def _open_base(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, **_source(options))
     model = _load_model(snapshot, config, device, dtype)
     context = _context(config.get_text_config(), tokenizer)
+    chat = _chat_format(tokenizer, config, model)
     checkpoint = ModelCheckpoint(
         options=options,
         snapshot=snapshot,
         config=config,
         tokenizer=tokenizer,
-        chat=_chat_format(tokenizer, config, model),
+        chat=chat,
         device=device,
         dtype=dtype,
         context=context,
         vocabulary=model.get_input_embeddings().weight.shape[0],
+        banned_tokens=_banned_tokens(model.generation_config) - chat.end_tokens,
         fingerprint=fingerprint(weights=snapshot.weights, context=context),
         revision=snapshot.commit,
     )
@@ -186,13 +189,10 @@ def _source(options: EngineOptions) -> dict[str, Any]:
 
 
 def _load_model(snapshot: Snapshot, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    loader: Any = (
-        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    )
     # The fused kernel ignores a cap on attention scores.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     load = partial(
-        loader.from_pretrained,
+        _loader(config).from_pretrained,
         snapshot.options.model,
         dtype=dtype,
         # Each weight goes from the file to the GPU, so the host never holds the model.
@@ -205,11 +205,33 @@ def _load_model(snapshot: Snapshot, config: Any, device: torch.device, dtype: to
     return snapshot.load(load).to(device).eval().requires_grad_(False)
 
 
+def _loader(config: Any) -> Any:
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    # transformers lists the decoders that also hear among its encoder-decoders.
+    is_seq2seq = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if not (is_causal or is_seq2seq or hasattr(config, "auto_map")):
+        raise UnfitModel(
+            f"transformers cannot load a {config.model_type} as a language model; {SERVE_ELSEWHERE}"
+        )
+    if config.is_encoder_decoder or (is_seq2seq and not is_causal):
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
+def _banned_tokens(settings: Any) -> frozenset[int]:
+    """Those that the model's makers forbid it to write, such as padding, or the stand-in for an image."""
+    words = settings.bad_words_ids or ()
+    return frozenset([*(settings.suppress_tokens or ()), *(word[0] for word in words if len(word) == 1)])
+
+
 def _context(config: Any, tokenizer: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length transformers changes the rotation of every sequence in the batch.
-        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in (ropes, *ropes.values()):  # each type of layer may have its own
+        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
+            # Past this length transformers changes the rotation of every sequence in the batch.
+            return int(
+                rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+            )
     stated = [getattr(config, name, None) for name in _CONTEXT_NAMES]
     lengths = (length for length in (*stated, tokenizer.model_max_length) if isinstance(length, int))
     return next((length for length in lengths if 0 < length <= _LONGEST_CONTEXT), _UNSTATED_CONTEXT)

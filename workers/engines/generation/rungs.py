@@ -27,7 +27,8 @@ from busload.workers.engines.generation.reference import INT8_TOLERANCE, TOLERAN
 from busload.workers.engines.generation.windowed.engine import WindowedEngine
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.linear import halve_weights, speed_up_linears
-from busload.workers.engines.ladder import Checked, Rung, require_stock
+from busload.workers.engines.ladder import Checked, Rung, require_close, require_stock
+from busload.workers.engines.weights import UnfitModel
 
 GenerationPath = PagedEngine | WindowedEngine
 
@@ -56,6 +57,8 @@ class GenerationRungs:
             self._reference = StockReference(checkpoint, model)
         except Unsupported as refusal:
             self._refusals[False] = str(refusal)
+        except ValueError as error:  # as from a model that only drafts for another
+            raise UnfitModel(f"it cannot continue a text on its own ({error})") from error
 
     def __iter__(self) -> Iterator[Rung[GenerationPath]]:
         if self._checkpoint.is_int8:  # the rungs below it are for after a failed audit
@@ -122,7 +125,11 @@ class GenerationRungs:
     def _windowed(self) -> Checked[GenerationPath]:
         short = self._reference.short if self._reference else None
         expected = short.logits[len(short.tokens)] if short else None
-        return self._checked(WindowedEngine(self._checkpoint, self._take_stock(), self._cores, expected), 0.0)
+        engine = WindowedEngine(self._checkpoint, self._take_stock(), self._cores, expected)
+        checked = self._checked(engine, 0.0)
+        what = "transformers' generate() differs from this model's own forward pass"
+        require_close(what, checked.distance, checked.tolerance)
+        return checked
 
     def _checked(self, engine: GenerationPath, distance: float) -> Checked[GenerationPath]:
         """An engine audits itself once as it starts."""

@@ -4,13 +4,14 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from busload.errors import ModelLoadError
 from busload.workers.engines.ladder import NoSafePath
 from tests.support.adapters import COMMIT, put_in_hub_cache, save_adapter
-from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model
+from tests.support.generation import END, GROUPED, PROMPTS, Driver, save_tiny_model, stock_tokens
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -40,6 +41,22 @@ def test_a_weight_that_is_missing_or_left_over_is_named(model, change, complaint
     path = f"{model}/model.safetensors"
     save_file(change({key: each.clone() for key, each in load_file(path).items()}), path, {"format": "pt"})
     with pytest.raises(ModelLoadError, match=complaint):
+        Driver(model)
+
+
+@pytest.mark.parametrize("setting", ["suppress_tokens", "bad_words_ids"])
+def test_a_token_that_the_model_may_not_write_is_passed_over_as_in_generate(model, setting):
+    free = Driver(model).answer(PROMPTS[0])
+    banned = free.tokens[:1] if setting == "suppress_tokens" else [free.tokens[:1]]
+    transformers.GenerationConfig(eos_token_id=END, **{setting: banned}).save_pretrained(model)
+    assert (
+        Driver(model).answer(PROMPTS[0]).tokens == stock_tokens(model, free.prompt_tokens, 12) != free.tokens
+    )
+
+
+def test_a_model_that_transformers_cannot_run_on_text_is_sent_elsewhere(model):
+    transformers.AutoConfig.for_model("llava").save_pretrained(model)
+    with pytest.raises(ModelLoadError, match=r"llava as a language model.*--backend-url"):
         Driver(model)
 
 
