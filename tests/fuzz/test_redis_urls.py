@@ -7,6 +7,7 @@ import pytest
 from hypothesis import strategies as st
 from kombu.utils.url import url_to_parts
 
+import busload
 from busload.errors import ConfigurationError
 from busload.store.connection.address import Address
 from tests.fuzz.fuzzing import fuzz, spliced
@@ -102,6 +103,30 @@ def test_a_password_that_is_not_percent_encoded_is_never_shown(template, before,
 def test_a_url_that_would_show_its_password_or_fail_later_is_refused(url):
     with pytest.raises(ConfigurationError, match="percent-encode the password"):
         Address.parse(url)
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("redis://localhost?min_replica=1", "unknown or repeated option"),
+        ("redis://localhost?tls=true", "begin it with rediss://"),
+        ("redis://localhost?ssl_ca_certs=ca.pem", "begin it with rediss://"),
+        ("redis://localhost?master=main", "unknown or repeated option"),
+        ("redis://localhost?min_replicas=1&min_replicas=0", "unknown or repeated option"),
+        ("redis://localhost?min_replicas", "must be a whole number"),
+        ("redis://localhost?db=", "db in the Redis URL is empty"),
+        ("redis://localhost/1?db=2", "cannot be read"),
+        ("rediss://localhost?ssl_ca_cert=ca.pem", "unknown or repeated option"),
+        ("rediss://localhost?ssl_certfile=", "ssl_certfile in the Redis URL is empty"),
+        ("rediss://localhost?ssl_check_hostname=flase", "true or false"),
+        ("unix:///a.sock?Db=1", "unknown or repeated option"),
+        ("sentinel://localhost?master=main&db=1", "unknown or repeated option"),
+        ("sentinel://localhost?master=main&tls=true&ssl_ca_certs=", "is empty"),
+    ],
+)
+def test_an_option_that_would_go_unheeded_is_refused(url, words):
+    with pytest.raises(ConfigurationError, match=words):
+        busload.Client(url)
 
 
 def test_an_at_sign_in_a_sockets_path_or_in_the_query_is_no_login():

@@ -45,7 +45,7 @@ class Sentinel(RedisServer):
             self._command.insert(1, self._config)
         super().start()
 
-    def view(self):
+    def view(self, replica_count=2):
         """The primary's port as it sees it, and whether it knows enough to replace it."""
         with suppress(redis.RedisError):
             master = self.client.sentinel_master(MASTER)
@@ -54,18 +54,19 @@ class Sentinel(RedisServer):
                 node["flags"] in ("master", "slave", "sentinel") for node in (master, *replicas, *peers)
             ]
             are_linked = [replica["master-link-status"] == "ok" for replica in replicas]
-            return master["port"], len(are_well) == 5 and all(are_well + are_linked)
+            return master["port"], len(are_well) == 3 + replica_count and all(are_well + are_linked)
         return None, False
 
 
 class SentinelStack(Stack):
     """`redis` is whichever node was the primary at the last `settle`."""
 
-    def __init__(self, folder, query="", down_after_ms=2000, **settings):
+    def __init__(self, folder, query="", down_after_ms=2000, replica_count=2, **settings):
         super().__init__(folder, *AT_ONCE, **settings)
-        replicas = [start_replica(folder / f"replica-{n}", self.redis, **settings) for n in (1, 2)]
+        numbers = range(1, replica_count + 1)
+        replicas = [start_replica(folder / f"replica-{n}", self.redis, **settings) for n in numbers]
         self.nodes = [self.redis, *replicas]
-        wait_for_replicas(self.redis, 2)
+        wait_for_replicas(self.redis, replica_count)
         lines = [f"sentinel down-after-milliseconds {MASTER} {down_after_ms}"]
         lines += [f"sentinel failover-timeout {MASTER} 5000", f"sentinel parallel-syncs {MASTER} 2"]
         self.sentinels = [Sentinel(folder / f"sentinel-{n}", self.redis.port, *lines) for n in range(3)]
@@ -108,8 +109,8 @@ class SentinelStack(Stack):
                 server.start()
 
         def agreed():
-            views = {sentinel.view() for sentinel in self.sentinels}
+            views = {sentinel.view(len(self.nodes) - 1) for sentinel in self.sentinels}
             return next((node for node in self.nodes if views == {(node.port, True)}), None)
 
         self.redis = wait_until(agreed, 120, "the Sentinels to know every node")
-        wait_for_replicas(self.redis, 2)
+        wait_for_replicas(self.redis, len(self.nodes) - 1)

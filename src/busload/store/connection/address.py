@@ -3,6 +3,7 @@
 import os
 import re
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ DEFAULT_URL = f"redis://127.0.0.1:{DEFAULT_PORT}/0"
 _SOCKET_SCHEMES = ("unix", "socket", "redis+socket")
 _HOST = re.compile(r"[\w.-]+|[\da-f.]*:[\da-f.:]+(%[\w.-]+)?")  # a name or IPv4; or IPv6, with any zone
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_TLS_OPTIONS = (*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
+_OPTIONS = ("db", "virtual_host", "username", "password", "min_replicas")
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _CERT_REQS = {"none": ssl.CERT_NONE, "optional": ssl.CERT_OPTIONAL, "required": ssl.CERT_REQUIRED}
 _FORMS = (
     "write it as redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix:///PATH[?db=DB], "
@@ -25,7 +29,6 @@ _FORMS = (
 _SENTINEL_PORT = 26379
 _SENTINEL_URL = re.compile(r"sentinel://([^/?#]*@)?([^/?#@]+)([^@]*)", re.IGNORECASE)  # login, hosts, rest
 _SENTINEL_OPTIONS = ("master", "min_replicas", "sentinel_username", "sentinel_password", "tls")
-_TLS_OPTIONS = (*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
 _SENTINEL_FORM = (
     "write it as sentinel://[[USER]:PASSWORD@]HOST:PORT[,HOST:PORT...][/DB]?master=NAME, "
     "and percent-encode the passwords"
@@ -46,7 +49,7 @@ class Address:
     username: str | None = None
     password: str | None = field(default=None, repr=False)
     tls: dict[str, Any] | None = None
-    min_replicas: int = 0
+    min_replicas: int | None = 0  # None: one, whenever the Sentinels know of a healthy one
     sentinels: tuple["Address", ...] = ()
     master: str = ""
 
@@ -66,24 +69,25 @@ class Address:
             ) from None
 
     @classmethod
-    def _parse(cls, url: str, default_port: int = 6379) -> "Address":
+    def _parse(cls, url: str, default_port: int = 6379, known: Sequence[str] = _OPTIONS) -> "Address":
         parts = urlsplit(url)
-        query = dict(parse_qsl(parts.query))
         on_socket = parts.scheme in _SOCKET_SCHEMES
         if parts.fragment or not (parts.path if on_socket else parts.scheme in ("redis", "rediss")):
             raise ValueError
-        if _splits_a_password(parts, query):
+        if _splits_a_password(parts):
             raise ValueError
-        db = query.get("db") or query.get("virtual_host") or (not on_socket and parts.path.strip("/")) or 0
+        query = _options(parts.query, (*known, *_TLS_OPTIONS) if parts.scheme == "rediss" else known)
+        dbs = query.get("db"), query.get("virtual_host"), not on_socket and parts.path.strip("/")
+        (db,) = {int(db) for db in dbs if db} or {0}
         address = cls(
             host=parts.hostname or cls.host,
             port=parts.port or default_port,
             path=str(Path(unquote(parts.path)).absolute()) if on_socket else None,
-            db=int(db),
-            username=unquote(parts.username or "") or query.get("username"),
-            password=unquote(parts.password or "") or query.get("password"),
+            db=db,
+            username=unquote(parts.username or "") or query.get("username") or None,
+            password=unquote(parts.password or "") or query.get("password") or None,
             tls=_tls(query) if parts.scheme == "rediss" else None,
-            min_replicas=_min_replicas(parts),
+            min_replicas=_min_replicas(query),
         )
         # Each of these would otherwise fail far from here, when something connects.
         url.encode()
@@ -99,12 +103,14 @@ class Address:
         login, hosts, rest = found.groups("")
         options = _sentinel_options(rest.partition("?")[2])
         scheme = "rediss" if options.get("tls") == "true" else "redis"
-        places = [cls._parse(f"{scheme}://{login}{host}{rest}", _SENTINEL_PORT) for host in hosts.split(",")]
+        urls = [f"{scheme}://{login}{host}{rest}" for host in hosts.split(",")]
+        places = [cls._parse(each, _SENTINEL_PORT, _SENTINEL_OPTIONS) for each in urls]
         if any(not host.partition(":")[0] for host in hosts.split(",")):
             raise ValueError
         username, password = (options.get(f"sentinel_{part}") or None for part in ("username", "password"))
         sentinels = [cls(at.host, at.port, username=username, password=password, tls=at.tls) for at in places]
-        return replace(places[0], sentinels=tuple(sentinels), master=options["master"])
+        replicas = places[0].min_replicas if "min_replicas" in options else None
+        return replace(places[0], sentinels=tuple(sentinels), master=options["master"], min_replicas=replicas)
 
     def __str__(self) -> str:
         """The URL without its users and passwords."""
@@ -135,14 +141,26 @@ class Address:
         return {"db": self.db, "protocol": 2, **login, **(self.tls or {})}
 
 
-def _sentinel_options(query: str) -> dict[str, str]:
+def _options(query: str, known: Sequence[str]) -> dict[str, str]:
     """None may go unheeded: a misspelt one would silently cost TLS or durability."""
     pairs = parse_qsl(query, keep_blank_values=True)
     options = dict(pairs)
-    if len(options) < len(pairs) or not options.keys() <= {*_SENTINEL_OPTIONS, *_TLS_OPTIONS}:
-        known = ", ".join((*_SENTINEL_OPTIONS, *_TLS_OPTIONS))
-        problem = f"has an unknown or repeated option; it takes {known}. Percent-encode the passwords"
-    elif not re.fullmatch("[!-~]+", options.get("master", "")):
+    if len(options) < len(pairs) or not options.keys() <= set(known):
+        # It is not named, since it could be part of a password.
+        tls = "" if "ssl_ca_certs" in known else "For TLS, begin it with rediss://. "
+        raise ConfigurationError(
+            f"the Redis URL has an unknown or repeated option; it takes {', '.join(known)}. "
+            f"{tls}Percent-encode any password"
+        )
+    for name, value in pairs:
+        if not (value or name.endswith(("username", "password", "min_replicas"))):
+            raise ConfigurationError(f"{name} in the Redis URL is empty; give it a value, or leave it out")
+    return options
+
+
+def _sentinel_options(query: str) -> dict[str, str]:
+    options = _options(query, (*_SENTINEL_OPTIONS, *_TLS_OPTIONS))
+    if not re.fullmatch("[!-~]+", options.get("master", "")):
         problem = "needs ?master=NAME, with the name that the Sentinels monitor"
     elif options.get("tls", "false") not in ("true", "false"):
         problem = "must have tls=true or tls=false"
@@ -153,23 +171,28 @@ def _sentinel_options(query: str) -> dict[str, str]:
     raise ConfigurationError(f"the Sentinel URL {problem}")
 
 
-def _min_replicas(parts: SplitResult) -> int:
-    count = dict(parse_qsl(parts.query, keep_blank_values=True)).get("min_replicas", "0")
+def _min_replicas(query: dict[str, str]) -> int:
+    count = query.get("min_replicas", "0")
     if not re.fullmatch("[0-9]{1,2}", count):
         raise ConfigurationError("min_replicas in the Redis URL must be a whole number from 0 to 99")
     return int(count)
 
 
-def _splits_a_password(parts: SplitResult, query: dict[str, str]) -> bool:
+def _splits_a_password(parts: SplitResult) -> bool:
     """Whether a bare / or ? in the password ended the login early. Its pieces would be shown as the place."""
     if parts.scheme in _SOCKET_SCHEMES:
         return bool(parts.netloc) and "@/" in f"{parts.path}?{parts.query}"
-    in_query = "password" in query and parts.password is None
+    in_query = "password" in dict(parse_qsl(parts.query)) and parts.password is None
     return "@" in parts.path or ("@" in parts.query and not in_query)
 
 
 def _tls(query: dict[str, str]) -> dict[str, Any]:
-    verify = _CERT_REQS[query.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")]
-    by_name = verify != ssl.CERT_NONE and query.get("ssl_check_hostname", "").lower() not in ("false", "0")
+    verify = _CERT_REQS.get(query.get("ssl_cert_reqs", "required").lower().removeprefix("cert_"))
+    by_name = _BOOLEANS.get(query.get("ssl_check_hostname", "true").lower())
+    if verify is None or by_name is None:
+        raise ConfigurationError(
+            "in the Redis URL, ssl_cert_reqs must be none, optional or required, "
+            "and ssl_check_hostname true or false"
+        )
     files = {name: query[name] for name in _TLS_FILES if name in query}
-    return {"ssl_cert_reqs": verify, "ssl_check_hostname": by_name, **files}
+    return {"ssl_cert_reqs": verify, "ssl_check_hostname": by_name and verify != ssl.CERT_NONE, **files}

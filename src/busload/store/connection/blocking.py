@@ -12,7 +12,7 @@ from busload.store import scripts
 from busload.store.connection.address import Address
 from busload.store.connection.diagnosis import REDIS_ERRORS, diagnose, is_read_only
 from busload.store.connection.primary import watch_of
-from busload.store.connection.replicas import TooFewReplicas, shortage, wait_commands
+from busload.store.connection.replicas import TooFewReplicas, replicas_needed, shortage, wait_commands
 from busload.store.connection.sockets import blocking_socket
 from busload.store.scripts import Script
 
@@ -37,8 +37,8 @@ class Connection:
             except redis.exceptions.NoScriptError:
                 self._call("SCRIPT", "LOAD", script.source)
                 reply = self._call(*command)
-            needed = self.address.min_replicas if script in scripts.REPLICATED else 0
-            if needed and (replicas := self._wait_for_replicas()) < needed:
+            waits = script in scripts.REPLICATED and replicas_needed(self.address)
+            if waits and (replicas := self._wait_for_replicas()) < replicas_needed(self.address):
                 raise TooFewReplicas(f"{shortage(self.address, replicas)}, so a failover could undo this")
             return reply
 

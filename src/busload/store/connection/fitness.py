@@ -164,11 +164,11 @@ def _replicas(connection: Connection, replication: Replication) -> RedisCheck:
         return RedisCheck(name="replicas", outcome="failed", detail=detail)
     if count == 0:
         return RedisCheck(name="replicas", outcome="unsafe", detail="no replica is online to take over")
-    if replication.replicas == needed:
+    if replication.replicas == connection.address.min_replicas:
         detail = f"{needed} online, and min_replicas is {needed}: if any node fails, new requests are refused"
         return RedisCheck(name="replicas", outcome="unsafe", detail=detail)
     policy = (
-        f"min_replicas is {needed}" if needed else "without min_replicas, a failover can lose the last writes"
+        f"min_replicas is {needed}" if needed else "min_replicas is 0, so a failover can lose the last writes"
     )
     return RedisCheck(
         name="replicas", outcome="passed", detail=f"{replication.replicas or count} online; {policy}"

@@ -74,7 +74,7 @@ class MultiplexedConnection:
         self._bytes_in_flight = 0
         self._patience = patience
         self._connection = async_socket(address)
-        self._replicas = Replicas(address, self._connection, logs=logs) if address.min_replicas else None
+        self._replicas = Replicas(address, self._connection, logs=logs) if address.min_replicas != 0 else None
         self._calls: deque[_Call] = deque()
         self._sender: asyncio.Task[None] | None = None
         self._outage = OutageLog("Redis is back") if logs else None

@@ -49,6 +49,7 @@ class PrimaryWatch:
 
     def __init__(self, address: Address) -> None:
         self.silent_sentinels = 0
+        self.has_replica = True  # a healthy one, until the Sentinels say otherwise
         self._sentinels = Sentinels(address) if address.sentinels else None
         self._is_named = not (address.sentinels or _is_numeric(address.host))
         self._place = Place(address.host, address.port)
@@ -124,7 +125,7 @@ class PrimaryWatch:
             primary = sentinels.find_primary()
             if (place := Place(primary.host, primary.port)) != self._place:
                 self._place = place
-            self._failure = None
+            self.has_replica, self._failure = primary.has_replica, None
         except NoPrimary as failure:
             self._failure = failure
         except Exception as error:  # a reply that no Sentinel would give must not end this thread
@@ -163,7 +164,7 @@ os.register_at_fork(after_in_child=_watches.clear)  # their threads stay with th
 def watch_of(address: Address) -> PrimaryWatch:
     """The one that all of this process's connections to the address share."""
     logins = [sentinel.password for sentinel in address.sentinels]
-    key = (address.location, address.master, repr(address.sentinels), *logins)
+    key = (address.location, address.master, repr(address.sentinels), address.min_replicas is None, *logins)
     return _watches.get(key) or _watches.setdefault(key, PrimaryWatch(address))
 
 

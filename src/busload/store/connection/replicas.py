@@ -12,6 +12,7 @@ from busload.errors import BusloadError, Overloaded, RedisUnavailable
 from busload.store import keys
 from busload.store.connection.address import Address
 from busload.store.connection.outages import OutageLog
+from busload.store.connection.primary import watch_of
 from busload.wire.tenants import own_id
 
 # How long one attempt waits, besides the time that large values take.
@@ -23,17 +24,21 @@ class TooFewReplicas(RedisUnavailable):
     """The primary answers, and has run the call, but that could still be lost with it."""
 
 
+def replicas_needed(address: Address) -> int:
+    return int(watch_of(address).has_replica) if address.min_replicas is None else address.min_replicas
+
+
 def wait_commands(address: Address, seconds: float) -> list[tuple[Any, ...]]:
     """The last one's reply is the number of replicas that have every write so far.
 
     WAIT covers only what came before this connection's last write. A message to nobody counts as one: it is
     replicated, takes no memory, and stays out of the append-only file.
     """
-    return [("PUBLISH", keys.REPLICATED, ""), ("WAIT", address.min_replicas, round(seconds * 1000))]
+    return [("PUBLISH", keys.REPLICATED, ""), ("WAIT", replicas_needed(address), round(seconds * 1000))]
 
 
 def shortage(address: Address, replicas: int) -> str:
-    needed = address.min_replicas
+    needed = address.min_replicas or 1
     return f"Redis at {address} has too few replicas: {replicas} kept up, and min_replicas is {needed}"
 
 
@@ -53,12 +58,15 @@ class Replicas:
     async def wait(self, seconds: float) -> bool:
         """Whether enough of them come to have every write so far, within this time."""
         self._kept_up_at = -math.inf
-        commands = wait_commands(self._address, seconds)
-        await self._connection.send_packed_command(self._connection.pack_commands(commands))
-        *_, self._count = [await self._connection.read_response() for _ in commands]
-        if self._count < self._address.min_replicas:
-            return False
-        self._kept_up_at = time.monotonic()
+        if not self._connection.is_connected:
+            await self._connection.connect()  # by when the Sentinels have answered
+        if replicas_needed(self._address):
+            commands = wait_commands(self._address, seconds)
+            await self._connection.send_packed_command(self._connection.pack_commands(commands))
+            *_, self._count = [await self._connection.read_response() for _ in commands]
+            if self._count < replicas_needed(self._address):
+                return False
+            self._kept_up_at = time.monotonic()
         if self._outage:
             self._outage.note_success()
         return True

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from busload.store.connection.address import Address
 from busload.store.connection.primary import watch_of
+from busload.store.connection.replicas import replicas_needed
 
 
 class Replication(BaseModel):
@@ -28,7 +29,7 @@ class Replication(BaseModel):
         return cls(
             primary=primary,
             replicas=online if info else None,
-            min_replicas=address.min_replicas,
+            min_replicas=replicas_needed(address),
             sentinels=len(address.sentinels),
             sentinels_answering=len(address.sentinels) - silent,
         )

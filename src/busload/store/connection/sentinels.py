@@ -23,6 +23,7 @@ class Primary:
     epoch: int  # of the election that chose it
     host: str
     port: int
+    has_replica: bool = False  # a healthy one. Between Sentinels that disagree, it has
 
 
 class Sentinels:
@@ -84,10 +85,14 @@ class Sentinels:
 
     def _ask(self, connection: redis.Connection) -> Primary:
         # The epoch first, so that the address is no older. Until a failover ends, MASTER shows the old one.
-        fields = _call(connection, "MASTER", self._address.master)
+        master = _by_name(_call(connection, "MASTER", self._address.master))
         if not (place := _call(connection, "GET-MASTER-ADDR-BY-NAME", self._address.master)):
             raise redis.ResponseError("No such master")
-        return Primary(int(fields[fields.index("config-epoch") + 1]), place[0], int(place[1]))
+        replicas = []
+        if self._address.min_replicas is None and master["num-slaves"] != "0":
+            replicas = _call(connection, "REPLICAS", self._address.master)
+        has_replica = any(_is_healthy(_by_name(replica), master) for replica in replicas)
+        return Primary(int(master["config-epoch"]), place[0], int(place[1]), has_replica)
 
     def _refusal(self, error: Exception) -> str | None:
         """What to mend, if the error is one that waiting does not end."""
@@ -98,12 +103,28 @@ class Sentinels:
             return f"the certificate is not trusted ({text}), so set ssl_ca_certs"
         if text.startswith("No such master"):
             return "no master of that name is monitored"
+        if "sentinel|replicas" in text:
+            return "the user lacks +sentinel|replicas, so grant that, or set min_replicas"
         if text.startswith("unknown command"):
             return "this is no Sentinel, so give the Sentinels' ports"
         return text if isinstance(error, redis.ResponseError) else None
 
 
-def _call(connection: redis.Connection, *command: str) -> list[str]:
+def _is_healthy(replica: dict[str, str], master: dict[str, str]) -> bool:
+    """Whether it is up and follows the primary, or is about to take over from one that is cut off."""
+    # A deposed primary is listed before it has ever answered as a replica.
+    if replica["flags"] != "slave" or replica["role-reported"] != "slave" or replica["master-host"] == "?":
+        return False
+    unlinked_ms = int(replica["master-link-down-time"])  # negative if it never had a link
+    return unlinked_ms >= 0 and (
+        unlinked_ms <= int(master["down-after-milliseconds"]) or "down" in master["flags"]
+    )
+
+
+def _by_name(fields: list[str]) -> dict[str, str]:
+    return dict(zip(fields[::2], fields[1::2], strict=True))
+
+
+def _call(connection: redis.Connection, *command: str) -> Any:
     connection.send_command("SENTINEL", *command)
-    reply: list[str] = connection.read_response()
-    return reply
+    return connection.read_response()
