@@ -3,12 +3,14 @@
 import asyncio
 import os
 import selectors
+import sys
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel
 
+from busload.errors import BusloadError
 from busload.kinds.generate import Chunk
 from busload.producers.client.asynchronous import AsyncClient, AsyncHandle, completions
 from busload.producers.client.methods import Methods
@@ -19,6 +21,9 @@ R = TypeVar("R")
 
 # By process id: a forked child has its parent's loop, but not the thread that ran it.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
+# Python 3.12 starts no thread in an atexit hook, so there the caller runs the loop.
+_threadless: set[asyncio.AbstractEventLoop] = set()
+_THREAD_NAME = "busload-client"
 
 
 class Handle(Generic[R]):
@@ -85,7 +90,8 @@ class Client(Methods):
 
     def close(self) -> None:
         """Close the connections. Requests that were submitted go on."""
-        _run(self._client.close())
+        if _can_wait():  # or else they close when the client is collected
+            _run(self._client.close())
 
     def __enter__(self) -> Self:
         return self
@@ -104,14 +110,27 @@ def _loop() -> asyncio.AbstractEventLoop:
     fresh = asyncio.SelectorEventLoop(selectors.PollSelector())
     # No lock, since a fork could copy one that is held: the first thread to get here wins.
     if (loop := _loops.setdefault(os.getpid(), fresh)) is fresh:
-        threading.Thread(target=loop.run_forever, name="busload-client", daemon=True).start()
+        try:
+            threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
+        except RuntimeError:
+            _threadless.add(loop)
     else:
         fresh.close()
     return loop
 
 
+def _can_wait() -> bool:
+    """A finaliser may run after the loop's thread has been stopped, or on that very thread."""
+    return not sys.is_finalizing() and threading.current_thread().name != _THREAD_NAME
+
+
 def _run(work: Coroutine[Any, Any, R]) -> R:
-    future = asyncio.run_coroutine_threadsafe(work, _loop())
+    if not _can_wait():
+        work.close()
+        raise BusloadError("a finaliser cannot wait for Redis; make this call earlier", code="closed")
+    if (loop := _loop()) in _threadless:
+        return loop.run_until_complete(work)
+    future = asyncio.run_coroutine_threadsafe(work, loop)
     try:
         return future.result()
     finally:

@@ -96,9 +96,14 @@ class PrimaryWatch:
     def _keep_running(self) -> None:
         with self._lock:
             self._needed_at = time.monotonic()
-            if not self._running:
-                self._running = True
+            if self._running:
+                return
+            try:
                 threading.Thread(target=self._run, name="busload-primary", daemon=True).start()
+                self._running = True
+            except RuntimeError:  # Python 3.12 starts no thread in an atexit hook
+                if self._sentinels:
+                    self._ask(self._sentinels)
 
     def _run(self) -> None:
         while self._is_needed():

@@ -9,7 +9,7 @@ import redis
 import redis.asyncio
 
 from busload.store.connection.address import Address
-from busload.store.connection.primary import Link, watch_of
+from busload.store.connection.primary import Link, Place, watch_of
 
 _CONNECT_SECONDS = 3.0  # unless the connection has a limit of its own
 
@@ -52,14 +52,30 @@ class _Blocking(_Following):
 
 class _Async(_Following):
     _writer: Any
+    _has_executor = True
 
     async def _connect(self) -> None:
         watch = watch_of(self.address)
-        place = watch.place() if watch.knows() else await asyncio.to_thread(watch.place)
-        self.host, self.port = place.host, place.port
-        await super()._connect()  # type: ignore[misc]
+        try:
+            place = watch.place() if watch.knows() else await asyncio.to_thread(watch.place)
+            await self._dial(place)
+        except RuntimeError:  # no executor takes work once the main thread has ended, as in an atexit hook
+            self._has_executor = False
+            await self._dial(place := watch.place())
         loop, abort = asyncio.get_running_loop(), self._writer.transport.abort
         self._link = watch.track(place, partial(loop.call_soon_threadsafe, abort), listens=self.listens)
+
+    async def _dial(self, place: Place) -> None:
+        self.host, self.port = place.host, place.port
+        await super()._connect()  # type: ignore[misc]
+
+    def _connection_arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = super()._connection_arguments()  # type: ignore[misc]
+        if not self._has_executor:  # on which asyncio would look the name up
+            place = arguments.pop("host"), arguments.pop("port")
+            arguments["sock"] = socket.create_connection(place, _CONNECT_SECONDS)
+            arguments["server_hostname"] = self.host if self.address.tls else None
+        return arguments
 
     async def send_packed_command(self, *args: Any, **kwargs: Any) -> None:
         if self._writer and self._writer.is_closing():  # uvloop would raise a RuntimeError
