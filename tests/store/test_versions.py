@@ -194,6 +194,7 @@ def test_a_generation_begins_again_on_the_new_version_unless_some_of_it_was_show
 
 
 def test_after_an_outage_a_new_worker_gives_the_others_a_lease_in_which_to_come_back(line, redis, old):
+    registry.set_pinned(line.connection, line.model, False)
     line.admit(1)
     old.claim()
     redis.zadd(keys.LEASES, {old.lease.owner: 0})
@@ -213,6 +214,7 @@ def test_a_clock_that_goes_back_does_not_put_off_the_recovery_of_leases(redis, o
 
 
 def test_the_newest_ready_standby_takes_over_from_the_last_worker(line, old, new):
+    registry.set_pinned(line.connection, line.model, False)
     second = Pretend(line, "cheap-1")
     second.renew("loading")  # as when it waits for its backend
     Pretend(line, None).renew("loading")
@@ -224,30 +226,30 @@ def test_the_newest_ready_standby_takes_over_from_the_last_worker(line, old, new
     assert new.renew() == "cheap-3"
 
 
-def test_a_version_is_settled_only_while_it_is_current_and_has_a_worker_or_a_pin(line, redis, old):
+def test_a_version_is_settled_only_while_it_is_current_and_has_a_worker(line, redis, old):
     def outlook(fingerprint="cheap-1"):
-        return line.connection.run(scripts.OUTLOOK, [{"queue": line.queue, "fingerprint": fingerprint}])[0]
+        return registry.outlook(line.connection, line.model.model_copy(update={"fingerprint": fingerprint}))
 
-    assert (outlook(), outlook("cheap-2")) == (b"settled", b"changing")
+    assert (outlook(), outlook("cheap-2")) == ("settled", "replaced")
     silent_for(redis, old, 1800)  # as if it was killed, half a lease ago
-    assert outlook() == b"changing"
+    assert outlook() == "changing"
     old.renew("stopping")
-    assert outlook() == b"no worker"
+    assert outlook() == "no worker"
+    Pretend(line, "cheap-2").renew()
+    assert outlook() == "only standbys"
     Pretend(line, None).renew("loading")
-    assert outlook() == b"changing"
-    registry.set_pinned(line.connection, line.model, True)
-    assert outlook() == b"settled"
+    assert outlook() == "changing"
 
 
-def test_a_released_worker_stays_current_from_the_moment_that_it_has_loaded(line, redis, old):
-    redis.hset(keys.WORKERS, "released", orjson.dumps({"queue": line.queue, "state": "loading"}))
-    its_entry = line.model.model_copy(update={"fingerprint": "released"})
-    redis.hset(keys.MODELS, line.queue, its_entry.model_dump_json())
-    assert [old.renew(), old.renew()] == ["released"] * 2
+@pytest.mark.parametrize("choice", [None, {"fingerprint": "cheap-1", "pinned": False, "rank": 5}])
+def test_an_embedding_name_that_a_release_stored_is_pinned(line, redis, choice):
+    redis.delete(keys.CURRENT, keys.VERSIONS)
+    if choice:
+        redis.hset(keys.CURRENT, line.queue, orjson.dumps(choice))
+    assert (Pretend(line, "cheap-2").renew(), status(line).pinned) == ("cheap-1", True)
 
 
-def test_a_pin_forbids_that_until_it_is_undone_and_stays_through_a_promotion(line, old, new):
-    registry.set_pinned(line.connection, line.model, True)
+def test_a_pin_stays_through_a_promotion_until_it_is_undone(line, old, new):
     registry.promote(line.connection, line.model, "cheap-2")
     new.leave()
     line.admit(1, fingerprint="cheap-2")
@@ -282,15 +284,6 @@ def test_what_waits_for_a_version_that_is_gone_fails_after_its_wait(line, redis,
     error = orjson.loads(redis.get(keys.RESULT + pinned[0]))["result"]["error"]
     assert error["code"] == "fingerprint_mismatch" and "has had no worker for 60 s" in error["message"]
     assert (charges(redis), redis.keys(f"*{keys.PIN_SEPARATOR}cheap-2*{keys.LANE_SEPARATOR}*")) == ({}, [])
-
-
-def test_a_version_that_a_released_worker_has_replaced_unseen_is_not_stale_for_ever(line, redis, old):
-    old.leave()
-    released = line.model.model_copy(update={"fingerprint": "cheap-2"})
-    redis.hset(keys.MODELS, line.queue, released.model_dump_json())
-    pinned = keys.pinned_queue(line.queue, "cheap-1")
-    line.admit(1, queue=pinned, standby=True)
-    assert redis.zscore(keys.GIVE_UP, pinned) and current(line).fingerprint == "cheap-2"
 
 
 @pytest.mark.parametrize("pinned", [False, True])
