@@ -3,6 +3,7 @@
 What this module exports is the whole Python interface; every module below it is private.
 """
 
+import concurrent.futures.thread  # noqa: F401  # the clients load late, and this cannot in an atexit hook
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

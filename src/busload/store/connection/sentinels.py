@@ -91,7 +91,7 @@ class Sentinels:
         replicas = []
         if self._address.min_replicas is None and master["num-slaves"] != "0":
             replicas = _call(connection, "REPLICAS", self._address.master)
-        has_replica = any(_is_healthy(_by_name(replica), master) for replica in replicas)
+        has_replica = any(_is_healthy(_by_name(replica), master, place) for replica in replicas)
         return Primary(int(master["config-epoch"]), place[0], int(place[1]), has_replica)
 
     def _refusal(self, error: Exception) -> str | None:
@@ -110,8 +110,10 @@ class Sentinels:
         return text if isinstance(error, redis.ResponseError) else None
 
 
-def _is_healthy(replica: dict[str, str], master: dict[str, str]) -> bool:
+def _is_healthy(replica: dict[str, str], master: dict[str, str], primary: list[str]) -> bool:
     """Whether it is up and follows the primary, or is about to take over from one that is cut off."""
+    if "promoted" in replica["flags"]:  # until it is named, what the old primary takes would be lost
+        return [replica["ip"], replica["port"]] != primary
     # A deposed primary is listed before it has ever answered as a replica.
     if replica["flags"] != "slave" or replica["role-reported"] != "slave" or replica["master-host"] == "?":
         return False
