@@ -12,6 +12,7 @@ from busload.workers.engines.failures import is_out_of_memory
 from busload.workers.engines.generation.chat.reply import Reply, Unsent
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.grammar.matcher import CANNOT_FOLLOW, Matcher
+from busload.workers.engines.generation.grammar.pacing import PacedGrammar, PacedMatcher
 from busload.workers.engines.generation.prompts import Prompt
 from busload.workers.engines.protocol import Delta, SavedProgress
 
@@ -55,7 +56,8 @@ def _began_as_plain_text(prompt: Prompt, checkpoint: ModelCheckpoint, progress: 
 class Answer:
     """Its tokens may run ahead of its text: `append` is cheap, and `report` detokenises what is new.
 
-    Under a grammar it also grows by the tokens that are forced, so it always stands before a choice.
+    Under a grammar it also grows by the tokens that are forced. While a slow grammar is at work, steps
+    pass in which it gains none.
     """
 
     def __init__(
@@ -72,10 +74,9 @@ class Answer:
         self._sent_ahead = len(progress.text)
         self._max_tokens = max(prompt.max_tokens, len(progress.token_ids))  # it may have had a larger cache
         self._unreported: list[SampledToken] = []
-        self.matcher: Matcher | None = None
-        if prompt.compiled:
-            self.matcher = Matcher(prompt.compiled.result(), prolong=prompt.body.ignore_eos)
-            self.matcher.accept(progress.token_ids)
+        self.matcher: PacedMatcher | None = None
+        self._sampled: SampledToken | None = None  # it joins the answer once the matcher has consumed it
+        self._is_complete = self._is_stuck = False  # as the matcher has it
         # Replaying the earlier worker's tokens restores whatever it was holding back.
         self.tokens += progress.token_ids
         for length, token in enumerate(self.tokens, 1):
@@ -83,22 +84,27 @@ class Answer:
         # It sent each piece of a call in one event with the token that made it.
         replayed = self._reply.unsent
         self._reply.unsent = Unsent(replayed.reasoning[len(progress.reasoning) :], replayed.text)
-        if self.matcher and not self.finish_reason:
-            self._append_forced(self.matcher)
+        if prompt.compiled and not self.finish_reason:
+            self._begin(prompt.compiled.result())
 
     @property
     def has_ended(self) -> bool:
         """Whether it is known to have ended, with no look at its text. Only that can show a stop string."""
-        if self.finish_reason or (self.matcher and (self.matcher.is_complete or self.matcher.has_failed)):
+        if self.finish_reason or self._is_complete or self._is_stuck:
             return True
         return len(self.tokens) >= self._max_tokens or any(map(self._is_end, self.tokens[-1:]))
 
     def append(self, choice: SampledToken) -> None:
-        self.tokens.append(choice.token)
-        self._unreported.append(choice)
-        if self.matcher:
-            self.matcher.accept([choice.token])
-            self._append_forced(self.matcher)
+        if self.matcher is None:
+            self.tokens.append(choice.token)
+            self._unreported.append(choice)
+            return
+        if not self.matcher.sits_out:
+            self._sampled = choice
+            self.matcher.append(choice.token)
+        if news := self.matcher.news():
+            tokens, self._is_complete, self._is_stuck = news
+            self._grow(tokens)
 
     def follow(self, choices: Sequence[SampledToken | None], draft: Draft) -> int:
         """Append the choices for as long as the answer bears out the draft that they assumed.
@@ -111,6 +117,8 @@ class Answer:
                 if choice is None or (at and self.has_ended):
                     return at
                 self.append(choice)
+                if len(self.tokens) == start + at or (self.matcher and self.matcher.sits_out):
+                    return at
             if at < len(draft) and self.tokens[start + at] != draft[at]:
                 return at
         return len(draft)
@@ -131,18 +139,19 @@ class Answer:
     def report(self) -> Delta:
         """The tokens and the text that have not been sent yet, and the state of the answer."""
         new, self._unreported = self._read_all(self._unreported), []
+        if self._is_complete and not self.finish_reason:  # with no new token, as for the empty text
+            self._finish(ended=True)
         self.has_reported = True
         unsent, self._reply.unsent = self._reply.unsent, Unsent()
         text = unsent.text[self._sent_ahead :]
         self._sent_ahead = max(self._sent_ahead - len(unsent.text), 0)
-        is_stuck = self.matcher is not None and self.matcher.has_failed
         return Delta(
             self.number,
             text,
             token_ids=[choice.token for choice in new],
             logprobs=[self._describe(choice.logprobs) for choice in new if choice.logprobs] or None,
-            finish_reason=None if is_stuck else self.finish_reason,
-            error=ItemError(CANNOT_FOLLOW) if is_stuck else None,
+            finish_reason=None if self._is_stuck else self.finish_reason,
+            error=ItemError(CANNOT_FOLLOW) if self._is_stuck else None,
             prompt_tokens=len(self.prompt.tokens),
             cached_tokens=self.cached_tokens,
             completion_tokens=len(self.tokens),
@@ -155,18 +164,28 @@ class Answer:
         delta.error = delta.error or ItemError(message)
         return delta
 
-    def _append_forced(self, matcher: Matcher) -> None:
+    def _begin(self, paced: PacedGrammar) -> None:
+        """It takes no time: the matcher compiles its grammar only once the answer is in a step."""
+        grammar = paced.grammar
+        if not self.tokens:
+            self._grow(grammar.opening[: self._max_tokens])
+        self._is_complete = grammar.is_one_text and self.tokens == grammar.opening
+        matcher = Matcher(grammar, self.tokens, self._max_tokens, prolong=self.prompt.body.ignore_eos)
+        self.matcher = PacedMatcher(paced, matcher)
+
+    def _grow(self, tokens: list[int]) -> None:
+        """Add the token that was sampled, if there is one, and those that are forced."""
         rivals = self.prompt.body.logprobs
-        for token in matcher.force(self._max_tokens - len(self.tokens)):
+        for token in tokens:
             certain = None if rivals is None else [(token, 0.0)] * (2 if rivals else 1)
             self.tokens.append(token)
-            self._unreported.append(SampledToken(token, certain))
-        if matcher.is_complete and not self.tokens:  # its grammar allows only the empty text
-            self.finish_reason = "stop"
+            self._unreported.append(self._sampled or SampledToken(token, certain))
+            self._sampled = None
 
     def _is_end(self, token: int) -> bool:
         # A matcher honours `ignore_eos` itself, for as long as anything else can follow.
-        return token in self._checkpoint.end_tokens and bool(self.matcher or not self.prompt.body.ignore_eos)
+        may_end = self.prompt.compiled is not None or not self.prompt.body.ignore_eos
+        return may_end and token in self._checkpoint.end_tokens
 
     def _read_all(self, new: list[SampledToken]) -> list[SampledToken]:
         """Turn the newest tokens into text, and return them. Those forced after a stop string are dropped."""
@@ -183,15 +202,16 @@ class Answer:
         ended = self._is_end(token)
         if not ended:
             self._reply.feed(token)
-        ended = ended or bool(self.matcher and self.matcher.is_complete and length == len(self.tokens))
+        ended = ended or (self._is_complete and length == len(self.tokens))
+        if ended or self._reply.is_stopped or length >= self._max_tokens:
+            self._finish(ended=ended)
+
+    def _finish(self, *, ended: bool) -> None:
         reply = self._reply
-        if ended or reply.is_stopped or length >= self._max_tokens:
-            reply.end(is_cut=not ended)
-            # A stop string cuts short what a constraint asks for, and only a valid answer may say "stop".
-            is_whole = (
-                self.prompt.body.constraint is None if reply.is_stopped or reply.is_malformed else ended
-            )
-            self.finish_reason = ("tool_calls" if reply.has_calls else "stop") if is_whole else "length"
+        reply.end(is_cut=not ended)
+        # A stop string cuts short what a constraint asks for, and only a valid answer may say "stop".
+        is_whole = self.prompt.body.constraint is None if reply.is_stopped or reply.is_malformed else ended
+        self.finish_reason = ("tool_calls" if reply.has_calls else "stop") if is_whole else "length"
 
     def _describe(self, logprobs: TokenLogprobs) -> dict[str, Any]:
         spell = self._checkpoint.spell

@@ -21,10 +21,13 @@ def masked(logits: Tensor, answers: Sequence[Answer], drafts: Sequence[Draft]) -
     allowed: dict[int, bytes] = {}
     row = 0
     for answer, draft in zip(answers, drafts, strict=True):
-        if answer.matcher:
-            allowed.update(enumerate(answer.matcher.allowed_along(draft), row))
+        if answer.matcher and (found := answer.matcher.allowed_along(draft)):
+            nothing = [bytes(len(found[0]))] * (1 + len(draft) - len(found))
+            allowed.update(enumerate(found + nothing, row))
         row += 1 + len(draft)
     if not allowed:
+        if answers[0].matcher and all(answer.matcher for answer in answers):
+            answers[0].matcher.pause()  # they all sit out
         return logits
     device = logits.device
     bits = np.frombuffer(bytearray().join(allowed.values()), np.uint8).reshape(len(allowed), -1)

@@ -10,8 +10,7 @@ from functools import lru_cache
 import orjson
 
 from busload.kinds.generate.constraints import Constraint
-from busload.kinds.generate.narrowing import has_control_characters, narrowed
-from busload.kinds.generate.schemas import reachable, refuse
+from busload.kinds.generate.narrowing import has_control_characters
 from busload.wire.results import Json
 
 # JSON is laid out as `json.dumps` does it. A model then cannot spend tokens on whitespace, and all that
@@ -40,10 +39,7 @@ def rule(constraint: Constraint) -> str:
 
     match constraint.kind:
         case "json":
-            schema = narrowed(orjson.loads(constraint.source), refuse)
-            for node in reachable([schema], schema):
-                del node["$comment"]
-            return json_rule(schema)
+            return json_rule(orjson.loads(constraint.source))
         case "choice":
             # One expression, since a rule can have only 2,000 alternatives.
             return "/" + "|".join(map(_escaped, orjson.loads(constraint.source))) + "/"

@@ -1,4 +1,7 @@
-"""Arguments that are written as tags or keywords, not as JSON. Only the model's own parser can read them."""
+"""Arguments that are written as tags or keywords, not as JSON. Only the model's own parser can read them.
+
+Each function's schema is the enforced one, so it has no annotations, and its references lead into `$defs`.
+"""
 
 import json
 import re
@@ -9,14 +12,15 @@ from typing import Any
 from busload.kinds.generate import grammars
 from busload.kinds.generate.chat import Function
 from busload.kinds.generate.constraints import Constraint
+from busload.kinds.generate.schemas import referred_to
 from busload.wire.results import Json
 from busload.workers.engines.generation.chat.lark import ANY_TEXT, Lark
 from busload.workers.engines.generation.chat.syntax import ArgumentTags, CallSyntax
 
-_NOTES = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
-_OBJECT_KEYWORDS = _NOTES | {"type", "properties", "required", "additionalProperties"}
-_STRING_KEYWORDS = _NOTES | {"type", "enum", "const"}
+_OBJECT_KEYWORDS = {"$defs", "type", "properties", "required", "additionalProperties"}
+_STRING_KEYWORDS = {"type", "enum", "const"}
 _OTHER_TYPES = ("object", "array", "integer", "number", "boolean", "null")
+_MAX_COPIED_CHARS = 2_000_000  # each parameter's rule holds a copy of the definitions
 
 
 class _Inexpressible(Exception):
@@ -136,8 +140,9 @@ def _types(function: Function) -> Json:
 def _parameters(function: Function) -> list[_Parameter]:
     root = function.parameters or {}
     properties, required = root.get("properties", {}), root.get("required", [])
-    references = re.findall(r'"\$ref": "(?!#/\$defs/|#/definitions/)', json.dumps(root))
-    if references or root.get("additionalProperties") or root.keys() - _OBJECT_KEYWORDS:
+    if root.get("additionalProperties") or root.keys() - _OBJECT_KEYWORDS:
+        raise _Inexpressible
+    if len(properties) * len(json.dumps(root.get("$defs"))) > _MAX_COPIED_CHARS:
         raise _Inexpressible
     if not (set(required) <= properties.keys() and all(re.fullmatch(r"\w+", key) for key in properties)):
         raise _Inexpressible
@@ -148,8 +153,7 @@ def _parameter(key: str, required: bool, schema: Any, root: Json) -> _Parameter:
     options = _options(schema, root)
     others = [option for option in options if option["type"] != "string"]
     if len(others) == len(options):
-        definitions = {name: root[name] for name in ("$defs", "definitions") if name in root}
-        return _Parameter(key, required, schema | definitions)
+        return _Parameter(key, required, schema | {"$defs": root.get("$defs", {})})
     # Nothing tells a string from another value here, nor holds it to a pattern or a length.
     string, *more = (option for option in options if option["type"] == "string")
     if more or string.keys() - _STRING_KEYWORDS or any(option["type"] != "null" for option in others):
@@ -158,7 +162,7 @@ def _parameter(key: str, required: bool, schema: Any, root: Json) -> _Parameter:
     choices = [choice for choice in listed if isinstance(choice, str)]
     if listed and not (choices and all(choice == choice.strip() for choice in choices)):
         raise _Inexpressible
-    nullable = any(option.keys() <= _NOTES | {"type"} or None in option.get("enum", ()) for option in others)
+    nullable = any(option.keys() == {"type"} or None in option.get("enum", ()) for option in others)
     return _Parameter(key, required, None, choices, nullable)
 
 
@@ -166,10 +170,9 @@ def _options(schema: Any, root: Json, depth: int = 0) -> list[Json]:
     """The schema as alternatives that each have one type."""
     if not isinstance(schema, dict) or depth > 4:
         raise _Inexpressible
-    keywords = schema.keys() - _NOTES
+    keywords = schema.keys()
     if keywords == {"$ref"}:
-        section, _, name = schema["$ref"].removeprefix("#/").partition("/")
-        return _options(root.get(section, {}).get(name), root, depth + 1)
+        return _options(referred_to(schema, root), root, depth + 1)
     if keywords == {"anyOf"}:
         return [option for each in schema["anyOf"] for option in _options(each, root, depth + 1)]
     types = schema.get("type")

@@ -4,6 +4,7 @@ A grammar allows any spelling, so a model that wants to write "no" takes the tok
 say "negative". Here each label has one way to be written, and the labels' chances add up to 1.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -31,8 +32,9 @@ class ChoiceState:
         """It is in error if the vocabulary cannot spell one of them."""
         root = _Node()
         for choice in choices:
+            time.sleep(0)  # or the engine would wait for the GIL at each of its operators
             node = root
-            for token in vocabulary.tokenizer.tokenize_str(choice):
+            for token in vocabulary.spell(choice):
                 if token in vocabulary.end_tokens:
                     return cls(vocabulary, None)
                 node = node.following.setdefault(token, _Node())

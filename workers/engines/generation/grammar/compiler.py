@@ -1,13 +1,17 @@
-"""Compiling grammars for one model: each of them once, and on a thread that no other request waits for."""
+"""Trying grammars on one model: each of them once, and on a thread that no other request waits for."""
 
 import logging
+import math
 import threading
+import time
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from busload.errors import InvalidRequest
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.grammar.matcher import CANNOT_FOLLOW, Grammar, Matcher
+from busload.workers.engines.generation.grammar.pacing import Budget, PacedGrammar
 from busload.workers.engines.generation.grammar.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -25,7 +29,8 @@ class GrammarCompiler:
     def __init__(self, checkpoint: ModelCheckpoint) -> None:
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_AT_ONCE, "grammar")
-        self._kept: OrderedDict[tuple[Source, bool, str], Future[Grammar]] = OrderedDict()
+        self._kept: OrderedDict[tuple[Source, bool, str], Future[PacedGrammar]] = OrderedDict()
+        self._budget = Budget()
         self._vocabulary: Vocabulary | None = None
         try:
             # Not on first use: it holds the GIL for up to seconds, which would stop every stream.
@@ -33,7 +38,7 @@ class GrammarCompiler:
         except ValueError as error:
             log.warning("%s cannot give structured output or call tools: %s", checkpoint.options.model, error)
 
-    def compile(self, source: Source, *, begins_text: bool, param: str) -> Future[Grammar]:
+    def compile(self, source: Source, *, begins_text: bool, param: str) -> Future[PacedGrammar]:
         """Returns at once. The future fails with an `InvalidRequest`, which blames the parameter `param`.
 
         An answer `begins_text` if it is decoded with nothing before it.
@@ -42,13 +47,18 @@ class GrammarCompiler:
             raise InvalidRequest("this model's tokenizer cannot be held to a constraint", param=param)
         key = source, begins_text and self._vocabulary.drops_first_space, param
         with self._lock:
-            future = self._kept.pop(key, None)
-            if future is None or _is_spoiled(future):
-                future = self._threads.submit(_compiled, self._vocabulary, *key)
+            future = self._kept.pop(key, None) or self._threads.submit(self._paced, self._vocabulary, *key)
             self._kept[key] = future
             if len(self._kept) > _KEPT:
                 self._kept.popitem(last=False)
         return future
+
+    def _paced(self, vocabulary: Vocabulary, source: Source, drops_space: bool, param: str) -> PacedGrammar:
+        began = time.thread_time()
+        grammar = _compiled(vocabulary, source, drops_space, param)
+        # A caller's own rules may be ambiguous, and then one mask can take far longer than any before it.
+        seconds = math.inf if "%lark {" in source else time.thread_time() - began
+        return PacedGrammar(grammar, self._budget, seconds)
 
 
 def _compiled(vocabulary: Vocabulary, source: Source, drops_space: bool, param: str) -> Grammar:
@@ -59,21 +69,19 @@ def _compiled(vocabulary: Vocabulary, source: Source, drops_space: bool, param: 
     grammar = _tried(Grammar.of_lark(source, vocabulary), param)
     if not drops_space:
         return grammar
-    state = grammar.start()
+    state = grammar.start(True)
     state.consume_tokens(vocabulary.spaces)
     space = '" "?' if state.is_error() else '" "'  # a space of the text's own must not be the first
-    return Grammar.of_lark(f"start: {space} text\ntext: %lark {{\n{source}\n}}\n", vocabulary)
+    return _tried(Grammar.of_lark(f"start: {space} text\ntext: %lark {{\n{source}\n}}\n", vocabulary), param)
 
 
 def _tried(grammar: Grammar, param: str) -> Grammar:
-    """Refuse a grammar under which no answer would reach its first choice."""
-    trial = Matcher(grammar)
-    trial.force(_TRIED_TOKENS)
-    trial.allowed()
+    """Find a grammar's opening, and refuse one under which no answer would reach its first choice."""
+    trial = Matcher(grammar, [], _TRIED_TOKENS)
+    while trial.is_behind:
+        trial.advance(mask_first=True)
+        if not (trial.is_behind or trial.has_failed):
+            trial.allowed_along(())
     if trial.has_failed:
         raise InvalidRequest(CANNOT_FOLLOW, param=param)
-    return grammar
-
-
-def _is_spoiled(future: Future[Grammar]) -> bool:
-    return future.done() and not future.exception() and future.result().is_spoiled
+    return replace(grammar, opening=trial.tokens, is_one_text=trial.is_complete, may_force=trial.may_force)

@@ -1,6 +1,7 @@
 """A compiled grammar, and where one answer stands in it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 from llguidance import LLMatcher, LLParserLimits
@@ -14,84 +15,111 @@ CANNOT_FOLLOW = (
 )
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
+State = LLMatcher | ChoiceState
 
 
+@dataclass(frozen=True, slots=True)
 class Grammar:
-    """Its answers share one lexer, which learns as they go. One that takes it past its limits spoils it."""
+    """Each answer compiles it anew. Copies of an `LLMatcher` share a lexer, and with it its limits."""
 
-    def __init__(self, compile_: Callable[[], LLMatcher | ChoiceState], vocabulary: Vocabulary) -> None:
-        self.compile_again = compile_
-        self.vocabulary = vocabulary
-        self.is_spoiled = False
-        self._start = compile_()
+    start: Callable[[bool], State]  # given whether the state may force tokens
+    end_tokens: Sequence[int]
+    opening: list[int] = field(default_factory=list)  # forced tokens, with which every answer begins
+    is_one_text: bool = False  # whether nothing can follow those
+    may_force: bool = True  # False if its opening is too long to force
 
     @classmethod
     def of_lark(cls, lark: str, vocabulary: Vocabulary) -> Self:
-        return cls(lambda: LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=_LIMITS), vocabulary)
+        def start(may_force: bool) -> LLMatcher:
+            source = lark if may_force else _NO_FORCING + lark
+            return LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=_LIMITS)
+
+        return cls(start, vocabulary.end_tokens)
 
     @classmethod
     def of_choices(cls, choices: Sequence[str], vocabulary: Vocabulary) -> Self:
-        return cls(lambda: ChoiceState.start(choices, vocabulary), vocabulary)
-
-    def start(self) -> LLMatcher | ChoiceState:
-        return self._start.deep_copy()
+        tree = ChoiceState.start(choices, vocabulary)
+        return cls(lambda _: tree.deep_copy(), vocabulary.end_tokens)
 
 
 class Matcher:
-    """Follows one answer's tokens. Once it `has_failed`, it allows no token and forces none."""
+    """Follows one answer. What it allows and forces depends only on that answer's tokens."""
 
-    def __init__(self, grammar: Grammar, *, prolong: bool = False) -> None:
+    def __init__(
+        self, grammar: Grammar, tokens: Sequence[int], max_tokens: int, *, prolong: bool = False
+    ) -> None:
         """With `prolong`, it allows an end token only where it allows nothing else."""
+        self.tokens = list(tokens)  # the caller appends those that are sampled, and `advance` those forced
+        self.is_complete = False  # whether the answer is valid, and nothing can follow it
         self.has_failed = False
+        self.may_force = grammar.may_force
         self._grammar = grammar
-        self._state = grammar.start()
-        self._is_shared = True
+        self._max_tokens = max_tokens
         self._prolong = prolong
-        self._end_tokens = grammar.vocabulary.end_tokens
-        self._tokens: list[int] = []
+        self._state: State | None = None
+        self._consumed = 0
+        self._mask: bytes | None = None  # what may follow the consumed tokens, once that is known
+        self._has_guessed = False
+        self._may_guess = True
 
     @property
-    def is_complete(self) -> bool:
-        """Whether the answer is valid, and nothing can follow it."""
-        return self._state.is_stopped() and self._state.is_accepting()
+    def is_behind(self) -> bool:
+        """Whether it must `advance` before it can tell anything."""
+        return not self.has_failed and (self._state is None or self._consumed < len(self.tokens))
 
-    def accept(self, tokens: Sequence[int]) -> None:
-        self._tokens += tokens
-        self._state.consume_tokens(list(tokens))
-        self._recover()
-        # A grammar may name an end token, but the answer could not go on past it.
-        if tokens and tokens[-1] in self._end_tokens and not self._state.is_accepting():
-            self.has_failed = True
+    @property
+    def must_replay(self) -> bool:
+        return self._state is None and len(self.tokens) > len(self._grammar.opening)
 
-    def force(self, most: int) -> list[int]:
-        """Accept and return the tokens that must come next, up to a choice or an end token."""
-        forced: list[int] = []
-        while len(forced) < most and not (self.has_failed or self._state.is_stopped()):
-            run = self._state.compute_ff_tokens()[: most - len(forced)]
-            if self._recover():
-                continue
-            if not run:
-                break
-            ends = (at for at, token in enumerate(run, 1) if token in self._end_tokens)
-            self.accept(run := run[: next(ends, None)])
-            forced += [] if self.has_failed else run
-        return forced
+    @property
+    def knows_mask(self) -> bool:
+        return self._mask is not None
 
-    def allowed(self) -> bytes:
-        """One bit for each token, from the lowest up, which is set if the token may come next."""
-        bits = self._state.compute_bitmask()
-        if self._recover():
-            bits = self._state.compute_bitmask()
-            self._recover()
-        if self.has_failed:  # llguidance would allow the end tokens
-            return bytes(len(bits))
-        return self._prolonged(bits)
+    def advance(self, *, mask_first: bool = False) -> None:
+        """Consume the new tokens, and append those that must follow, up to a choice or an end token.
 
-    def allowed_along(self, draft: Sequence[int]) -> list[bytes]:
-        """What is `allowed` now, and after each token of a draft. Past one that is not, nothing is."""
-        masks = [self.allowed()]
-        # Guesses grow the lexer too. An answer that has one to itself has no second chance if it fills.
-        if draft and self._is_shared:
+        llguidance holds the GIL as it looks for forced tokens, unless a mask has found them first.
+        """
+        if (state := self._state) is None:
+            state = self._state = self._grammar.start(self.may_force)
+            self._consume(state, self.tokens[: len(self._grammar.opening)])
+        for token in self.tokens[self._consumed :]:
+            self._allowed(state)  # a mask renews the lexer's fuel, so a replay must compute each again
+            self._consume(state, [token])
+        while (room := self._max_tokens - len(self.tokens)) > 0 and not self._is_at_an_end(state):
+            if mask_first:
+                self._allowed(state)
+            if not (run := self._forced(state)[:room]):
+                return  # an error in that mask counts once the mask is wanted
+            self._consume(state, run)
+            if run[0] in self._grammar.end_tokens and not state.is_accepting():
+                self.has_failed = True  # the vocabulary cannot spell what is forced
+                return
+            if state.is_error():
+                self._fall_back(was_forcing=True)
+                return
+            self.tokens += run
+        if state.is_error():
+            self._fall_back()
+        elif state.is_accepting():
+            self.is_complete = state.is_stopped()
+        else:  # a grammar may name an end token, but the answer could not go on past it
+            self.has_failed = self._is_at_an_end(state)
+
+    def allowed_along(self, draft: Sequence[int]) -> list[bytes] | None:
+        """A mask for the next token, and one to follow each of a draft's for as long as those are allowed.
+
+        A mask has one bit for each token, from the lowest up. None if the matcher fails or falls behind.
+        """
+        assert self._state
+        masks = [self._prolonged(self._allowed(self._state))]
+        if self._state.is_error():
+            self._fall_back()
+            return None
+        if draft and self._may_guess:
+            self._has_guessed = True
             state = self._state.deep_copy()
             for token in draft:
                 if not int.from_bytes(masks[-1][token // 8 : token // 8 + 1]) >> token % 8 & 1:
@@ -101,32 +129,41 @@ class Matcher:
                 if state.is_error():
                     break
                 masks.append(self._prolonged(bits))
-        return masks + [bytes(len(masks[0]))] * (1 + len(draft) - len(masks))
+        return masks
+
+    def _allowed(self, state: State) -> bytes:
+        self._mask = self._mask or state.compute_bitmask()
+        return self._mask
+
+    def _consume(self, state: State, tokens: list[int]) -> None:
+        state.consume_tokens(tokens)
+        self._consumed += len(tokens)
+        self._mask = None
+
+    def _forced(self, state: State) -> list[int]:
+        """An end token comes alone. After others, it marks where the vocabulary stopped spelling."""
+        run = state.compute_ff_tokens()
+        end = next((at for at, token in enumerate(run) if token in self._grammar.end_tokens), len(run))
+        return run[: end or 1]
+
+    def _is_at_an_end(self, state: State) -> bool:
+        return state.is_stopped() or any(token in self._grammar.end_tokens for token in self.tokens[-1:])
 
     def _prolonged(self, bits: bytes) -> bytes:
         if not self._prolong:
             return bits
         others = bytearray(bits)
-        for token in self._end_tokens:
+        for token in self._grammar.end_tokens:
             others[token // 8] &= ~(1 << token % 8)
         return bytes(others) if others.count(0) < len(others) else bits
 
-    def _recover(self) -> bool:
-        """If another answer may have caused an error, begin again alone. Returns whether it has."""
-        if not self._state.is_error():
-            return False
-        if self._is_shared and _fails_at_once(self._grammar):
-            self._grammar.is_spoiled = True
-            self._is_shared = False
-            self._state = self._grammar.compile_again()
-            self._state.consume_tokens(self._tokens)
-        self.has_failed = self._state.is_error()
-        return not self.has_failed
-
-
-def _fails_at_once(grammar: Grammar) -> bool:
-    """Whether an answer that has no tokens yet would fail too."""
-    state = grammar.start()
-    state.consume_tokens(state.compute_ff_tokens())
-    state.compute_bitmask()
-    return state.is_error()
+    def _fall_back(self, *, was_forcing: bool = False) -> None:
+        """llguidance is at a limit. Begin again if the cause may be a guess, or a run too long to force."""
+        if self._has_guessed:
+            self._has_guessed = False
+        elif was_forcing and self.may_force:
+            self.may_force = False
+        else:
+            self.has_failed = True
+        self._may_guess = False
+        self._state, self._consumed, self._mask = None, 0, None

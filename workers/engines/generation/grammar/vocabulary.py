@@ -8,6 +8,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 
 _SAMPLE = "the bus is late"
+_SPELLED_CHARS = 1024
 
 
 class Vocabulary:
@@ -19,7 +20,8 @@ class Vocabulary:
             raise ValueError("it has no end token")
         if not checkpoint.tokenizer.is_fast:
             raise ValueError("its tokenizer is not one of the tokenizers library")
-        self.tokenizer = _Speller(checkpoint, self.end_tokens).tokenizer
+        speller = _Speller(checkpoint, self.end_tokens)
+        self.tokenizer, self.spell = speller.tokenizer, speller.spell
         self.spaces = self.tokenizer.greedy_tokenize(" ")
         decoded = checkpoint.decode(self.tokenizer.tokenize_str(f" {_SAMPLE}"))
         if decoded.removeprefix(" ") != _SAMPLE:
@@ -47,18 +49,24 @@ class _Speller:
         wrapper.special_token_ids = list(self.special_token_ids)
         self.tokenizer = LLTokenizer(wrapper, eos_token=list(end_tokens))
 
-    def __call__(self, text: bytes) -> list[int]:
+    def __call__(self, forced: bytes) -> list[int]:
+        """llguidance asks again and again for all that is forced. An end token stands for the rest."""
+        text = forced.decode()
+        rest = [self.eos_token_id] if len(text) > _SPELLED_CHARS else []
+        return self.spell(text[:_SPELLED_CHARS]) + rest
+
+    def spell(self, text: str) -> list[int]:
         """The usual tokens, unless they normalise the text or take a part of it for a special token."""
-        usual = self._known.tokenize_bytes(text)
+        usual = self._known.tokenize_str(text)
         if self._spells(usual, text):
             return usual
-        longest = self.tokenizer.greedy_tokenize(text.decode())
+        longest = self.tokenizer.greedy_tokenize(text)
         # If nothing spells it, an end token in its place fails the answer.
         return longest if self._spells(longest, text) else [self.eos_token_id]
 
-    def _spells(self, tokens: list[int], text: bytes) -> bool:
+    def _spells(self, tokens: list[int], text: str) -> bool:
         is_plain = self.special_token_ids.isdisjoint(tokens) and max(tokens, default=0) < len(self.tokens)
-        return is_plain and self._known.decode_bytes(tokens) == text
+        return is_plain and self._known.decode_bytes(tokens) == text.encode()
 
 
 def _description(checkpoint: ModelCheckpoint) -> str:
