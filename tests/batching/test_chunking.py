@@ -55,6 +55,8 @@ PARTS = [
     "🚌",
     ", ",
     "A",
+    "\n# ",
+    "\n==\n",
 ]
 texts = st.lists(st.sampled_from(PARTS) | st.text(max_size=3), max_size=120).map("".join)
 
@@ -123,6 +125,28 @@ def test_a_chunk_ends_at_the_best_break_in_reach(chunks):
 )
 def test_a_text_without_spaces_is_cut_at_its_own_stops_and_never_inside_a_letter(chunks):
     assert texts_of("".join(chunks), 9, counter=CHARACTERS) == chunks
+
+
+@pytest.mark.parametrize("overlap", [0, 3])
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        ["# Fares\n\nOne two three.\n\n", "# Dogs\n\nFour five six."],
+        ["# Fares\nOne two three.\n", "# Dogs\nFour five six."],
+        ["One two three.\n\n", "# Pets\n\n## Dogs\n\nFour five six."],
+        ["Fares\n=====\n\nOne two three.\n\n", "Dogs\n----\n\nFour five six."],
+        ["One two.\n\n", "# Dogs\n\nThree four.\n\nFive six seven."],
+        ["# A\n\nOne.\n\n# B\n\nTwo.\n\n", "# C\n\nThree four."],
+    ],
+)
+def test_a_heading_starts_its_sections_chunk(chunks, overlap):
+    assert texts_of("".join(chunks), 8, overlap) == chunks
+
+
+@pytest.mark.parametrize("before", ["", "\n"])
+def test_a_heading_is_not_a_chunk_of_its_own(before):
+    chunks = [f"{before}# All about dogs\n\none two three four ", "five six."]
+    assert texts_of("".join(chunks), 8) == chunks
 
 
 def test_an_overlap_begins_with_a_sentence_or_else_a_word():

@@ -82,12 +82,18 @@ def test_the_gpu_file_gives_each_worker_every_gpu_and_cuda_torch():
         assert worker["environment"]["BUSLOAD_DEVICE"] == "cuda"
 
 
+@pytest.mark.parametrize(("dotenv", "parser"), [("", "hermes"), ("TOOL_CALL_PARSER=mistral", "mistral")])
+def test_vllm_is_started_with_tools_on(dotenv, parser):
+    command = services(*VLLM, dotenv=dotenv)["vllm"]["command"]
+    assert {"--enable-auto-tool-choice", f"--tool-call-parser={parser}"} <= set(command)
+
+
 @pytest.mark.parametrize(("dotenv", "gpus"), [("", 1), ("TENSOR_PARALLEL_SIZE=4\nGENERATE_MODEL=a/b", 4)])
 def test_the_vllm_file_puts_a_worker_in_front_of_the_model_that_vllm_serves(dotenv, gpus):
     configured = services(*VLLM, dotenv=dotenv)
     vllm, worker = configured["vllm"], configured["generate-worker"]
     model, *flags = vllm["command"]
-    flags = dict(flag.split("=") for flag in flags)
+    flags = dict(flag.partition("=")[::2] for flag in flags)
     assert flags["--tensor-parallel-size"] == str(gpus)
     assert "ports" not in vllm
 

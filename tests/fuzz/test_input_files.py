@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from contextlib import suppress
 
 import orjson
 import pyarrow as pa
@@ -28,6 +29,8 @@ SYNTAX = [
     b"\xef\xbb\xbf",
     b"\xed\xa0\xbd",
     b"text",
+    b"[",
+    b"]",
 ]
 FLAGS = {
     "column": st.sampled_from(["text", "id", "1", ""]),
@@ -38,6 +41,7 @@ FLAGS = {
     "encoding": st.sampled_from(["utf-8", "utf-16", "utf-32-be", "cp1252", "sjis", "iso2022_jp", "utf-7"]),
     "delimiter": st.sampled_from([",", " ", "tab", "\0"]),
     "header_line": st.integers(0, 4),
+    "quotes": st.booleans(),
 }
 
 
@@ -54,6 +58,9 @@ WRITERS = {
     "a.csv": lambda rows: as_table(rows, ","),
     "a.tsv": lambda rows: as_table(rows, "\t"),
     "a.jsonl": lambda rows: as_jsonl({"id": id, "text": text} for id, text in rows),
+    "a.json": lambda rows: json.dumps(
+        [{"id": id, "text": text} for id, text in rows], indent=len(rows) % 3 or None
+    ),
 }
 
 letters = st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from('ab ,;\t|"\n\ufeff\u2028\x0c')
@@ -89,7 +96,20 @@ def folder(tmp_path_factory):
 @fuzz(file=sound_files())
 def test_a_sound_file_gives_back_the_rows_that_were_written(folder, file):
     name, content, rows = file
-    assert pairs(rows_in(folder / name, content, id_column="id")) == rows
+    try:
+        found = rows_in(folder / name, content, id_column="id")
+    except JobError as refusal:
+        assert name == "a.tsv" and "--quotes" in refusal.message
+        found = rows_in(folder / name, content, id_column="id", quotes=True)
+    assert pairs(found) == rows
+
+
+@fuzz(texts=st.lists(st.text('a" ', min_size=1, max_size=4).filter(str.strip)))
+def test_a_table_without_quoting_never_loses_a_row_in_silence(folder, texts):
+    content = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    with suppress(JobError):
+        assert len(rows_in(folder / "a.tsv", content)) == len(texts)
+    assert [row.text for row in rows_in(folder / "a.tsv", content, quotes=False)] == texts
 
 
 @fuzz(name=st.sampled_from([*WRITERS, "a.txt", "a"]), content=text_files | odd_jsonl, flags=few_flags)

@@ -9,7 +9,6 @@ from typing import Any, Self
 from busload.errors import ItemError
 from busload.producers.jobs.columns import ID, Column
 from busload.producers.jobs.readers.source import MAX_LINE_CHARS
-from busload.producers.jobs.readers.source import decoded as decoded
 from busload.producers.jobs.readers.template import Template
 from busload.wire.limits import MAX_TEXT_CHARS
 from busload.wire.text import mend

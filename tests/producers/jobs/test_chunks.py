@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from busload import JobError, embed_file
-from busload.store import keys
 from tests.producers.jobs.files import (
+    as_a_release_left_it,
     beside,
     chunks_in,
     computed,
@@ -117,6 +117,28 @@ def test_a_document_may_be_longer_than_a_requests_limit_on_one_text(served, tmp_
     check_cheap(output, {name: text}, 7)
 
 
+SECTIONS = ["# Fares\n\nA ticket costs two euros on every line.\n\n", "# Dogs\n\nThey travel free on a lead."]
+
+
+@pytest.mark.parametrize(
+    ("has_old_rules", "chunks"),
+    [(False, SECTIONS), (True, [SECTIONS[0] + "# Dogs\n\n", "They travel free on a lead."])],
+    ids=["today's", "a release's"],
+)
+def test_a_job_ends_with_the_rule_for_headings_that_it_began_with(served, tmp_path, has_old_rules, chunks):
+    gate = f"headings-{has_old_rules}"
+    documents = {"a.md": prose("red", 100), "b.md": f"!gate {gate}", "c.md": "".join(SECTIONS)}
+    corpus, output = write_tree(tmp_path / "corpus", documents), tmp_path / "out.jsonl"
+    job = served.start("embed", corpus, output=output, max_in_flight=1, chunk_tokens=16)
+    job.wait_for(lambda: rows_done(output) > 0)
+    job.stop()
+    served.open_gate(gate)
+    if has_old_rules:
+        as_a_release_left_it(output)
+    assert embed_file(corpus, output, chunk_tokens=16, url=served.url).resumed
+    assert check_cheap(output, documents, 16)[-2:] == chunks
+
+
 def test_a_chunk_that_fails_is_reported_with_its_place(served, tmp_path):
     corpus = write_tree(tmp_path / "corpus", {"a.md": "One\ntwo three.\n\n!raise four five."})
     summary = embed_file(corpus, tmp_path / "out.jsonl", chunk_tokens=5, url=served.url)
@@ -127,7 +149,7 @@ def test_a_chunk_that_fails_is_reported_with_its_place(served, tmp_path):
 
 def test_a_job_that_cut_texts_says_how_many_and_names_the_flag(served, tmp_path):
     corpus = write_tree(tmp_path / "corpus", {"a.md": prose("long", 200), "b.md": "Short."})
-    done = served.run("embed", corpus, "-o", tmp_path / "out.npy", "--quiet")
+    done = served.run("embed", corpus, "-o", tmp_path / "out.npy", "--quiet", "--truncate")
     assert done.returncode == 0
     assert "cut 1 of 2 texts short" in done.stderr and "--chunk-tokens" in done.stderr
 
@@ -150,10 +172,8 @@ def test_a_job_that_cut_texts_says_how_many_and_names_the_flag(served, tmp_path)
     ],
 )
 def test_a_job_that_cannot_split_says_why_and_leaves_nothing(served, tmp_path, options, refusal):
-    entry = json.loads(served.redis.client.hget(keys.MODELS, "busload.embed.cheap")) | {"name": "bare"}
-    served.redis.client.hset(keys.MODELS, "busload.embed.bare", json.dumps(entry))
-    pin = {"fingerprint": entry["fingerprint"], "pinned": True, "rank": 0}  # or the job waits for a worker
-    served.redis.client.hset(keys.CURRENT, "busload.embed.bare", json.dumps(pin))
+    if "model" in options:
+        served.cheap(name=options["model"])
     write_tree(tmp_path, {"in.jsonl": '{"text": "a", "start": 1}'})
     with pytest.raises(JobError, match=refusal):
         embed_file(tmp_path, tmp_path / options.pop("output", "out.jsonl"), url=served.url, **options)

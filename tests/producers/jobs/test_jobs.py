@@ -130,16 +130,36 @@ def test_kept_columns_come_through_parquet_with_their_types_and_values(stack, tm
     }
 
 
-def test_a_long_text_is_truncated_and_marked_or_else_fails(stack, tmp_path):
+def test_a_long_text_is_cut_and_marked_if_the_job_asks(stack, tmp_path):
     source = write_texts(tmp_path / "in.jsonl", ["short", "word " * 3000])
-    assert embed_file(source, tmp_path / "cut.jsonl", url=stack.url).truncated == 1
+    assert embed_file(source, tmp_path / "cut.jsonl", truncate=True, url=stack.url).truncated == 1
     assert [row.get("truncated") for row in json_lines(tmp_path / "cut.jsonl")] == [None, True]
-    whole = embed_file(
-        source, tmp_path / "whole.jsonl", truncate=False, reuse=tmp_path / "cut.jsonl", url=stack.url
-    )
+
+
+@pytest.mark.parametrize("truncate", [None, False])
+def test_a_cut_vector_is_not_reused_by_a_job_that_would_not_cut(stack, tmp_path, truncate):
+    source, cut = write_texts(tmp_path / "in.jsonl", ["short", "word " * 3000]), tmp_path / "cut.jsonl"
+    embed_file(source, cut, truncate=True, url=stack.url)
+    whole = embed_file(source, tmp_path / "whole.jsonl", truncate=truncate, reuse=cut, url=stack.url)
     (failed,) = json_lines(whole.errors)
-    assert "3001" in failed["error"]["message"] and "512" in failed["error"]["message"]
-    assert failed["text"] == "word " * 3000
+    assert (whole.reused, failed["error"]["code"], failed["text"]) == (1, "input_too_long", "word " * 3000)
+
+
+def test_a_job_tells_of_its_first_long_text_while_it_still_runs(stack, tmp_path):
+    source = write_texts(tmp_path / "in.jsonl", ["short", "word " * 3000, "more " * 3000, "!gate long"])
+    job = stack.start("embed", source, output=tmp_path / "out.jsonl", max_in_flight=1)
+    try:
+        job.wait_for(lambda: "line 2" in job.log)
+    finally:
+        stack.open_gate("long")
+    assert job.wait() == 3
+    assert job.log.count("--truncate") == job.log.count("--chunk-tokens") == 1
+
+
+def test_no_reader_of_lines_breaks_a_row_of_the_output(stack, tmp_path):
+    texts, output = ["a\u2028b\u2029c\x85d"], tmp_path / "out.jsonl"
+    embed_file(write_texts(tmp_path / "in.jsonl", texts), output, keep="text", url=stack.url)
+    assert [json.loads(line)["text"] for line in output.read_text().splitlines()] == texts
 
 
 def test_an_output_is_replaced_only_when_asked_and_never_by_its_own_input(stack, tmp_path):

@@ -3,7 +3,12 @@
 import csv
 import gzip
 import io
+import json
+import pickle
+import struct
+import tarfile
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,7 +36,6 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
@@ -99,7 +103,10 @@ def test_a_lone_text_column_needs_no_flag_and_rows_are_numbered(rows_of, name, t
         ("a.txt", "red,green\nblue,pink\n", "--input-format text"),
         ("a.txt", "Чайник закипел, и мы сели пить чай.\n".encode("cp1251") * 3, "--encoding"),
         ("a.txt", "やかんが沸いたので、お茶を飲みました。\n".encode("shift_jis") * 3, "--encoding"),
-        ("a.json", '[{"text": "a kettle"}]', "one object on each line"),
+        ("a.json", '[\n{"text": "a kettle"},\n{"text": "a spo', "cut short from line 3"),
+        ("a.json", '[\n{"text": "a kettle"}\n{"text": "a spoon"}]', "damaged"),
+        ("a.json", '{"rows": [\n{"text": "a kettle"},\n{"text": "a spoon"}\n]}', "jq -c"),
+        ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]\n', "no JSON objects"),
         ("a.csv", b"PK\x03\x04 and so on", "save it as CSV"),
         ("a.txt.gz", gzip.compress(b"a kettle\n" * 99)[:-9], "cut short"),
         ("a.parquet", parquet_of(text=["a"])[:-9], "not a whole Parquet file"),
@@ -121,18 +128,85 @@ def test_flags_settle_what_is_ambiguous(rows_of):
     assert pairs(rows_of("a.csv", "n:text\n1:a, b\n", delimiter=":")) == [(1, "a, b")]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
 @pytest.mark.parametrize(
-    "text",
-    [
-        "Déjà l'été: les élèves préfèrent goûter à côté de la fenêtre, où ça sent le café brûlé.",
-        "Über die Brücke läuft ein süßes Kätzchen, größer als gewöhnlich; schöne Grüße für März.",
-        "¿Cuándo llegó el niño? Él está aquí, mañana también irá a la montaña con José y María.",
-        "A informação não está disponível; são três opções, e você já é o irmão da Conceição.",
-        "“It’s 5 € – or £4,” she said… “That’s the café’s ‘naïve’ price — isn’t it?” ©",
-    ],
+    ("text", "encoding"), [("Привет", "cp1251"), ("Dziękuję", "cp1250"), ("café", "cp1252")]
 )
-def test_western_prose_is_known_for_windows_1252_even_after_a_megabyte_of_ascii(rows_of, text):
-    assert rows_of("a.txt", (("plain " * 200 + "\n") * 1000 + text).encode("cp1252"))[-1].text == text
+def test_a_legacy_encoding_is_read_only_if_it_is_named(rows_of, name, text, encoding):
+    content = f"text\nplain\n{text}\n".encode(encoding)
+    with pytest.raises(JobError, match=r"line 3 is not UTF-8.*--encoding"):
+        rows_of(name, content)
+    assert rows_of(name, content, encoding=encoding)[-1].text == text
+
+
+def test_a_stray_byte_is_found_after_a_megabyte_of_ascii(rows_of):
+    with pytest.raises(JobError, match="line 1,001 is not UTF-8"):
+        rows_of("a.txt", (("plain " * 200 + "\n") * 1000 + "café").encode("cp1252"))
+
+
+def arrow_of(new_writer):
+    table = pa.table({"text": ["a kettle", "a spoon"]})
+    with new_writer(file := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
+BINARY = {
+    "Arrow's file": arrow_of(pa.ipc.new_file),
+    "Arrow's stream": arrow_of(pa.ipc.new_stream),
+    "a pickle": pickle.dumps(["a kettle", "a spoon"]),
+    "a tar header": tarfile.TarInfo("a kettle").tobuf(),
+    "small numbers": struct.pack("<20h", *range(1, 21)),
+    "protobuf": b"\n\x06kettle\x12\x05spoon\x18\x01",
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"input_format": "text"}, {"encoding": "latin-1"}], ids=str)
+@pytest.mark.parametrize("content", BINARY.values(), ids=BINARY)
+def test_binary_data_is_never_read_as_text(rows_of, content, options):
+    with pytest.raises(JobError, match=r"binary|Arrow"):
+        rows_of("a.bin", content, **options)
+
+
+@pytest.mark.parametrize(("content", "reason"), [(BINARY["a pickle"], "binary"), (b"a\ncaf\xe9", "line 2")])
+def test_a_document_that_is_not_text_is_a_failed_row(rows_of, content, reason):
+    (row,) = rows_of("a.md", content, input_format="document")
+    assert row.error.code == "bad_encoding" and reason in row.error.message
+
+
+def test_a_control_character_may_be_the_delimiter(rows_of):
+    assert pairs(rows_of("a", "n\x01text\n1\x01a\n2\x01b\n", delimiter="\x01")) == [(1, "a"), (2, "b")]
+
+
+RECORDS = [json.loads(line) for line in JSONL.splitlines()]
+ARRAYS = {
+    "one line": json.dumps(RECORDS),
+    "indented": json.dumps(RECORDS, indent=2),
+    "a row a line": "[\n" + JSONL.replace("}\n{", "},\n{") + "]\n",
+    "brackets beside rows": "[" + JSONL.strip().replace("\n", ",\n") + "]",
+    "commas first": "[\n" + JSONL.replace("}\n{", "}\n,{") + "]",
+    "a last comma": "[\n" + JSONL.replace("}\n", "},\n") + "]",
+}
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "-piped"])
+@pytest.mark.parametrize("content", ARRAYS.values(), ids=ARRAYS)
+def test_a_json_array_is_read_however_it_is_laid_out(rows_of, name, content):
+    assert pairs(rows_of(name, content, id_column="id")) == ROWS
+
+
+def test_a_json_array_may_be_longer_than_any_line(rows_of):
+    texts = [f"{n} " + "é" * 9000 for n in range(1000)]
+    assert [row.text for row in rows_of("a.json", json.dumps(texts, ensure_ascii=False))] == texts
+
+
+def test_a_bad_element_keeps_its_line_and_spoils_no_other(rows_of):
+    rows = rows_of("a.json", '[\n{"text": "a"},\n\n7,\n{"text":\n"z"}]')
+    assert pairs(rows) == [(1, "a"), (4, "bad_row"), (3, "z")]
+
+
+def test_lines_that_begin_with_a_bracket_are_still_text(rows_of):
+    assert pairs(rows_of("a.log", "[INFO] a\n[2] b\n")) == [(1, "[INFO] a"), (2, "[2] b")]
 
 
 def test_a_bad_table_row_keeps_its_line_and_spoils_no_other(rows_of):
@@ -160,9 +234,42 @@ def test_a_tsv_need_not_quote(rows_of):
     assert [row.text for row in rows] == ['"No," he said', '"unclosed', '5" nails']
 
 
-def test_stray_bytes_in_utf8_fail_only_their_row(rows_of):
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('id\ttext\n1\t"Mind the gap\n2\tplain\n3\the said"\n', ['"Mind the gap', "plain", 'he said"']),
+        ('id|text\n1|"Mind the gap\n2|he said"\n', ['"Mind the gap', 'he said"']),
+        ('text\n"Mind the gap\nhe said"\n', ['"Mind the gap', 'he said"']),
+        ('id\ttext\tnote\n1\t"Mind\tthe gap"\n', ['"Mind']),
+        ('id\ttext\n1\t"Hello"\n2\t"No," he said\n', ['"Hello"', '"No," he said']),
+        ("id\ttext\n" + "1\tplain\n" * 999 + '2\t"a\n3\tb"\n', ["plain"] * 999 + ['"a', 'b"']),
+    ],
+    ids=["rows", "pipes", "one column", "cells", "both kinds", "far down"],
+)
+def test_quotes_that_may_be_text_need_a_flag(rows_of, content, texts):
+    with pytest.raises(JobError, match=r"line [\d,]+ .*--quotes.*--no-quotes"):
+        rows_of("a.tsv", content)
+    assert [row.text for row in rows_of("a.tsv", content, quotes=False)] == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ('id\ttext\n1\t"a\n2\tb"\n', {"quotes": True}),
+        ('"id"\t"text"\n1\t"a\n2\tb"\n', {}),
+        ('id\ttext\n1\t"a\n2\tb"\n3\t"two\nlines"\n', {}),
+        ('id,text\n1,"a\n2\tb"\n', {}),
+    ],
+    ids=["the flag", "the header", "another cell", "CSV"],
+)
+def test_a_cell_may_hold_a_row_once_quotes_are_known_to_wrap(rows_of, content, options):
+    assert rows_of("a.tsv", content, **options)[0].text == "a\n2\tb"
+
+
+def test_stray_bytes_fail_only_their_row_if_the_encoding_is_named(rows_of):
     content = "café\n".encode() + b"br\xffken\n" + "crème\n".encode()
-    assert pairs(rows_of("a.txt", content)) == [(1, "café"), (2, "bad_encoding"), (3, "crème")]
+    rows = rows_of("a.txt", content, encoding="utf-8")
+    assert pairs(rows) == [(1, "café"), (2, "bad_encoding"), (3, "crème")]
 
 
 @pytest.mark.parametrize(
@@ -203,4 +310,5 @@ def test_whatever_the_csv_module_writes_is_read_back(rows_of, texts, delimiter, 
     csv.writer(file := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows(
         [("id", "text"), *expected]
     )
-    assert pairs(rows_of("a.csv", file.getvalue(), id_column="id")) == expected
+    quotes = None if delimiter in ",;" else True
+    assert pairs(rows_of("a.csv", file.getvalue(), id_column="id", quotes=quotes)) == expected

@@ -22,11 +22,11 @@ def stack(shared_stack):
 def test_a_jobs_vectors_are_those_that_a_client_gets(stack, tmp_path):
     texts = ["A kettle", "half \ud83d", "word " * 3000, "Un café crème"]
     source, output = write_texts(tmp_path / "in.jsonl", texts), tmp_path / "out.jsonl"
-    assert embed_file(source, output, model=MODEL, url=stack.url).truncated == 1
+    assert embed_file(source, output, model=MODEL, truncate=True, url=stack.url).truncated == 1
     with Client(stack.url) as client:
-        expected = client.embed(texts).result().vectors
+        expected = client.embed(texts, truncate=True).result().vectors
     np.testing.assert_allclose([vector for _, vector in vectors_in(output)], expected, atol=1e-5)
-    assert embed_file(source, tmp_path / "out.npy", reuse=output, url=stack.url).reused == 4
+    assert embed_file(source, tmp_path / "out.npy", reuse=output, truncate=True, url=stack.url).reused == 4
     with pytest.raises(JobError, match="prompt_name"):
         embed_file(source, tmp_path / "bad.npy", prompt_name="nope", url=stack.url)
 

@@ -11,6 +11,7 @@ import pytest
 from busload import JobError, embed_file
 from busload.producers.jobs.journal import JobCheckpoint
 from tests.producers.jobs.files import (
+    as_a_release_left_it,
     beside,
     computed,
     json_lines,
@@ -128,6 +129,16 @@ def test_a_checkpoint_of_version_1_resumes_and_its_refusals_name_what_changed(se
     checkpoint.write_text(json.dumps(stored | {"identity": identity}))
     assert embed_file(source, output, url=served.url).resumed == stored["counts"]["rows"]
     assert vectors_in(output) == vectors_for(texts, failed={4})
+
+
+def test_a_job_that_a_release_began_goes_on_cutting_texts(served, tmp_path):
+    output = tmp_path / "out.npy"
+    source = write_texts(tmp_path / "in.jsonl", [*gated("cutting"), "word " * 3000])
+    stuck_job(served, source, output).stop()
+    served.open_gate("cutting")
+    as_a_release_left_it(output, truncate=True)
+    summary = embed_file(source, output, url=served.url)
+    assert summary.resumed and summary.truncated == 1
 
 
 def test_a_batchs_checkpoint_of_version_1_keeps_its_default_model(tmp_path):

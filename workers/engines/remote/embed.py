@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from busload.errors import InvalidRequest, ItemError, TransientError
 from busload.kinds.embed import EmbedBody
+from busload.wire.tokenizers import find_prompt
 from busload.workers.engines.protocol import EngineOptions, Item
 from busload.workers.engines.remote import faults
 from busload.workers.engines.remote.backend import PROBE_TEXT, estimate_tokens
@@ -59,9 +60,13 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
         self._probe_long_texts()
 
     def prepare(self, body: EmbedBody) -> list[Item | ItemError]:
-        if body.prompt_name is not None and body.prompt_name not in self._options.prompts:
-            message = "the model has no prompt of that name; give its worker one with --prompt NAME=TEXT"
-            raise InvalidRequest(message, code="unsupported_parameter", param="prompt_name")
+        prompt = find_prompt(self._options.prompts, body.prompt_name) if body.prompt_name else ""
+        if body.normalize is False and self._normalizes:
+            raise InvalidRequest(
+                "the backend gives only unit vectors, so normalize=false cannot be honoured",
+                code="unsupported_parameter",
+                param="normalize",
+            )
         check_truncation(body, can_refuse_long_texts=self._uncut_form is not None)
         if body.dimensions and body.dimensions > self._width:
             message = f"dimensions is {body.dimensions}, but the model has only {self._width}"
@@ -71,7 +76,6 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
             self._options.truncate if body.truncate is None else body.truncate,
         )
         truncated = False if self._uncut_form and not wanted.truncate else None
-        prompt = self._options.prompts.get(body.prompt_name or "", "")
         return [
             Item(prompt + text, estimate_tokens(prompt + text), truncated, key=wanted, identity=prompt + text)
             if text
@@ -82,6 +86,7 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
     async def _probe(self, form: EmbedForm) -> None:
         (vector,), _ = await self._embed(form, [PROBE_TEXT])
         self._width = self._width or len(vector)
+        self._normalizes = bool(abs(np.linalg.norm(vector) - 1) < 0.01)
 
     def _probe_long_texts(self) -> None:
         """No API says what it does with a text past the model's limit, so send one."""

@@ -78,7 +78,7 @@ def unreadable() -> Refused:
 
 
 def too_long(symptom: str) -> Refused:
-    advice = "split it, or ask for truncate, if the backend can cut a text"
+    advice = "split it, or let a backend that can do so cut it, with truncate=true or `worker --truncate`"
     return Refused(f"{symptom}: the text is too long for its model; {advice}", code="input_too_long")
 
 

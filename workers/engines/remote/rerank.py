@@ -46,6 +46,9 @@ class RemoteReranker(RemoteBatchEngine[RerankForm]):
 
     def prepare(self, body: RerankBody) -> list[Item | ItemError]:
         check_truncation(body, can_refuse_long_texts=False)
+        if body.prompt_name:
+            message = "a remote reranker has no named prompts; put the prompt in front of the query yourself"
+            raise InvalidRequest(message, code="unsupported_parameter", param="prompt_name")
         if body.may_cut_documents:
             message = (
                 "a remote model's tokens cannot be counted, and a document may be over max_tokens_per_doc"

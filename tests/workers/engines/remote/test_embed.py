@@ -123,6 +123,23 @@ def test_what_a_backend_cannot_honour_is_refused_by_name(engine, fields):
     assert [refusal.value.param] == list(fields)
 
 
+def test_a_workers_prompt_goes_before_each_text(backend):
+    with load(backend.url, prompts={"query": "query: "}) as engine:
+        (vector,) = embed(engine, "cup", prompt_name="query").values
+    np.testing.assert_array_equal(vector, vector_of("query: cup"))
+
+
+def test_prompts_count_in_the_fingerprint(engine, backend):
+    with load(backend.url, prompts={"query": "query: "}) as prompted:
+        assert prompted.info.fingerprint != engine.info.fingerprint
+
+
+def test_unit_vectors_are_not_passed_off_as_unnormalised(backend):
+    backend.otherwise = rows([0.6, 0.8])
+    with load(backend.url) as engine, pytest.raises(InvalidRequest, match="normalize=false"):
+        embed(engine, "cup", normalize=False)
+
+
 def test_dimensions_are_passed_on_and_keep_batches_apart(engine):
     assert embed(engine, "cup", dimensions=4).values[0].shape == (4,)
     keys = [engine.prepare(EmbedBody(input=["cup"], dimensions=width))[0].key for width in (4, WIDTH, None)]

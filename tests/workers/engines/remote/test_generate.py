@@ -70,6 +70,7 @@ def test_every_sampling_parameter_reaches_the_backend(engine, backend):
         "fingerprint",
         "chat_template_kwargs",
         "continue_final_message",
+        "reasoning_effort",
     }
     constraints = {"response_format", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls"}
     assert GenerateBody.model_fields.keys() - fields.keys() == not_sampling | constraints
@@ -87,6 +88,49 @@ def test_a_plain_request_uses_only_openais_fields(engine, backend):
         "temperature",
         "top_p",
     }
+
+
+NEUTRAL = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "reasoning_effort": "none"}
+THOUGHTFUL = [*CHAT, {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}, *CHAT]
+
+
+def refusing(*names):
+    def reply(call):
+        sent = set(call.body).union(*call.body.get("messages", ()))
+        (usual if sent.isdisjoint(names) else status(400))(call)
+
+    return reply
+
+
+def test_values_that_ask_for_nothing_are_sent_lest_the_models_own_apply(engine, backend):
+    generate(engine, messages=CHAT, **NEUTRAL)
+    assert NEUTRAL.items() <= backend.bodies[0].items()
+
+
+@pytest.mark.parametrize(
+    ("refused", "spellings"),
+    [((), ["reasoning_content", "reasoning"]), (("reasoning_content",), ["reasoning"])],
+)
+def test_a_messages_reasoning_goes_in_each_spelling_that_the_backend_takes(backend, refused, spellings):
+    backend.otherwise = refusing(*refused)
+    with load(backend) as engine:
+        generate(engine, messages=THOUGHTFUL)
+    expected = {"role": "assistant", "content": "Yes"} | dict.fromkeys(spellings, "Hm")
+    assert backend.bodies[-1]["messages"][1] == expected
+
+
+def test_a_backend_that_knows_only_openais_fields_still_answers(backend):
+    backend.otherwise = refusing(*NEUTRAL, "cache_salt", "repeat_penalty", "reasoning", "reasoning_content")
+    with load(backend) as engine:
+        assert generate(engine, messages=THOUGHTFUL, tenant="search", **NEUTRAL).text == "good morning "
+
+
+@pytest.mark.parametrize("refused", [(), ("top_k",)])
+def test_a_backend_with_no_tokenize_route_gets_the_tenants_salt(backend, refused):
+    backend.otherwise = refusing(*refused)
+    with load(backend) as engine:
+        generate(engine, messages=CHAT, tenant="search")
+    assert backend.bodies[-1]["cache_salt"] == "search"
 
 
 def test_each_answer_is_its_own_call_with_its_own_seed(engine, backend):

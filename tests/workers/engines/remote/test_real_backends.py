@@ -184,10 +184,10 @@ class TestEmbed:
             stock = SentenceTransformer(served.server.model, device="cpu").encode(TEXTS)
             assert (vectors * stock).sum(axis=1).min() > 0.999
 
-    def test_a_text_that_is_too_long_is_cut_or_fails_alone(self, served):
+    def test_a_text_that_is_too_long_fails_alone(self, served):
         short, long = served.client.embed(["cup", "word " * 9000]).result(120).items
         assert len(short.vector) > 1
-        assert not isinstance(long, busload.ItemError) or long.code == "input_too_long"
+        assert long.code == "input_too_long"
 
     def test_a_request_outlasts_the_servers_restart(self, served):
         before = served.client.embed(TEXTS).result(120).vectors

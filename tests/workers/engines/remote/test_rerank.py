@@ -82,6 +82,11 @@ def test_a_null_score_is_not_a_number_and_spoils_no_other(backend):
     assert (math.isnan(bad), good) == (True, 2)
 
 
+def test_a_score_does_not_claim_that_its_document_was_whole(backend):
+    with load(backend) as engine:
+        assert [item.truncated for item in engine.prepare(RerankBody(query="a", documents=["b"]))] == [None]
+
+
 def test_truncate_false_is_refused_by_name(backend):
     with load(backend) as engine, pytest.raises(InvalidRequest, match="truncate=false"):
         rerank(engine, truncate=False)
