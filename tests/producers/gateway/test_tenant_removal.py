@@ -149,3 +149,21 @@ def test_a_new_tenant_does_not_share_its_predecessors_cached_prefixes(stack):
         body["cache_salt"] for body in backend.bodies if body.get("prompt") == SECRET and body.get("stream")
     )
     assert old != new
+
+
+def test_removal_drops_the_tenants_dead_letters_and_no_others(stack):
+    stack.cheap()
+    new_key(stack, "acme")
+    with stock_celery(stack.url) as stock:
+        options = {"queue": "busload.embed.cheap", "kwargs": {"input": SECRET}}
+        for name in ("acme", "other"):
+            stock.send_task(
+                "busload.embed", task_id=name, headers={"busload_tenant": name, "eta": "never"}, **options
+            )
+
+    def letters():
+        return stack.run("dead", "list", "--json").stdout
+
+    wait_until(lambda: len(json.loads(letters())) == 2)
+    remove(stack)
+    assert [letter["id"] for letter in json.loads(letters())] == ["other"]

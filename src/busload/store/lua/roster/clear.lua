@@ -3,7 +3,7 @@
 --      With no cursor, empty its lists; with one, go through the next few records.
 -- Out: the next step's cursor, '' while its lists hold more, or nil when it is done or the name is in use again.
 
-local PAGE = 500
+local PAGE = 100
 local tenant = args.tenant
 if not settings_of(tenant).removed then return false end
 local number = number_of(tenant)
