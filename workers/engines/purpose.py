@@ -24,6 +24,7 @@ _NOT_SERVED = {
     "ForImageClassification": "labels images",
     "ForAudioClassification": "labels sounds",
     "ForCTC": "transcribes speech",
+    "WhisperForConditionalGeneration": "transcribes speech",
 }
 _FAMILIES = {
     "sparse_encoder": "SparseEncoder",

@@ -27,7 +27,7 @@ _PRETRAINING_PART = re.compile(
     r"cls|pooler|head|decoder|m?lm_\w+|vocab_\w+|\w*predictions|generator_\w+|sop_classifier|pred_layer"
     r"|embed_out|embeddings_project|final_logits_bias"
 )
-_QUANTISED = re.compile(r"scale|qweight|qzeros|weight_packed|absmax|quant_state")
+_QUANTISED = re.compile(r"(weight|input|activation|\b[kv])_scale|\.scales$|SCB|qweight|weight_packed|absmax")
 
 SERVE_ELSEWHERE = "serve it with vLLM or llama.cpp, and give that server's address as --backend-url"
 
@@ -59,8 +59,8 @@ def load_checked(
     if any(_missing(report) for _, report in reports):
         if answers is None or not answers.isfinite().all():
             raise _lacking([report for _, report in reports])
-        for weight in model.parameters():
-            weight.data.nan_to_num_(0.0)
+        for transformer, report in reports:
+            _fill_missing(transformer, report, 0.0)
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         detach(tensor)
     return model
@@ -73,16 +73,27 @@ def detach(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def require_vocabulary(tokenizer: Any) -> None:
+    """Without its files, transformers makes a tokenizer of special tokens, to which every word is unknown."""
+    specials = set(tokenizer.all_special_ids)
+    words = (token for token in range(tokenizer.vocab_size) if token not in specials)
+    if len(list(itertools.islice(words, 2))) < 2:  # SentencePiece keeps its space
+        raise UnfitModel("its tokenizer's files are missing; save the tokenizer in the same folder")
+
+
 def _note_report(model: Any, loading_info: LoadStateDictInfo, **others: Any) -> None:
     reports = _reports.get(None)
     if reports is None or loading_info.error_msgs or loading_info.conversion_errors:
         log_state_dict_report(model, loading_info=loading_info, **others)
         return
     reports.append((model, loading_info))
-    # Random weights give answers that look right. These give none.
+    _fill_missing(model, loading_info, torch.nan)  # random weights would give answers that look right
+
+
+def _fill_missing(model: nn.Module, report: LoadStateDictInfo, value: float) -> None:
     for name, weight in model.named_parameters():
-        if name in loading_info.missing_keys and weight.is_floating_point():
-            weight.data.fill_(torch.nan)
+        if name in report.missing_keys and weight.is_floating_point():
+            weight.data.fill_(value)
 
 
 # sentence-transformers keeps `from_pretrained`'s report to itself, and an adapter's replaces its base's.

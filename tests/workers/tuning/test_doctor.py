@@ -15,7 +15,7 @@ from busload.workers.engines.encoder.paths import attention
 from busload.workers.engines.generation import rungs
 from busload.workers.engines.generation.attention import varlen
 from busload.workers.engines.hardware import linear
-from tests.support.encoders import save_tiny_embedder, save_tiny_transformer
+from tests.support.encoders import load, save_tiny_embedder, save_tiny_transformer
 from tests.support.faulty import PagedKernel, packed_kernel
 from tests.support.generation import GROUPED, save_tiny_model
 from tests.support.waiting import free_port
@@ -141,3 +141,9 @@ def test_the_permissions_that_are_checked_cover_every_command_in_the_scripts():
     sources = " ".join(each.source for each in vars(scripts).values() if isinstance(each, scripts.Script))
     checked = {*" ".join(fitness.KEYED_COMMANDS.values()).split(), *(c[0] for c in fitness._OTHER_COMMANDS)}
     assert set(re.findall(r"\bcall\('([A-Z]+)'", sources)) - checked == set()
+
+
+def test_the_fingerprint_is_that_of_a_worker_with_the_same_prompts(diagnosed, tmp_path):
+    folder = save_tiny_embedder(tmp_path)
+    _, report = diagnosed("--embed", folder, "--prompt", "query=a ", *ON_A_CPU)
+    assert report["model"]["fingerprint"] == load(folder, prompts={"query": "a "}).info.fingerprint

@@ -127,6 +127,12 @@ def test_tuning_an_embedding_model_ends_in_a_worker_command(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_recommended_command_keeps_the_prompts():
+    result = run("--embed", EMBED, *QUICK, "--prompt", "query=query: ")
+    assert shlex.split(result.stdout.splitlines()[-1])[-2:] == ["--prompt", "query=query: "]
+
+
+@pytest.mark.slow
 def test_a_target_out_of_reach_is_an_error_but_the_measurements_are_kept(texts):
     result = run(*QUICK, "--json", "--input", texts, BUSLOAD_RERANK=RERANK, BUSLOAD_TARGET_P99_MS="0.001")
     assert "no setting held" in result.exception.message
@@ -140,6 +146,7 @@ def test_a_target_out_of_reach_is_an_error_but_the_measurements_are_kept(texts):
     ("arguments", "complaint"),
     [
         ("--rerank other", "one model"),
+        ("--prompt query", "NAME=TEXT"),
         ("--seconds nan", "--seconds must"),
         ("--target-p99-ms 0", "--target-p99-ms must"),
         ("--chart chart.png", "--chart must"),

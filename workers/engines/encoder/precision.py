@@ -23,7 +23,7 @@ from busload.workers.engines.loading import first_line
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.engines.purpose import ModelKind, require_kind
 from busload.workers.engines.snapshot import Snapshot
-from busload.workers.engines.weights import UnfitModel
+from busload.workers.engines.weights import UnfitModel, require_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ def take_snapshot(model_class: type[BaseModel], options: EngineOptions, kind: Mo
         name = f"{model_class.default_huggingface_organization}/{name}"
     snapshot = Snapshot(replace(options, model=name))
     require_kind(snapshot, kind)
+    if kind == "embed" and not snapshot.modules and snapshot.read("1_Pooling/config.json"):
+        raise UnfitModel("its modules.json is missing, so its own pooling and later layers would be left out")
     return snapshot
 
 
@@ -76,6 +78,9 @@ def load_model(model_class: type[Model], snapshot: Snapshot, options: EngineOpti
 @torch.inference_mode()
 def _probe(model: BaseModel) -> Tensor:
     """Its answers to one text, by each route."""
+    for module in model.modules():
+        if isinstance(module, Transformer) and module.tokenizer is not None:
+            require_vocabulary(module.tokenizer)
     scores = isinstance(model, CrossEncoder)
     stock = StockTokenizer(model)
     answers = []

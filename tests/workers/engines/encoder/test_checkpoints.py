@@ -113,6 +113,17 @@ def test_a_head_that_would_be_skipped_is_named(scorer):
         load(scorer, engine=classify)
 
 
+@pytest.mark.parametrize(
+    ("lost", "complaint"),
+    [("token*", "tokenizer's files are missing"), ("modules.json", "modules.json is missing")],
+)
+def test_a_folder_that_was_copied_in_part_is_refused(embedder, lost, complaint):
+    for path in list(embedder.glob(lost)):
+        path.unlink()
+    with pytest.raises(ModelLoadError, match=complaint):
+        load(embedder)
+
+
 def test_a_quantisation_that_needs_a_server_says_so(embedder):
     configure(embedder, quantization_config={"quant_method": "gptq", "bits": 4})
     with pytest.raises(ModelLoadError, match=r"it is quantised.*--backend-url"):
