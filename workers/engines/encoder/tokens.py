@@ -89,7 +89,8 @@ class _Preprocessor:
 
     def __call__(self, sources: Sequence[Source], prompt: Prompt, *, cut: bool = True) -> dict[str, Any]:
         inputs: list[Any] = [source[0] if len(source) == 1 else source for source in sources]
-        with self._lock, contextlib.nullcontext({}) if cut else uncut(self.model) as options:
+        with self._lock, contextlib.ExitStack() as stack:
+            options = {} if cut else stack.enter_context(uncut(self.model))
             return dict(
                 self.model.preprocess(inputs, prompt=prompt.text or None, **prompt.arguments, **options)
             )

@@ -8,6 +8,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from busload.workers.engines.encoder.paths.row import PackedRow
+from busload.workers.engines.encoder.prompts import NO_PROMPT
 from busload.workers.engines.encoder.tokens import Tokenized
 from busload.workers.engines.hardware.reference import LONG_CONTEXT, plain_attention, require_plain
 
@@ -55,7 +56,7 @@ def check_kernel(config: Any, dtype: torch.dtype, device: torch.device) -> None:
     head_counts = (2, 1, 1) if is_grouped else (2, 2, 2)
     generator = torch.Generator().manual_seed(0)
     for lengths in _CHECKED_BATCHES:
-        row = PackedRow.of([Tokenized((), "", [0] * n, [], n, 0) for n in lengths], None, device)
+        row = PackedRow.of([Tokenized((), NO_PROMPT, [0] * n, [], n, 0) for n in lengths], None, device)
         shapes = [(sum(lengths), count, size) for count in head_counts]
         query, key, value = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
         items = list(zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True))
