@@ -145,7 +145,7 @@ def metrics(gateway):
 def test_the_list_the_status_and_the_metrics_show_versions_and_standbys(stack, gateway):
     table = [row.split() for row in stack.run("models", "list", check=True).stdout.splitlines()]
     assert [(row[4], row[7]) for row in table if row[0] == "first"] == [
-        ("cheap-1", "current"),
+        ("cheap-1", "pinned"),
         ("cheap-2", "standby"),
     ]
     listed = {model["name"]: model for model in json.loads(stack.run("models", "list", "--json").stdout)}

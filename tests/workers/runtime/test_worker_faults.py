@@ -35,6 +35,7 @@ def test_a_killed_workers_requests_go_back_to_the_front_of_their_own_lane(stack,
 
 def test_a_frozen_worker_cannot_overwrite_a_result(stack, client):
     frozen = stack.cheap(env=RECORD | {"CHEAP_FINGERPRINT": "frozen"}, lease=1)
+    stack.run("models", "unpin", "cheap", check=True)
     handle = client.embed("!gate g")
     wait_until(stack.calls)
     frozen.signal(signal.SIGSTOP)
