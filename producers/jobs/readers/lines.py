@@ -21,7 +21,7 @@ from busload.wire.text import mend_all
 _SAMPLE_ROWS = 100
 _LONG_NUMBER = re.compile(r"\d{19}")
 _ARRAY_OF_ROWS = re.compile(r'\[\s*(\{\s*["}]|["\]]|null\b)')
-_UNFINISHED_LINE = re.compile(r"\{(.*[\[{,])?\s*\n")
+_UNFINISHED_LINE = re.compile(r"[\[{,] *\n")
 
 Records = Callable[[], Iterator[tuple[int, str]]]  # gives each row's line number and text, from the first
 
@@ -34,10 +34,10 @@ def read_text(source: Source, options: InputOptions) -> ParsedInput:
 
 def read_jsonl(source: Source, options: InputOptions) -> ParsedInput:
     if not _is_array(source):
-        if _UNFINISHED_LINE.match(_head(source)) and not _is_mostly_objects(source):
+        if _spans_lines(source):
             raise JobError(
-                "it is neither JSON Lines nor a JSON array of rows; "
-                "put each row on a line of its own, as `jq -c .` or `jq -c '.rows[]'` does"
+                "it is neither JSON Lines nor just a JSON array of rows; remove what is around the array, "
+                "or put each row on a line of its own, as `jq -c .` or `jq -c '.rows[]'` does"
             )
         return _read_json(partial(filled_lines, source), options)
     source.length = max((number for number, _ in elements(source)), default=0)  # and no damage is met later
@@ -97,6 +97,12 @@ def _is_array(source: Source) -> bool:
         return False
     first, *others = _sample(islice(filled_lines(source), 2))
     return first is None or not others
+
+
+def _spans_lines(source: Source) -> bool:
+    """Whether its values run over several lines, so that only a few lines would pass for rows."""
+    begins_badly = _sample(islice(filled_lines(source), 1)) == [None]
+    return begins_badly and bool(_UNFINISHED_LINE.search(_head(source))) and not _is_mostly_objects(source)
 
 
 def _is_mostly_objects(source: Source) -> bool:

@@ -106,6 +106,7 @@ def test_a_lone_text_column_needs_no_flag_and_rows_are_numbered(rows_of, name, t
         ("a.json", '[\n{"text": "a kettle"},\n{"text": "a spo', "cut short from line 3"),
         ("a.json", '[\n{"text": "a kettle"}\n{"text": "a spoon"}]', "damaged"),
         ("a.json", '{"rows": [\n{"text": "a kettle"},\n{"text": "a spoon"}\n]}', "jq -c"),
+        ("a.json", '// rows\n[\n{"text": "a kettle"},\n{"text": "a spoon"}\n]', "around the array"),
         ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]\n', "no JSON objects"),
         ("a.csv", b"PK\x03\x04 and so on", "save it as CSV"),
         ("a.txt.gz", gzip.compress(b"a kettle\n" * 99)[:-9], "cut short"),
