@@ -1,9 +1,7 @@
 """Which constraints are taken, what their grammars allow, and how the rest are refused."""
 
 import json
-import random
-from datetime import date, datetime, timedelta
-from decimal import Decimal
+from datetime import date, datetime
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,17 +9,15 @@ from typing import Annotated, Literal
 import jsonschema
 import psutil
 import pytest
-from llguidance import LLMatcher, LLTokenizer
-from openai import pydantic_function_tool
 from pydantic import UUID4, BaseModel, Field
 
 from busload.errors import InvalidRequest
-from busload.kinds.generate import Constraint, GenerateBody, checker, checks
+from busload.kinds.generate import GenerateBody, checker, trial
 from busload.kinds.generate.grammars import grammar, rule
+from tests.support.schemas import answers
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
-BYTES = LLTokenizer("byte")
 
 
 def body(**outputs):
@@ -37,18 +33,24 @@ def with_a(schema, **more):
     return {"type": "object", "properties": {"a": schema}, **more}
 
 
-def answers(constraint, count=25):
-    """Texts that a model might give if it chose each byte at random, with a liking for ending things."""
-    rng, start = random.Random(0), LLMatcher(BYTES, grammar(constraint))
-    for _ in range(count):
-        matcher, text = start.deep_copy(), bytearray()
-        while not matcher.is_stopped():
-            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-            closers = [token for token in allowed if token in (*b'"]},', BYTES.eos_token)]
-            token = rng.choice(closers if closers and rng.random() < 0.3 else allowed)
-            assert matcher.consume_token(token), matcher.get_error()
-            text += bytes([token]) if token != BYTES.eos_token else b""
-        yield text.decode()
+def enforced(**outputs):
+    check(asked := body(**outputs))
+    return asked.as_enforced().constraint
+
+
+def refusal(**outputs):
+    with pytest.raises(InvalidRequest) as caught:
+        check(body(**outputs))
+    return caught.value.message.partition(": ")[2]
+
+
+def with_tools(*schemas, strict):
+    functions = [{"name": f"t{n}", "parameters": each, "strict": strict} for n, each in enumerate(schemas)]
+    return GenerateBody.parse(CHAT | {"tools": [{"type": "function", "function": f} for f in functions]})
+
+
+def takes(function, arguments):
+    return trial.accepts(grammar(function.constraint), json.dumps(arguments))
 
 
 class Colour(Enum):
@@ -82,21 +84,9 @@ class Tree(BaseModel):
 
 
 def test_whatever_a_pydantic_models_grammar_allows_is_parsed_by_that_model():
-    constraint = GenerateBody.parse(CHAT | {"response_format": Tree}).constraint
-    assert checks.problem_with(constraint) is None
+    constraint = GenerateBody.parse(CHAT | {"response_format": Tree}).as_enforced().constraint
     trees = [Tree.model_validate_json(text) for text in answers(constraint)]
     assert {type(tree.top) for tree in trees} == {Leaf, Twig}
-
-
-def test_a_tool_as_openais_sdk_writes_it_is_taken():
-    class Order(BaseModel):
-        item: Annotated[Leaf | Twig, Field(discriminator="kind")]
-        colour: Colour = Field(description="Of the box.")
-        price: Decimal
-        within: timedelta | None = None
-
-    (tool,) = GenerateBody.parse(CHAT | {"tools": [pydantic_function_tool(Order)]}).tools
-    assert checks.problem_with(tool.function.constraint) is None
 
 
 @pytest.mark.parametrize(
@@ -126,10 +116,8 @@ def test_a_tool_as_openais_sdk_writes_it_is_taken():
     ],
 )
 def test_whatever_a_schemas_grammar_allows_fits_that_schema(schema):
-    constraint = Constraint.of_schema(schema)
-    assert checks.problem_with(constraint) is None
     judge = jsonschema.validators.validator_for(schema)(schema)
-    for text in answers(constraint, 10):
+    for text in answers(enforced(json=schema), 10):
         judge.validate(json.loads(text))
 
 
@@ -157,6 +145,28 @@ def test_whatever_a_schemas_grammar_allows_fits_that_schema(schema):
         ),
         ({"json": {"pattern": r"^a\x01$"}}, r'"a\u0001"', '"a"'),
         ({"json": {"const": "a\x7f"}}, r'"a\u007f"', '"a"'),
+        ({"json": with_a(WHOLE, id="a.json", enumDescriptions=[], _vendor={"not": {}})}, '{"a": 1}', "1"),
+        ({"json": {**WHOLE, "x-guidance": {"whitespace_flexible": True}, "nullable": True}}, "1", "null"),
+        ({"json": {**WHOLE, "enum": None, "then": TEXT, "minContains": 1, "dependencies": {}}}, "1", '""'),
+        ({"json": {**TEXT, "format": "colour", "maxLength": 1.0}}, '"a"', '"ab"'),
+        ({"json": {"format": "uri-reference"}}, '"../a%20b?c#d"', '"a b"'),
+        ({"json": {"format": "json-pointer"}}, '"/a~1b/0"', '"/a~2"'),
+        ({"json": {"format": "idn-email"}}, '"a@b.c"', '"a"'),
+        ({"json": {"unevaluatedProperties": False, "required": []}}, "{}", '{"a": 1}'),
+        ({"json": {"$ref": "#n", "definitions": {"n": {**WHOLE, "id": "#n"}}}}, "1", '""'),
+        ({"json": {"$ref": "#n", "$defs": {"n": {**WHOLE, "$anchor": "n"}}}}, "1", '""'),
+        ({"json": {"$id": "x://a/b", "$ref": "x://a/b#/$defs/n", "$defs": {"n": WHOLE}}}, "1", '""'),
+        ({"json": {"items": {"$id": "/items", "$ref": "#/$defs/n"}, "$defs": {"n": WHOLE}}}, "[1]", '[""]'),
+        (
+            {
+                "json": {
+                    "items": {"$id": "i", "$ref": "#/$defs/n", "$defs": {"n": TEXT}},
+                    "$defs": {"n": WHOLE},
+                }
+            },
+            '[""]',
+            "[1]",
+        ),
         ({"choice": ["a.b/\\ [é]\n", ""]}, "a.b/\\ [é]\n", "axb/\\ [é]\n"),
         ({"choice": [f"label {n}" for n in range(3000)]}, "label 2999", "label 3000"),
         ({"regex": r"^a/\d+$"}, "a/12", "a/١"),
@@ -166,48 +176,73 @@ def test_whatever_a_schemas_grammar_allows_fits_that_schema(schema):
     ids=lambda value: str(value)[:20],
 )
 def test_a_grammar_allows_the_same_alone_and_inside_another(outputs, good, bad):
-    constraint = body(**outputs).constraint
-    assert checks.problem_with(constraint) is None
+    constraint = enforced(**outputs)
     for lark, frame in ((grammar(constraint), "%s"), (f'start: "(" a ")"\na: {rule(constraint)}', "(%s)")):
-        assert checks.accepts(lark, frame % good)
-        assert not checks.accepts(lark, frame % bad)
+        assert trial.accepts(lark, frame % good)
+        assert not trial.accepts(lark, frame % bad)
 
 
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {"uniqueItems": True},
-        {"not": TEXT},
-        {"if": TEXT},
-        {"maxlength": 3},
-        {"nullable": True},
-        {"x-guidance": {"lenient": True}},
-        {"$id": "http://127.0.0.1:9/a"},
-        {"$ref": "http://127.0.0.1:9/a"},
-        {"$ref": "#/$defs/absent"},
-        {"format": "colour"},
-        {"type": "text"},
-        {"type": [{}]},
-        {"required": "a"},
-        {"properties": []},
-        {"minLength": -1},
-        {"multipleOf": 0},
-        {"minProperties": 2},
-        {"additionalProperties": True, "properties": {"b": {"const": "\x01"}}},
-        {"propertyNames": {"maxLength": 1}},
-        {"const": 2**53 + 1},
-        {"oneOf": [WHOLE, {"type": "number"}]},
-        {"oneOf": [with_a(WHOLE, required=["a"]), {"type": "object", "properties": {"b": WHOLE}}]},
-        {"oneOf": [{"properties": {"a": {"const": n}}} for n in (1, 2)]},  # any string fits both
-        {"pattern": "("},
-        {"pattern": "(?=a)a"},
-        {"patternProperties": {"(": TEXT}},
-    ],
-    ids=str,
-)
+MALFORMED = [
+    {"type": "text"},
+    {"type": [{}]},
+    {"required": "a"},
+    {"properties": []},
+    {"minLength": -1},
+    {"multipleOf": 0},
+]
+# Each with a value that fits it.
+UNENFORCEABLE = [
+    ({"uniqueItems": True}, [1, 2]),
+    ({"not": TEXT}, 1),
+    ({"if": {}, "then": {"properties": {"c": TEXT}}, "properties": {"b": WHOLE}}, {"b": 1, "c": ""}),
+    ({"dependencies": {"b": ["c"]}}, {}),
+    ({"contains": WHOLE}, [1]),
+    ({"unevaluatedProperties": False, "allOf": [{}]}, {}),
+    ({"$ref": "http://127.0.0.1:9/a"}, 1),
+    ({"$ref": "#/$defs/absent"}, 1),
+    ({"format": "regex"}, "a+"),
+    ({"minProperties": 2}, {"b": 1, "c": 1}),
+    ({"maxProperties": 2, "properties": dict.fromkeys("bcd", WHOLE)}, {"b": 1}),
+    ({"additionalProperties": True, "properties": {"b": {"const": "\x01"}}}, {"b": "\x01"}),
+    ({"propertyNames": {"maxLength": 1, "pattern": "b"}}, {"b": 1}),
+    ({"const": 2**53 + 1}, 2**53 + 1),
+    ({"oneOf": [WHOLE, {"type": "number"}]}, 0.5),
+    ({"oneOf": [with_a(WHOLE, required=["a"]), {"type": "object", "properties": {"b": WHOLE}}]}, {"b": 1}),
+    ({"oneOf": [{"properties": {"a": {"const": n}}} for n in (1, 2)]}, {"a": 2}),  # any string fits both
+    ({"pattern": "("}, ""),
+    ({"pattern": "(?!b)a"}, "a"),
+    ({"pattern": r"\ba\b"}, "a"),
+    ({"patternProperties": {"(?!b)": TEXT}, "additionalProperties": False}, {"a": ""}),
+]
+
+
+@pytest.mark.parametrize("schema", MALFORMED + [schema for schema, _ in UNENFORCEABLE], ids=str)
 def test_a_keyword_that_cannot_be_enforced_is_refused_by_name_and_place(schema):
-    problem = checks.problem_with(Constraint.of_schema(with_a(schema)))
-    assert problem.startswith(f"the keyword {next(iter(schema))!r} at #/properties/a ")
+    assert refusal(json=with_a(schema)).startswith(f"the keyword {next(iter(schema))!r} at #/properties/a ")
+
+
+@pytest.mark.parametrize(("schema", "value"), UNENFORCEABLE, ids=str)
+def test_a_tool_that_is_not_strict_is_held_to_the_rest_of_its_schema(schema, value):
+    parameters = {"properties": {"a": schema, "n": {**WHOLE, "maximum": 3}}, "required": ["a", "n"]}
+    (function,) = with_tools(parameters, strict=None).as_enforced().callable_functions
+    assert [takes(function, {"a": value, "n": n}) for n in (3, 4)] == [True, False]
+
+
+def test_only_the_keyword_that_cannot_be_enforced_is_left_out_of_a_tool():
+    parameters = with_a({**TEXT, "maxLength": 2, "pattern": "(?!b)", "minLength": 1})
+    (function,) = with_tools(parameters, strict=False).as_enforced().callable_functions
+    assert [takes(function, {"a": "a" * length}) for length in range(4)] == [False, True, True, False]
+
+
+@pytest.mark.parametrize("parameters", [{"$ref": "#"}, {"$ref": "a.json"}, {"not": {}}], ids=str)
+def test_a_tools_arguments_are_an_object_whatever_else_is_left_out(parameters):
+    (function,) = with_tools(parameters, strict=False).as_enforced().callable_functions
+    assert (takes(function, {"a": 1}), takes(function, 1)) == (True, False)
+
+
+def test_a_malformed_schema_is_refused_in_any_tool():
+    with pytest.raises(InvalidRequest, match="'type' at #/properties/a has an invalid value"):
+        check(with_tools(with_a({"type": "str"}), strict=False))
 
 
 @pytest.mark.parametrize(
@@ -230,7 +265,7 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_by_name_and_place(schema):
     ids=str,
 )
 def test_any_other_fault_is_refused_with_its_cause(outputs, words):
-    assert words in checks.problem_with(body(**outputs).constraint)
+    assert words in refusal(**outputs)
 
 
 def nested(levels):
@@ -245,32 +280,36 @@ def test_a_schema_at_the_limit_of_depth_is_taken_and_one_past_a_limit_is_not():
         check(body(regex="a" * 500_001))
 
 
-def test_a_chain_that_overflows_llguidances_stack_is_refused_and_the_next_check_works():
+def long_chain():
     links = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
-    with pytest.raises(InvalidRequest, match="too deep"):
-        check(body(json={"$ref": "#/$defs/0", "$defs": links | {"3000": WHOLE}}))
+    return with_a({"$ref": "#/$defs/0"}) | {"$defs": links | {"3000": WHOLE}}
+
+
+def test_a_chain_that_overflows_llguidances_stack_is_refused_and_the_next_check_works():
+    assert "too deep" in refusal(json=long_chain())
     check(body(regex="after the chain"))
 
 
+def test_a_tool_that_is_not_strict_and_past_a_limit_takes_any_object():
+    before, past = with_tools(with_a(WHOLE), long_chain(), strict=False).as_enforced().callable_functions
+    assert (takes(before, {"a": ""}), takes(past, {"a": ""})) == (False, True)
+
+
 def test_a_constraint_is_checked_once_and_a_refusal_names_its_tool(monkeypatch):
-    tools = [
-        {"type": "function", "function": {"name": name, "parameters": with_a(schema)}}
-        for name, schema in {"good": TEXT, "bad": {"not": {}}}.items()
-    ]
+    good, bad = with_a(TEXT), with_a({"not": TEXT})
     for _ in range(2):
-        check(GenerateBody.parse(CHAT | {"tools": tools[:1]}))
-        with pytest.raises(InvalidRequest, match="'not'") as refusal:
-            check(GenerateBody.parse(CHAT | {"tools": tools}))
-        assert refusal.value.param == "tools[1].function.parameters"
-        monkeypatch.setattr(checker, "first_problem", None)
+        check(with_tools(good, strict=True))
+        with pytest.raises(InvalidRequest, match="'not'") as caught:
+            check(with_tools(good, bad, strict=True))
+        assert caught.value.param == "tools[1].function.parameters"
+        monkeypatch.setattr(checker, "run", None)
 
 
 @pytest.mark.slow
 def test_a_slow_check_ends_at_the_limit_and_holds_up_no_known_constraint():
     check(body(regex="a checker has started"))
     long = with_a({**TEXT, "pattern": "^(a{1000}){200}$"}, required=["a"])  # a third of a second each
-    tools = [{"type": "function", "function": {"name": f"t{n}", "parameters": long}} for n in range(128)]
-    slow = GenerateBody.parse(CHAT | {"tools": tools}).start_check()
+    slow = with_tools(*[long] * 128, strict=True).start_check()
     assert body(regex="a checker has started").start_check() is None
     with pytest.raises(InvalidRequest, match="the limit of 2 s"):
         slow.result(120)

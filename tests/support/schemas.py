@@ -1,11 +1,16 @@
-"""Random JSON schemas that some value satisfies, and a judge of answers to them."""
+"""Random JSON schemas that some value satisfies, random answers to a constraint, and a judge of them."""
 
 import json
+import random
 import re
 from decimal import Decimal
 
 import jsonschema
+from llguidance import LLMatcher, LLTokenizer
 
+from busload.kinds.generate.grammars import grammar
+
+_BYTES = LLTokenizer("byte")
 _NAMES = [
     "a",
     "ab",
@@ -25,6 +30,20 @@ _SHARED = {"$defs": {"tree": {"type": "array", "maxItems": 2, "items": {"$ref": 
 
 def random_schema(chance):
     return _SHARED | _schema(chance, depth=2)
+
+
+def answers(constraint, count=25):
+    """Texts that a model might give if it chose each byte at random, with a liking for ending things."""
+    rng, start = random.Random(0), LLMatcher(_BYTES, grammar(constraint))
+    for _ in range(count):
+        matcher, text = start.deep_copy(), bytearray()
+        while not matcher.is_stopped():
+            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            closers = [token for token in allowed if token in (*b'"]},', _BYTES.eos_token)]
+            token = rng.choice(closers if closers and rng.random() < 0.3 else allowed)
+            assert matcher.consume_token(token), matcher.get_error()
+            text += bytes([token]) if token != _BYTES.eos_token else b""
+        yield text.decode()
 
 
 def check_answer(text, schema):

@@ -64,13 +64,14 @@ def reduced(schema: Json, give_up: GiveUp) -> Json:
     references lead to is in its `$defs`.
     """
     reducer = _Reducer(schema, give_up)
-    root: Json = reducer.reduce(schema, "#") or {"$comment": "#", "enum": []}
+    if (root := reducer.reduce(schema, "#")) is False:
+        give_up(root := {"$comment": "#"}, "not", "allows no value")
     definitions: Json = {}
     # A loop, since a chain of references may be longer than Python's stack.
     while len(definitions) < len(reducer.targets):
         place, target = reducer.targets[len(definitions)]
         definitions[str(len(definitions))] = reducer.reduce(target, place)
-    return root | {"$defs": definitions}
+    return {**root, "$defs": definitions}
 
 
 def children(node: Json) -> Iterator[Json]:
@@ -105,7 +106,7 @@ class _Reducer:
     def __init__(self, root: Json, give_up: GiveUp) -> None:
         self.targets: list[tuple[str, Any]] = []
         self._give_up = give_up
-        self._addresses = _Addresses(root)
+        self._addresses = Addresses(root)
         self._references: dict[int, str] = {}  # by the id of their target
 
     def reduce(self, schema: Any, place: str) -> Any:
@@ -147,7 +148,7 @@ class _Reducer:
         node["$ref"] = self._references[id(target)]
 
 
-class _Addresses:
+class Addresses:
     """What a schema's references may name: its root, and each part that has an id or an anchor."""
 
     def __init__(self, root: Json) -> None:
@@ -157,6 +158,7 @@ class _Addresses:
         self._index(root, "")
 
     def target_of(self, schema: Json) -> Any:
+        """What a part's `$ref` points to. None if that is not in this schema."""
         address, fragment = _joined(self._bases[id(schema)], schema["$ref"])
         if not fragment.startswith("/"):
             return self._named.get((address, fragment))

@@ -150,6 +150,13 @@ def test_calls_that_were_not_asked_for_fail_the_answer(answer, pieces, fields, p
     assert (error.code, error.param) == ("constraint_ignored", param)
 
 
+def test_a_call_to_a_tool_that_is_not_strict_is_held_to_what_can_be_checked(answer):
+    tags = {"type": "array", "uniqueItems": True, "items": {"pattern": r"^\<"}, "enumDescriptions": []}
+    tools = [{"type": "function", "function": {"name": "tag", "parameters": {"properties": {"a": tags}}}}]
+    good, bad = (answer(says(calling(f'{{"a": ["{each}"]}}', "tag")), tools=tools) for each in "<>")
+    assert (good.finish_reason, bad.error.code) == ("tool_calls", "constraint_ignored")
+
+
 def spelled(call_id):
     return [
         thought("Hm"),
