@@ -115,7 +115,7 @@ class FileJob:
         def on_trial() -> list[ModelInfo]:
             return [] if self._resumed or self._journal.has_answers else [model]
 
-        return await sender.until_replaced(work(), on_trial) is None
+        return await sender.until_replaced(work(), on_trial, model) is None
 
     def _start_over(self, work: Work) -> None:
         identity = self._journal.checkpoint.identity

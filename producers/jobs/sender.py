@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -81,26 +81,27 @@ class BulkSender:
             is_unserved = outlook in ("no worker", "only standbys")
             if outlook == "settled" or (is_unserved and not wakes):
                 return model
-            self._note_wait(model, outlook)
+            if outlook in ("changing", "no worker"):
+                self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
             if is_unserved:
                 await self.send(_small_body(kind), model.name)
             await asyncio.sleep(_PAUSE_SECONDS)
 
     async def until_replaced(
-        self, work: Coroutine[Any, Any, None], on_trial: Callable[[], Iterable[ModelInfo]]
+        self, work: Coroutine[Any, Any, None], on_trial: Callable[[], list[ModelInfo]], *used: ModelInfo
     ) -> ModelInfo | None:
         """Do `work`; or stop it once a version `on_trial` is no longer current, and return that version.
 
         A version is on trial until a row is done, since its last worker may have died unnoticed.
+        Afterwards, the versions that are `used` are watched only to say when they wait for a promotion.
         """
         task = asyncio.create_task(work)
         try:
             while not (await asyncio.wait([task], timeout=_PAUSE_SECONDS))[0]:
-                for version in on_trial():
+                for version in on_trial() or used:
                     outlook = await self._outlook(version)
                     if outlook == "replaced" and version in on_trial() and not task.done():
                         return version
-                    self._note_wait(version, outlook)
             return task.result()
         finally:
             task.cancel()
@@ -139,15 +140,12 @@ class BulkSender:
 
     async def _outlook(self, version: ModelInfo) -> Outlook:
         try:
-            return await self._session.outlook(version)
+            outlook = await self._session.outlook(version)
         except RedisUnavailable:
             return "changing"
-
-    def _note_wait(self, model: ModelInfo, outlook: Outlook) -> None:
         if outlook == "only standbys":
-            self._note(promotion_advice(model.name))
-        elif outlook in ("changing", "no worker"):
-            self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
+            self._note(promotion_advice(version.name))
+        return outlook
 
     async def _until_final(self, submission: Submission) -> Snapshot:
         missing_since = None

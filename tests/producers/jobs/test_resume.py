@@ -222,6 +222,8 @@ def test_a_model_that_is_replaced_in_mid_job_stops_it(stack, tmp_path):
     wait_until(lambda: not stack.survey().workers)
     stack.open_gate("swap")
     stack.cheap(lease=1, env={"CHEAP_FINGERPRINT": "cheap-2"})
+    job.wait_for(lambda: "busload models promote cheap" in job.log)
+    stack.run("models", "promote", "cheap", "cheap-2", check=True)
     assert job.wait() == 1
     assert "the model changed under the job" in job.log and not output.exists()
 
