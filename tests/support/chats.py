@@ -227,4 +227,6 @@ class ChatModel(Driver):
 
 
 def _allows(matcher, token):
-    return matcher.allowed()[token // 8] >> token % 8 & 1
+    """A matcher that is not ready takes no token, so the same one is offered again."""
+    masks = matcher.allowed_along(())
+    return masks is None or masks[0][token // 8] >> token % 8 & 1

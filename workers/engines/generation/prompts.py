@@ -11,7 +11,7 @@ from busload.errors import ItemError
 from busload.kinds.generate import GenerateBody, grammars
 from busload.workers.engines.generation.chat.shape import ReplyShape
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
-from busload.workers.engines.generation.grammar.matcher import Grammar
+from busload.workers.engines.generation.grammar.pacing import PacedGrammar
 from busload.workers.engines.protocol import Item
 
 _PIECE_CHARS = 2**15
@@ -30,7 +30,7 @@ class Prompt:
     max_tokens: int  # what the body asks for, or what there is room for
     seed: int  # this answer's own, of 64 bits
     grammar: str | None = None  # of the whole answer, in llguidance's Lark
-    compiled: Future[Grammar] | None = None  # the engine fills this in
+    compiled: Future[PacedGrammar] | None = None  # the engine fills this in
     shape: ReplyShape | None = None  # a chat's
 
 
