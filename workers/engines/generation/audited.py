@@ -13,6 +13,8 @@ from busload.workers.engines.generation.rungs import GenerationPath
 from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.protocol import Delta, Item, SavedProgress, Step
 
+_BANNED = -1e4  # finite, in case a constraint allows nothing else
+
 
 @dataclass(slots=True)
 class _Sent:
@@ -47,6 +49,9 @@ class AuditedEngine:
         if (token := max(body.logit_bias, default=0)) >= vocabulary:
             message = f"logit_bias names the token {token}, but this model's ids end at {vocabulary - 1}"
             raise InvalidRequest(message, param="logit_bias")
+        if checkpoint.banned_tokens:
+            biases = dict.fromkeys(checkpoint.banned_tokens, _BANNED) | body.logit_bias
+            body = body.model_copy(update={"logit_bias": biases})
         slots = prompts.prepare(body, checkpoint, self._first_capacity)
         choices = tuple(body.structured_outputs.get("choice", ())) if body.structured_outputs else ()
         return [

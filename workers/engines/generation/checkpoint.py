@@ -181,7 +181,7 @@ def _chat_format(tokenizer: Any, config: Any, model: Any) -> ChatFormat:
     stated = model.generation_config.eos_token_id
     # A fine-tune often keeps its base's configs, and names its own end token only in its tokenizer.
     ends = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
-    return ChatFormat(tokenizer, config, frozenset(token for token in ends if token is not None))
+    return ChatFormat(tokenizer, config, [token for token in ends if token is not None])
 
 
 def _source(options: EngineOptions) -> dict[str, Any]:

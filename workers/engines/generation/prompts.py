@@ -18,7 +18,6 @@ _PIECE_CHARS = 2**15
 # Far more than a cut adds to a count. It splits one token, or at worst a word that WordPiece would have given
 # up on, and that is 100 characters on each side.
 _TOKENS_PER_CUT = 256
-_BANNED = -1e4  # finite, in case a constraint allows nothing else
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +37,6 @@ def prepare(
     body: GenerateBody, checkpoint: ModelCheckpoint, cache_tokens: int | None = None
 ) -> list[Item | ItemError]:
     limit = min(checkpoint.context, cache_tokens or checkpoint.context)
-    if checkpoint.banned_tokens:
-        biases = dict.fromkeys(checkpoint.banned_tokens, _BANNED) | body.logit_bias
-        body = body.model_copy(update={"logit_bias": biases})
     shape = None
     prompts: list[list[int] | None]
     if body.messages is None:

@@ -1,7 +1,7 @@
 """A model's way to chat: its own where it has one, and the generic one for the rest."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,10 +43,10 @@ class _Conversation(NamedTuple):
 class ChatFormat:
     """It learns what the model has as it is made, and is then safe to use on any thread."""
 
-    def __init__(self, tokenizer: Any, config: Any, end_tokens: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Any, config: Any, end_tokens: Collection[int]) -> None:
         self._template = template = ChatTemplate(tokenizer)
         self._tokenizer = tokenizer
-        self.end_tokens = end_tokens | learning.learn_end_of_turn(template, end_tokens)
+        self.end_tokens = frozenset({*end_tokens, *learning.learn_end_of_turn(template, set(end_tokens))})
         syntax = learning.learn_calls(template, [tokenizer.decode([token]) for token in self.end_tokens])
         response_template = tokenizer.response_template
         if response_template is None and syntax and syntax.tags:
