@@ -129,13 +129,14 @@ services:
     <<: *service
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
-    entrypoint: [sh, /etc/prometheus/start.sh]
+    entrypoint: [sh, /etc/prometheus.sh]
     command: [--storage.tsdb.path=/prometheus]
     environment:
       BUSLOAD_API_KEY: ${BUSLOAD_API_KEY:-}
     ports:
       - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
     volumes:
+      - ./deploy/prometheus.sh:/etc/prometheus.sh:ro
       - ./deploy/prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
     healthcheck:

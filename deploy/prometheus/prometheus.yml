@@ -8,7 +8,7 @@ rule_files:
 # Compose answers a service's name with the address of every replica.
 scrape_configs:
   - job_name: busload-gateway
-    # Once keys exist, tenants' series need the operator's. start.sh turns the next line on.
+    # Once keys exist, tenants' series need the operator's. ../prometheus.sh turns the next line on.
     #authorization: { credentials_file: api-key }
     dns_sd_configs:
       - names: [gateway]

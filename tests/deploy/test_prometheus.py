@@ -55,7 +55,8 @@ class Prometheus:
         address = f"127.0.0.1:{free_port()}"
         flags = [f"--storage.tsdb.path={stack.folder / 'tsdb'}", f"--web.listen-address={address}"]
         variables = {"BUSLOAD_API_KEY": KEY, "TMPDIR": str(stack.folder)}
-        process = stack.spawn(["sh", shipped / "start.sh", *flags], variables)
+        script = shutil.copy(ROOT / "deploy/prometheus.sh", stack.folder)
+        process = stack.spawn(["sh", script, *flags], variables)
         process.wait_for(lambda: "ready to receive web requests" in process.log)
         self._http = httpx.Client(base_url=f"http://{address}/api/v1", timeout=60, trust_env=False)
 

@@ -2,7 +2,7 @@
 # Starts Prometheus with BUSLOAD_API_KEY as its key to the gateway. Its configuration cannot read a variable.
 set -eu
 
-shipped=$(dirname "$0")
+shipped=${0%.sh} # the folder of the same name
 copy=$(mktemp -d)
 cp "$shipped"/*.yml "$copy"
 sed 's/#authorization:/authorization:/' "$shipped/prometheus.yml" > "$copy/keyed.yml"
