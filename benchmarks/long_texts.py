@@ -76,7 +76,7 @@ def run(plan: Plan) -> list[Table]:
 
 def _embed_in_bulk(url: str, bulk: list[str]) -> None:
     with Client(url) as client:
-        if len(client.embed(bulk, priority=9).result(300).vectors) != TEXTS:
+        if len(client.embed(bulk, priority=9, truncate=True).result(300).vectors) != TEXTS:
             raise WrongAnswer("a bulk request lacks vectors")
 
 
