@@ -4,6 +4,7 @@ import csv
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Final
 
 from busload.errors import JobError
 from busload.wire.limits import MAX_TEXT_CHARS
@@ -31,7 +32,7 @@ def records(
     source = iter(lines)
     taken: list[str] = []  # the lines of the record that is being parsed
     put_back: deque[str] = deque()
-    quoting = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    quoting: Final = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
 
     def take() -> str:
         taken.append(put_back.popleft() if put_back else next(source))

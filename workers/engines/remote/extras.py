@@ -9,14 +9,14 @@ from busload.workers.engines.remote.backend import PROBE_TEXT
 from busload.workers.engines.remote.calls import BackendCall
 
 # These values ask for nothing, but where they are left out, a backend may put in the model's own.
-_NEUTRAL = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "reasoning_effort": "none"}
+_NEUTRAL: dict[str, Any] = {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "reasoning_effort": "none"}
 _REASONING = ("reasoning_content", "reasoning")  # of a message: llama.cpp's name, and vLLM's
 _EXTRAS = ("cache_salt", *_NEUTRAL, "repeat_penalty", *_REASONING)
 
 
 def find_extras(probe: BackendCall, refuses: Callable[[BackendCall], bool]) -> frozenset[str]:
     """All of them, or else as many as the backend takes together."""
-    fields = probe.fields | _NEUTRAL
+    fields: dict[str, Any] = probe.fields | _NEUTRAL
     if "messages" in fields:
         reply = {"role": "assistant", "content": PROBE_TEXT, "reasoning_content": PROBE_TEXT}
         fields["messages"] = [*fields["messages"], reply, *fields["messages"]]
