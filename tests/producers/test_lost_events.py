@@ -126,9 +126,8 @@ def test_a_reader_goes_on_if_the_same_events_are_generated_again(loss):
     )
 
 
-@pytest.mark.parametrize("carried", [lambda offset: pickle.loads(pickle.dumps(offset)), int])
-def test_the_offset_of_a_lost_chunk_resumes_nothing(loss, carried):
-    offset = carried(loss.readers["python"].seen[-1].offset)
+def test_the_offset_of_a_lost_chunk_resumes_nothing(loss):
+    offset = loss.readers["python"].seen[-1].offset
     with pytest.raises(busload.RequestFailed) as raised:
         next(loss.client.handle("sampled").stream(offset))
     assert raised.value.code == "stream_interrupted"
@@ -154,7 +153,7 @@ def test_the_number_of_a_responses_lost_event_resumes_nothing(loss):
 def test_the_new_answer_resumes_from_its_own_offsets(loss):
     handle = loss.client.handle("sampled")
     *before, last = handle.stream()
-    assert list(handle.stream(before[-1].offset)) == [last]
+    assert list(handle.stream(pickle.loads(pickle.dumps(before[-1].offset)))) == [last]
 
 
 def test_the_new_answer_resumes_from_its_own_ids(loss):

@@ -166,13 +166,11 @@ async def _frames(session: Session, request_id: str, seen: int) -> AsyncGenerato
                 status = snapshot.status
                 frames.append(frame(encode(_view(snapshot)), b"status"))
             for offset, event in zip(snapshot.offsets, snapshot.events, strict=True):
-                frames.append(_id_line(snapshot, offset, b"%08x" % offset.checksum))
+                proof = b"-%08x" % offset.checksum if isinstance(offset, Offset) else b""
+                frames.append(b"id: %d%b\n" % (offset, proof))
                 frames.append(frame(without_timing(event) if offset == 1 else event, b"chunk"))
             seen += len(snapshot.events)
             if snapshot.final:
-                frames += _id_line(snapshot, seen + 1, b"done"), frame(encode(_view(snapshot)), b"done")
+                proof = b"" if snapshot.is_before_seam(seen + 1) else b"-done"
+                frames += b"id: %d%b\n" % (seen + 1, proof), frame(encode(_view(snapshot)), b"done")
             yield b"".join(frames)
-
-
-def _id_line(snapshot: Snapshot, number: int, proof: bytes) -> bytes:
-    return b"id: %d\n" % number if snapshot.is_before_seam(number) else b"id: %d-%b\n" % (number, proof)

@@ -36,7 +36,7 @@ class Cursor:
                 continue
             if self.offset > self._seen:
                 events.append(event)
-                offsets.append(self.offset)
+                offsets.append(int(self.offset) if snapshot.is_before_seam(self.offset) else self.offset)
             elif isinstance(self._seen, Offset) and self._seen.checksum != self.offset.checksum:
                 raise interrupted(snapshot.id)
             self._seen = self.offset

@@ -171,7 +171,7 @@ class Snapshot:
     model: str = ""  # the name of the one that it was queued for
     writer: bytes | None = None  # its last claim. Under one claim, events are only ever added
     seam: int | None = None  # the events after this many may stand in the place of some that Redis lost
-    offsets: Sequence[Offset] = ()  # of its events, once a `Cursor` has passed them
+    offsets: Sequence[int] = ()  # of its events, set by a `Cursor`; past the seam, each is an `Offset`
 
     def is_before_seam(self, count: int) -> bool:
         """Whether its first `count` events are the only ones that ever had those numbers."""
