@@ -112,7 +112,7 @@ def test_busload_takes_a_pods_arguments_and_variables(name):
     subcommand, *flags = container(name)["args"]
     command = _build(subcommand).commands[subcommand]
     assert not command.make_context(subcommand, flags).params.get("no_auth")
-    known = {parameter.envvar for parameter in command.params} | {"BUSLOAD_API_KEY", "HF_TOKEN"}
+    known = {each.envvar for each in command.params if each.envvar} | {"BUSLOAD_API_KEY", "HF_TOKEN"}
     assert {variable["name"] for variable in container(name)["env"]} <= known
 
 
