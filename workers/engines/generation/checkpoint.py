@@ -18,7 +18,7 @@ from busload.workers.engines.loading import failure_reason
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, fingerprint
 from busload.workers.engines.purpose import require_kind
 from busload.workers.engines.snapshot import Snapshot, find_file
-from busload.workers.engines.weights import SERVE_ELSEWHERE, UnfitModel
+from busload.workers.engines.weights import SERVE_ELSEWHERE, UnfitModel, require_vocabulary
 
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len")
 _UNSTATED_CONTEXT = 2048
@@ -151,6 +151,7 @@ def _open_base(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
     options = snapshot.options
     config = transformers.AutoConfig.from_pretrained(options.model, **_source(options))
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, **_source(options))
+    require_vocabulary(tokenizer)
     model = _load_model(snapshot, config, device, dtype)
     context = _context(config.get_text_config(), tokenizer)
     chat = _chat_format(tokenizer, config, model)

@@ -60,6 +60,14 @@ def test_a_model_that_transformers_cannot_run_on_text_is_sent_elsewhere(model):
         Driver(model)
 
 
+def test_a_missing_tokenizer_is_not_made_up(tmp_path):
+    model = save_tiny_model(tmp_path, "qwen3", **GROUPED)
+    for path in tmp_path.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(ModelLoadError, match="tokenizer"):
+        Driver(model)
+
+
 def test_a_gguf_file_is_sent_to_llama_cpp(tmp_path):
     (path := tmp_path / "model.gguf").write_bytes(b"GGUF\x03\0\0\0")
     with pytest.raises(ModelLoadError, match=r"GGUF.*llama\.cpp.*--backend-url"):

@@ -9,6 +9,7 @@ import transformers
 from busload.workers.engines.generation.adapters.adapter import Adapter, blaming
 from busload.workers.engines.protocol import fingerprint
 from busload.workers.engines.snapshot import find_file
+from busload.workers.engines.weights import require_vocabulary
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 
@@ -21,6 +22,7 @@ def adapters_tokenizer(adapter: Adapter, base: Any) -> tuple[Any, Any]:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source.model, revision=source.revision, trust_remote_code=source.trust_remote_code
             )
+            require_vocabulary(tokenizer)
             template = tokenizer.chat_template or _saved_template(adapter)
         else:
             tokenizer, template = copy.copy(base), _saved_template(adapter)
