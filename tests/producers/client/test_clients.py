@@ -106,10 +106,10 @@ def test_a_request_whose_items_all_fail_is_failed(client):
     assert handle.status() == "failed"
 
 
-def test_a_long_text_is_cut_and_says_so_unless_that_is_forbidden(client):
+def test_a_long_text_is_cut_only_if_that_is_asked_for(client):
     texts = ["short", "word " * 3000]
-    assert [item.truncated for item in client.embed(texts).result(60).items] == [False, True]
-    assert client.embed(texts, truncate=False).result(60).items[1].code == "input_too_long"
+    assert [item.truncated for item in client.embed(texts, truncate=True).result(60).items] == [False, True]
+    assert client.embed(texts).result(60).items[1].code == "input_too_long"
 
 
 def test_half_a_surrogate_pair_becomes_the_replacement_character(client):
