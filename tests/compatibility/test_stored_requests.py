@@ -74,7 +74,9 @@ def test_the_registry_keeps_its_models_their_limits_and_its_default(shared_stack
         "cheap": True,
         "first": False,
     }
-    assert lost(stored.models, listed(shared_stack, "models"), ignoring={"workers"}) == []
+    today = listed(shared_stack, "models")
+    assert lost(stored.models, today, ignoring={"workers", "pinned"}) == []
+    assert all(model["pinned"] == (model["kind"] == "embed") for model in today)
     with busload.Client(shared_stack.url) as client:
         client.embed("fills the lane", model="first")
         with pytest.raises(busload.Overloaded):

@@ -158,5 +158,6 @@ def test_every_metric_keeps_its_name_type_and_labels(release, served):
     assert lost(released.metrics, today.metrics) == []
 
     # A GPU's metrics are exported only beside one.
-    gpu_metrics = {text for text in sources.strings(release) if text.startswith("busload_gpu_")}
-    assert gpu_metrics and gpu_metrics <= {f"busload_{text}" for text in sources.strings(TODAY)}
+    names = {text.removeprefix("busload_") for text in sources.strings(release)}
+    gpu_metrics = {name for name in names if name.startswith("gpu_")}
+    assert gpu_metrics and gpu_metrics <= sources.strings(TODAY)

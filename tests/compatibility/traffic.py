@@ -54,7 +54,7 @@ def read(url, ids):
             return value.tolist()
         if isinstance(value, list):
             return [plain(each) for each in value]
-        if not type(value).__module__.startswith("busload"):
+        if isinstance(value, int) or not type(value).__module__.startswith("busload"):
             return value
         names = [name for name in dir(value) if name[0] != "_" and name != "args"]
         attributes = {name: attempt(getattr, value, name) for name in names}
