@@ -108,14 +108,22 @@ class Methods(ABC):
         *,
         dimensions: int | None = None,
         prompt_name: str | None = None,
+        normalize: bool | None = None,
         truncate: bool | None = None,
         truncation_direction: TruncationDirection = None,
         **options: Unpack[ModelOptions],
     ) -> Json:
         """Embed one text or several. A text that is too long fails, unless `truncate` lets it be cut."""
-        fields = {"input": _listed(input), "dimensions": dimensions, "prompt_name": prompt_name}
-        truncation = {"truncate": truncate, "truncation_direction": truncation_direction}
-        return {**fields, **truncation, "encoding_format": "base64", **options}
+        return {
+            "input": _listed(input),
+            "dimensions": dimensions,
+            "prompt_name": prompt_name,
+            "normalize": normalize,
+            "truncate": truncate,
+            "truncation_direction": truncation_direction,
+            "encoding_format": "base64",
+            **options,
+        }
 
     @_submits(Generate)
     def generate(
@@ -142,6 +150,8 @@ class Methods(ABC):
         documents: Iterable[str],
         *,
         top_n: int | None = None,
+        prompt_name: str | None = None,
+        allow_empty: bool = False,
         truncate: bool = True,
         truncation_direction: TruncationDirection = None,
         max_tokens_per_doc: int | None = None,
@@ -153,6 +163,8 @@ class Methods(ABC):
             "query": query,
             "documents": _listed(documents),
             "top_n": top_n,
+            "prompt_name": prompt_name,
+            "allow_empty": allow_empty,
             "truncate": truncate,
             "truncation_direction": truncation_direction,
             "max_tokens_per_doc": max_tokens_per_doc,
@@ -166,6 +178,7 @@ class Methods(ABC):
         input: str | Iterable[str | Sequence[str] | Mapping[str, str]],
         *,
         top_n: int | None = None,
+        allow_empty: bool = False,
         truncate: bool | None = None,
         truncation_direction: TruncationDirection = None,
         activation: Literal["sigmoid", "softmax", "none"] | None = None,
@@ -175,6 +188,7 @@ class Methods(ABC):
         return {
             "input": _listed(input),
             "top_n": top_n,
+            "allow_empty": allow_empty,
             "truncate": truncate,
             "truncation_direction": truncation_direction,
             "activation": activation,

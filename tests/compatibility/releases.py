@@ -19,6 +19,8 @@ RELEASES = [
     "cb74db6",
     "ed279bf",
 ]
+# Stored data is opened from every release. Programs are held to the latest, which kept what came before.
+latest_release_only = pytest.mark.parametrize("release", RELEASES[-1:], indirect=True, scope="session")
 
 # Runs one function, and then shows where each module of busload came from.
 _CALL = """

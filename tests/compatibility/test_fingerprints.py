@@ -2,7 +2,9 @@
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from tests.compatibility.releases import latest_release_only
+
+pytestmark = [pytest.mark.slow, latest_release_only]
 
 MODELS = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",

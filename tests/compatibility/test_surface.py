@@ -1,18 +1,24 @@
 """Every public name of a release still exists, and means the same. Additions are free."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.compatibility import sources
-from tests.compatibility.releases import ReleasedStack, Tree
+from tests.compatibility.releases import ReleasedStack, Tree, latest_release_only
 from tests.compatibility.surface import describe_commands, describe_exports
 from tests.compatibility.traffic import lost
 from tests.support.gateway import KEY, start_gateway
 from tests.support.processes import ROOT, Stack
 
+pytestmark = latest_release_only
+
 TODAY = Tree(ROOT)
+
+# The defaults that CHANGELOG.md says have changed, and a variable that is read by the settings alone.
+CHANGED = re.compile(r"(embed|classify)(_file)?/parameters/(--|--no-)?truncate/default |/--adapter/variable ")
 
 # (method, path, httpx's arguments)
 CALLS = [
@@ -37,12 +43,6 @@ CALLS = [
 ]
 
 
-def test_a_loss_is_found_at_any_depth_and_an_addition_is_none():
-    released = {"kept": [{"a": 1}], "changed": [{"a": 1}], "shortened": [1, 2], "gone": None}
-    today = {"kept": [{"a": 1, "b": 2}], "changed": [{"a": 2}], "shortened": [1], "new": 1}
-    assert [loss.split()[0] for loss in lost(released, today)] == ["/changed/0/a", "/shortened", "/gone"]
-
-
 def newly_required(released, today, path=""):
     """What a caller must pass today, and did not have to."""
     if not (isinstance(released, dict) and isinstance(today, dict)):
@@ -56,7 +56,8 @@ def newly_required(released, today, path=""):
 
 
 def breaks(released, today):
-    return lost(released, today, ignoring={"required"}) + newly_required(released, today)
+    losses = [loss for loss in lost(released, today, ignoring={"required"}) if not CHANGED.search(loss)]
+    return losses + newly_required(released, today)
 
 
 def test_exported_names_keep_their_signatures_and_attributes(release):

@@ -113,6 +113,7 @@ def _stock_generator(folder):
     model = loader.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     options = {"do_sample": False, "num_beams": 1, "output_logits": True, "return_dict_in_generate": True}
+    options["eos_token_id"] = tokenizer.eos_token_id
     rows = []
     for text in TEXTS:
         ids = torch.tensor([tokenizer.encode(text)])
