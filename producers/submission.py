@@ -45,7 +45,9 @@ class Submission:
         _check_options(model, request_id, priority, expires)
         fields = body.model_dump(exclude_defaults=True)
         try:
-            kwargs = orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
+            kwargs = orjson.dumps(
+                dict.fromkeys(body.former_defaults) | fields, option=orjson.OPT_SERIALIZE_NUMPY
+            )
         except TypeError as error:
             raise InvalidRequest(f"input cannot be sent as JSON: {error}", param="input") from None
         if (size := len(kwargs) + len(note)) > MAX_REQUEST_BYTES:

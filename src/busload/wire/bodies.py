@@ -135,6 +135,9 @@ class Body(StrictModel):
     # Each field that came after the kind itself, with the format version that brought it. A request that
     # sets one is kept from the workers of earlier versions, since the first release would ignore the field.
     later_fields: ClassVar[Mapping[str, int]] = {}
+    # What a field meant when a released client left it out. Today's send it as null, so that a request which
+    # was queued before an upgrade keeps its meaning.
+    former_defaults: ClassVar[Mapping[str, Any]] = {}
     result_copies: ClassVar[int] = 1  # how many times its result stands in Redis
     to_shrink_result: ClassVar[str] = "split the request"
 

@@ -107,7 +107,8 @@ class Message:
             raise RequestTooLarge(self.too_large)
         if len(self.args) > 1:
             raise InvalidRequest(f"got {len(self.args)} positional arguments; pass the body as kwargs")
-        return model.parse(model.chained(self.kwargs, self.args[0]) if self.args else self.kwargs)
+        fields = {**model.former_defaults, **self.kwargs} if self.admitted else self.kwargs
+        return model.parse(model.chained(fields, self.args[0]) if self.args else fields)
 
 
 def decode_message(raw: bytes) -> Message:
