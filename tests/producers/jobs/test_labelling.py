@@ -72,6 +72,7 @@ def test_the_command_labels_a_table_and_keeps_its_columns(stack, tmp_path):
     source.write_text("ID;Subject Line;body\n007;=1+1 {body};bug\n008;Café;maybe\n009;;!cut\n", "cp1252")
     (template := tmp_path / "template.txt").write_text("{subject line} {{x}}\r\n{BODY}\r\n", "utf-16")
     flags = "--template", f"@{template}", "--choices", "billing, bug,other", "--keep", "id,subject_line"
+    flags += "--encoding", "cp1252"
     assert stack.run("generate", source, "-o", output, "--model", "parrot", *flags).returncode == 3
     assert table_in(output) == [
         ["id", "Subject Line", "label", "probability"],
@@ -267,6 +268,13 @@ def test_a_killed_job_resumes_once_and_only_on_the_same_terms(stack, generate, t
     table = pq.read_table(outputs[1])
     assert [list(row.values()) for row in table.to_pylist()] == expected and table["n"].type == pa.int8()
     assert generate(source, tmp_path / "again.jsonl", reuse=outputs[1], **terms).reused == 40
+
+
+def test_a_schema_of_draft_4_with_a_vendors_keywords_labels_rows(generate, tmp_path):
+    stars = {"id": "#stars", "type": "integer", "enumDescriptions": []}
+    schema = {"id": "facts.json", "properties": {"stars": {"$ref": "#stars"}}, "definitions": {"a": stars}}
+    generate(write_texts(tmp_path / "in.jsonl", ['{"stars": 5}']), tmp_path / "out.jsonl", schema=schema)
+    assert json_lines(tmp_path / "out.jsonl") == [{"id": 1, "stars": 5}]
 
 
 def test_a_schema_that_cannot_be_enforced_stops_the_job_before_its_first_row(generate, tmp_path):
