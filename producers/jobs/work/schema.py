@@ -3,9 +3,9 @@
 from copy import deepcopy
 from functools import reduce
 from typing import Any
-from urllib.parse import unquote
 
 from busload.errors import JobError
+from busload.kinds.generate.schemas import Addresses
 from busload.producers.jobs.columns import ColumnType, LongInt, widened
 
 _SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": None}
@@ -22,8 +22,9 @@ class AnswerSchema:
         self.closed = deepcopy(schema)
         self._visits = 0
         try:
+            self._addresses = Addresses(self.closed)
             self._top = self._resolved(self.closed)
-            self._required = list(self._top.get("required", ()))
+            self._required = list(self._top.get("required") or ())
             types = self._type_of(self._top, ())
         except (AttributeError, LookupError, TypeError, ValueError):
             raise JobError(
@@ -70,11 +71,11 @@ class AnswerSchema:
             return [object if is_tuple else self._type_of(items, within)]
         if name != "object":
             return _SCALARS[name]
-        fields = node.get("properties", {})
+        fields = node.get("properties") or {}
         # Other fields that are allowed outright stay, in a column of JSON. At the top, they would have none.
         takes_others = node.get("additionalProperties", False) is not False and node is not self._top
         is_open = takes_others or not _ADDS_FIELDS.isdisjoint(node)
-        if is_open or not fields or not set(node.get("required", ())) <= set(fields):
+        if is_open or not fields or not set(node.get("required") or ()) <= set(fields):
             return object
         node["additionalProperties"] = False
         return {field: self._type_of(value, within) or object for field, value in fields.items()}
@@ -85,14 +86,8 @@ class AnswerSchema:
             return node["allOf"][0]
         if "$ref" not in node:
             return node
-        root, *path = unquote(node["$ref"]).split("/")
-        if root != "#":
-            raise LookupError(root)
-        target: Any = self.closed
-        for step in path:
-            target = target[
-                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-            ]
+        if (target := self._addresses.target_of(node)) is None:
+            raise LookupError
         return target
 
 
