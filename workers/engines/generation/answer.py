@@ -165,11 +165,10 @@ class Answer:
         return delta
 
     def _begin(self, paced: PacedGrammar) -> None:
-        """It takes no time: the matcher compiles its grammar only once the answer is in a step."""
+        """Thousands may begin at once, so none compiles its grammar, or ends, before it is in a step."""
         grammar = paced.grammar
         if not self.tokens:
-            self._grow(grammar.opening[: self._max_tokens])
-        self._is_complete = grammar.is_one_text and self.tokens == grammar.opening
+            self._grow(grammar.opening[: self._max_tokens - 1])
         matcher = Matcher(grammar, self.tokens, self._max_tokens, prolong=self.prompt.body.ignore_eos)
         self.matcher = PacedMatcher(paced, matcher)
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import threading
 import time
 from collections import OrderedDict
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 
 _KEPT = 64
 _AT_ONCE = 4
-_TRIED_TOKENS = 1024
 
 Source = str | tuple[str, ...]  # a grammar in Lark, or choices
 
@@ -77,11 +77,12 @@ def _compiled(vocabulary: Vocabulary, source: Source, drops_space: bool, param: 
 
 def _tried(grammar: Grammar, param: str) -> Grammar:
     """Find a grammar's opening, and refuse one under which no answer would reach its first choice."""
-    trial = Matcher(grammar, [], _TRIED_TOKENS)
+    trial = Matcher(grammar, [], sys.maxsize)
     while trial.is_behind:
         trial.advance(mask_first=True)
         if not (trial.is_behind or trial.has_failed):
             trial.allowed_along(())
     if trial.has_failed:
         raise InvalidRequest(CANNOT_FOLLOW, param=param)
-    return replace(grammar, opening=trial.tokens, is_one_text=trial.is_complete, may_force=trial.may_force)
+    opening = trial.tokens[:-1] if trial.is_complete else trial.tokens
+    return replace(grammar, opening=opening, may_force=trial.may_force)

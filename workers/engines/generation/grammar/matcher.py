@@ -15,6 +15,7 @@ CANNOT_FOLLOW = (
 )
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_FORCED_AT_ONCE = 128  # tokens, each of which the engine's thread must turn into text
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 State = LLMatcher | ChoiceState
@@ -27,7 +28,6 @@ class Grammar:
     start: Callable[[bool], State]  # given whether the state may force tokens
     end_tokens: Sequence[int]
     opening: list[int] = field(default_factory=list)  # forced tokens, with which every answer begins
-    is_one_text: bool = False  # whether nothing can follow those
     may_force: bool = True  # False if its opening is too long to force
 
     @classmethod
@@ -88,7 +88,8 @@ class Matcher:
         for token in self.tokens[self._consumed :]:
             self._allowed(state)  # a mask renews the lexer's fuel, so a replay must compute each again
             self._consume(state, [token])
-        while (room := self._max_tokens - len(self.tokens)) > 0 and not self._is_at_an_end(state):
+        most = min(self._max_tokens, len(self.tokens) + _FORCED_AT_ONCE)
+        while (room := most - len(self.tokens)) > 0 and not self._is_at_an_end(state):
             if mask_first:
                 self._allowed(state)
             if not (run := self._forced(state)[:room]):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from busload.workers.engines.generation.grammar.matcher import Grammar, Matcher
 
@@ -72,7 +72,7 @@ class PacedMatcher:
         self._grammar = grammar
         self._matcher = matcher
         self._length = len(matcher.tokens)  # as the answer knows it
-        self._work: Future[object] | None = None
+        self._work: Future[Any] | None = None
 
     def append(self, token: int) -> None:
         self._matcher.tokens.append(token)
