@@ -36,6 +36,15 @@ def start(constraints: Named) -> Future[None] | None:
     return outcome
 
 
+def enforced_sources(constraints: Named) -> list[str]:
+    """The source of each, as it is enforced. It waits, unless `start` came first."""
+    verdict = _verdict(constraints)
+    if error := _error(verdict, constraints):
+        raise error
+    sources = dict(zip(_strict_first(constraints), verdict.result().results, strict=False))
+    return [sources.get(name, ANY_OBJECT) for name in constraints]
+
+
 def enforced_schemas(constraints: Named) -> list[str]:
     """For each of these that is a schema, the one that is enforced. It waits, unless `start` came first."""
     verdict = _verdict(constraints)

@@ -26,8 +26,8 @@ _LARK_EXTENSION = re.compile(
 _KEPT_LONGEST = ("required", "prefixItems", "items", "additionalProperties", "properties", "type")
 
 
-def enforceable(constraint: Constraint) -> str | None:
-    """The schema to which an answer will be held, if the constraint is one. Raises `Unsupported`."""
+def enforceable(constraint: Constraint) -> str:
+    """Its source as it will be enforced: a schema narrowed, and GBNF as Lark. Raises `Unsupported`."""
     from llguidance.gbnf_to_lark import GbnfToLarkError
 
     if constraint.kind == "json":
@@ -36,11 +36,11 @@ def enforceable(constraint: Constraint) -> str | None:
         raise Unsupported("it ends in a lone backslash")  # llguidance would drop it
     try:
         if constraint.kind == "grammar":
-            _check_lark(constraint.source)
+            constraint = Constraint("grammar", _checked_lark(constraint.source))
         _check(grammars.grammar(constraint))
     except GbnfToLarkError as error:
         raise Unsupported(str(error)) from None
-    return None
+    return constraint.source
 
 
 def accepts(lark: str, text: str) -> bool:
@@ -90,10 +90,12 @@ def _lark(schema: Json) -> str:
     return f"start: {grammars.json_rule(schema)}"
 
 
-def _check_lark(source: str) -> None:
+def _checked_lark(source: str) -> str:
     if not grammars.is_gbnf(source) and (found := _LARK_EXTENSION.search(_LARK_TEXT.sub("", source))):
         raise Unsupported(f"{found[0][:50]} is not supported in a grammar")
-    _check(grammars.as_lark(source))  # by itself too: a stray brace could close the block that it is put in
+    lark = grammars.as_lark(source)
+    _check(lark)  # by itself too: a stray brace could close the block that it is put in
+    return lark
 
 
 def _check(lark: str) -> None:

@@ -15,7 +15,7 @@ CANNOT_FOLLOW = (
 )
 
 _LIMITS = LLParserLimits(verbose_errors=False)
-_FORCED_AT_ONCE = 128  # tokens, each of which the engine's thread must turn into text
+_FORCED_AT_ONCE = 256  # tokens, each of which the engine's thread must turn into text
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 State = LLMatcher | ChoiceState
