@@ -8,7 +8,7 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
 from busload.errors import InvalidRequest, RequestTooLarge
-from busload.kinds.generate import checks, constraints
+from busload.kinds.generate import checks, constraints, grammars
 from busload.kinds.generate.chat import ChatMessage, Function, NamedToolChoice, Tool, ToolChoice
 from busload.kinds.generate.constraints import (
     Constraint,
@@ -196,14 +196,19 @@ class GenerateBody(Body):
         return checks.start(self._named_constraints()) if self._has_constraints else None
 
     def as_enforced(self) -> Self:
-        """With the schemas that a grammar holds answers to. It waits, unless `start_check` came first."""
-        if not (self.tools or (self.constraint and self.constraint.kind == "json")):
+        """With its schemas narrowed, and GBNF as Lark. It waits, unless `start_check` came first."""
+        own = self.constraint
+        is_schema = own and own.kind == "json"
+        is_gbnf = own and own.kind == "grammar" and grammars.is_gbnf(own.source)
+        if not (self.tools or is_schema or is_gbnf):
             return self
-        schemas = map(orjson.loads, checks.enforced_schemas(self._named_constraints()))
-        tools = [tool.with_parameters(next(schemas)) for tool in self.tools]
-        own = next(schemas, None)
-        text = {} if own is None else {"response_format": None, "structured_outputs": {"json": own}}
-        return self.model_copy(update={"tools": tools, **text})
+        sources = iter(checks.enforced_sources(self._named_constraints()))
+        fields: Json = {"tools": [tool.with_parameters(orjson.loads(next(sources))) for tool in self.tools]}
+        if is_schema:
+            fields |= {"response_format": None, "structured_outputs": {"json": orjson.loads(next(sources))}}
+        elif is_gbnf:
+            fields["structured_outputs"] = {"grammar": next(sources)}
+        return self.model_copy(update=fields)
 
     def _named_constraints(self) -> dict[str, Constraint]:
         named = {
