@@ -45,15 +45,6 @@ def enforced_sources(constraints: Named) -> list[str]:
     return [sources.get(name, ANY_OBJECT) for name in constraints]
 
 
-def enforced_schemas(constraints: Named) -> list[str]:
-    """For each of these that is a schema, the one that is enforced. It waits, unless `start` came first."""
-    verdict = _verdict(constraints)
-    if error := _error(verdict, constraints):
-        raise error
-    schemas = dict(zip(_strict_first(constraints), verdict.result().results, strict=False))
-    return [schemas.get(name, ANY_OBJECT) for name, each in constraints.items() if each.kind == "json"]
-
-
 def _strict_first(constraints: Named) -> list[str]:
     """So a check that reaches a limit among the others has done all that it must."""
     return sorted(constraints, key=lambda name: not constraints[name].is_strict)
