@@ -67,7 +67,7 @@ _LEADING_LOOK_AHEAD = re.compile(rf"\^\(\?=((?:{_ATOM}|\((?:{_ATOM})*+\))*+)\)(?
 def narrow_string(node: Json, give_up: GiveUp) -> None:
     """A format that we do not know is an annotation, as in JSON Schema itself."""
     patterns = _plain_patterns(node.pop("pattern")) if "pattern" in node else []
-    name = node.pop("format", "")
+    name: str = node.pop("format", "")
     name = _USUAL_FORMATS.get(name, name)
     if pattern := FORMAT_PATTERNS.get(name) or _USUAL_PATTERNS.get(name):
         patterns.append(f"^{pattern}$")
