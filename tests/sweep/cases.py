@@ -102,6 +102,8 @@ def _generator_class(config):
 def _save_generator(folder, model_type):
     if model_type in SEQ2SEQ:
         save_checkpoint(folder, model_type, transformers.AutoModelForSeq2SeqLM)
+    elif model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:  # published with its image encoder
+        save_checkpoint(folder, model_type, transformers.AutoModelForImageTextToText)
     else:
         settings = {"is_decoder": True} if model_type in MASKED else {}
         save_checkpoint(folder, model_type, transformers.AutoModelForCausalLM, **settings)

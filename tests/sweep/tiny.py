@@ -27,7 +27,7 @@ def save_checkpoint(folder, model_type, auto_class, **settings):
             spread = 0.1 if weight.dim() < 2 else 0.6 * weight.shape[-1] ** -0.5
             weight.data += spread * torch.randn_like(weight)
     model.save_pretrained(folder)
-    _byte_tokenizer(ends=auto_class is not transformers.AutoModelForCausalLM).save_pretrained(folder)
+    _byte_tokenizer(ends=config.is_encoder_decoder or not model.can_generate()).save_pretrained(folder)
 
 
 def _config(config_class, settings):
