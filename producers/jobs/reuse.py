@@ -107,10 +107,15 @@ class EarlierOutput:
         )
 
     def _copy_values(self) -> Iterator[tuple[bytes, int, int, int]]:
-        truncated_too = self._work.can_reuse_truncated(self.meta.options)
+        earlier = self.meta.options
+        copied: set[bool | None] = {False}  # by `truncated`
+        if earlier.get("truncate") == self._work.options.get("truncate"):
+            copied.add(None)  # some backends give nothing else, and would again
+        if self._work.can_reuse_truncated(earlier):
+            copied.update(_TRUNCATED)
         start = 0
         for text_hash, truncated, value in self._vectors() if self._work.gives_vectors else self._answers():
-            if truncated_too or _TRUNCATED[truncated] is False:
+            if _TRUNCATED[truncated] in copied:
                 yield text_hash, start, len(value), truncated
                 start += self._values.write(value)
 

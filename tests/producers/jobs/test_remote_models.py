@@ -1,5 +1,6 @@
 """Jobs on a remote model, whose fingerprint says nothing of its weights."""
 
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from busload import JobError, embed_file
 from tests.producers.jobs.files import beside, json_lines, write_texts
-from tests.support.fake_backend import FakeBackend, vector_of
+from tests.support.fake_backend import FakeBackend, status, usual, vector_of
 
 TEXTS = [f"text {n}" for n in range(20)]
 
@@ -96,3 +97,12 @@ def test_a_vector_that_may_have_been_cut_is_not_reused_by_default(embed):
     cut = embed(["word " * 200], "cut.npy", truncate=True).output
     (failed,) = json_lines(embed(["word " * 200], "whole.npy", reuse=cut).errors)
     assert failed["error"]["code"] == "input_too_long"
+
+
+@pytest.mark.slow
+def test_vectors_are_reused_from_a_backend_that_refuses_no_text(stack, tmp_path):
+    with FakeBackend() as backend:
+        backend.otherwise = lambda call: (usual if call.path == "/v1/embeddings" else status(404))(call)
+        stack.worker(embed="theirs", backend_url=backend.url)
+        embed = partial(embed_file, write_texts(tmp_path / "in.jsonl", TEXTS), url=stack.url)
+        assert embed(tmp_path / "new.npy", reuse=embed(tmp_path / "old.npy").output).reused == len(TEXTS)
