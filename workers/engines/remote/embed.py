@@ -24,6 +24,8 @@ CONCURRENCY = 4
 _LONG_PROBE_WORDS = 42_000  # past the 40,960 tokens of Qwen3-Embedding
 _LEAST_LIMIT = 64  # a lower count for that many words is no count of tokens
 _ADDED_TOKENS = 32  # room for special tokens, and for a prompt of the backend's own
+_ENDING = " Zebras sell quartz on Jupiter." * 8
+_SAME_VECTOR = 1e-4  # the distance, as a share of its length, that rounding explains within one call
 
 Vector = NDArray[np.float32]
 
@@ -56,7 +58,8 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
         super().__init__(options, _OPENAI_FORMS, CONCURRENCY)
         self._cutting_form = self._form
         self._uncut_form: EmbedForm | None = None  # one in which the backend refuses a long text
-        self._cuts_at: int | None = None  # if there is none: the tokens that it counts for a text that it cut
+        self._safe_tokens: int | None = None  # if there is none, and it cuts: it reads at least so many
+        self._counts_tokens = False  # truly, so that a text that it cut has just that count
         self._probe_long_texts()
 
     def prepare(self, body: EmbedBody) -> list[Item | ItemError]:
@@ -105,8 +108,16 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
             # vLLM cuts if it is asked to. llama.cpp ignores the field, and OpenAI refuses it.
             asking = self._form._replace(extras={**self._form.extras, "truncate_prompt_tokens": -1})
             self._cutting_form = asking if self._takes(asking) else self._form
-        elif self._uncut_form is None and _LEAST_LIMIT <= tokens < _LONG_PROBE_WORDS:
-            self._cuts_at = tokens
+        elif self._uncut_form is None:
+            self._counts_tokens = _LEAST_LIMIT <= tokens < _LONG_PROBE_WORDS
+            self._safe_tokens = tokens if self._counts_tokens else self._probe_words_read()
+
+    def _probe_words_read(self) -> int | None:
+        """Over half of the limit of a backend that cuts. None if it is not seen to."""
+        words = _LONG_PROBE_WORDS
+        while words and self._backend.attempt(partial(self._is_unread_past, "a " * words)) is True:
+            words //= 2
+        return words if 0 < words < _LONG_PROBE_WORDS else None
 
     def _takes(self, form: EmbedForm) -> bool:
         return not isinstance(self._backend.attempt(partial(self._probe, form)), ItemError | TransientError)
@@ -114,28 +125,40 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
     async def _call(self, items: Sequence[Item]) -> tuple[list[Vector | ItemError], int | None]:
         dimensions, truncate = cast(_Wanted, items[0].key)
         texts = [item.payload for item in items]
-        if self._cuts_at and not truncate:
-            return await self._embed_counting(texts, dimensions, self._cuts_at)
+        if self._safe_tokens and not truncate:
+            return await self._embed_uncut(texts, dimensions, self._safe_tokens)
         form = self._cutting_form if truncate else self._uncut_form or self._form
         vectors, tokens = await self._embed(form, texts, dimensions)
         return [self._checked(vector, dimensions) for vector in vectors], tokens
 
-    async def _embed_counting(
-        self, texts: list[str], dimensions: int | None, limit: int
+    async def _embed_uncut(
+        self, texts: list[str], dimensions: int | None, safe_tokens: int
     ) -> tuple[list[Vector | ItemError], int | None]:
-        """Only a text's own count shows a cut, so each that has bytes enough for one goes alone."""
-        long = {text for text in texts if len(text.encode()) + _ADDED_TOKENS >= limit}
-        groups = [[text] for text in long] + list(
-            filter(None, [[text for text in texts if text not in long]])
-        )
-        replies = await asyncio.gather(*(self._embed(self._form, group, dimensions) for group in groups))
+        """Fail what the backend cuts in silence. Each text with bytes enough for a cut goes alone."""
+        long = {text for text in texts if len(text.encode()) + _ADDED_TOKENS >= safe_tokens}
+        short = [text for text in texts if text not in long]
         outcomes: dict[str, Vector | ItemError] = {}
-        for group, (vectors, tokens) in zip(groups, replies, strict=True):
-            for text, vector in zip(group, vectors, strict=True):
-                is_cut = text in long and (tokens or 0) >= limit
-                cut = faults.too_long(f"the backend read only {limit} tokens") if is_cut else None
-                outcomes[text] = cut or self._checked(vector, dimensions)
-        return [outcomes[text] for text in texts], sum(tokens or 0 for _, tokens in replies)
+
+        async def embed(group: list[str]) -> int:
+            vectors, tokens = await self._embed(self._form, group, dimensions)
+            outcomes.update(zip(group, (self._checked(v, dimensions) for v in vectors), strict=True))
+            return tokens or 0
+
+        async def embed_alone(text: str) -> int:
+            tokens = await embed([text])
+            if tokens >= safe_tokens if self._counts_tokens else await self._is_unread_past(text):
+                outcomes[text] = faults.too_long("the backend did not read to the end")
+            return tokens
+
+        counts = await asyncio.gather(*map(embed_alone, long), *([embed(short)] if short else []))
+        return [outcomes[text] for text in texts], sum(counts)
+
+    async def _is_unread_past(self, text: str) -> bool:
+        """Whether more words would leave its vector as it is."""
+        (plain, longer), _ = await self._embed(self._form, [text, text + _ENDING])
+        return len(plain) == len(longer) and bool(
+            np.linalg.norm(plain - longer) <= _SAME_VECTOR * np.linalg.norm(plain)
+        )
 
     def _facts(self) -> dict[str, Any]:
         return {"dimensions": self._width}

@@ -88,7 +88,7 @@ def outcome(engine, text, **fields):
     return value.code if isinstance(value, ItemError) else (value.tolist(), item.truncated)
 
 
-@pytest.mark.parametrize("server", [vllm, openai, tei, ollama, proxy])
+@pytest.mark.parametrize("server", [vllm, openai, tei, ollama, proxy, uncounting])
 def test_a_long_text_fails_by_default(server):
     with served(server) as engine:
         assert outcome(engine, LONG) == "input_too_long"
@@ -111,7 +111,7 @@ def test_a_text_is_called_whole_only_if_the_server_would_have_refused_it(server,
         assert outcome(engine, FITTING) == (vector_of(FITTING).tolist(), truncated)
 
 
-@pytest.mark.parametrize("server", [vllm, tei, ollama, proxy])
+@pytest.mark.parametrize("server", [vllm, tei, ollama, proxy, uncounting])
 @pytest.mark.parametrize(("worker", "asked"), [(True, None), (False, True)])
 def test_a_text_is_cut_if_the_request_or_else_the_worker_says_so(server, worker, asked):
     with served(server, truncate=worker) as engine:
