@@ -77,7 +77,7 @@ class _TextOptions(_Options):
 
 class _ReasoningOptions(_Options):
     effort: str | None = None
-    context: Literal["auto", "current_turn"] = "auto"
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
     # These cannot change the answer: reasoning is given in full, and never as a summary.
     summary: str | None = None
@@ -102,7 +102,7 @@ class _ResponseBody(_Options):
     tool_choice: Annotated[Any, AfterValidator(_as_chat_choice)] = None
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
-    truncation: Literal["auto", "disabled"] = "disabled"
+    truncation: Literal["auto", "disabled"] = "disabled"  # either way, too long a conversation is refused
     max_tool_calls: int | None = None  # limits hosted tools only
     image: Json | None = None  # how to compress images, which are refused
 
@@ -110,10 +110,10 @@ class _ResponseBody(_Options):
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
         has_logprobs = "message.output_text.logprobs" in self.include
         messages = [*instructions, *earlier, *as_messages(self.input)]
+        if self.reasoning.context == "current_turn":
+            messages = _without_old_reasoning(messages)
         return {
-            "messages": _without_old_reasoning(messages)
-            if self.reasoning.context == "current_turn"
-            else messages,
+            "messages": messages,
             "max_tokens": self.max_output_tokens,
             "logprobs": (self.top_logprobs or 0) if has_logprobs else None,
             "tools": self.tools,
@@ -176,8 +176,6 @@ def _own_fields(fields: Json) -> _ResponseBody:
         own = _ResponseBody.model_validate({name: fields.get(name) for name in _ResponseBody.model_fields})
     except ValidationError as error:
         raise explain(error) from None
-    if own.truncation == "auto":
-        raise Unsupported('truncation must be "disabled": a conversation is never cut', param="truncation")
     if own.background and not own.store:
         raise InvalidRequest("a background response must be stored, or nobody could read it", param="store")
     return own

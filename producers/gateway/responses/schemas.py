@@ -38,7 +38,7 @@ def response_request() -> Json:
     items = [*map(_item, ITEM_TYPES), reference | {"title": "item_reference"}]
     reasoning = {
         "effort": chat["reasoning_effort"],
-        "context": {"enum": ["auto", "current_turn"]},
+        "context": {"enum": ["auto", "current_turn", "all_turns"]},
         "summary": IGNORED_FIELD,
     }
     own: Json = {
@@ -55,7 +55,7 @@ def response_request() -> Json:
         "tool_choice": {"anyOf": choices},
         "text": object_schema({"format": {"anyOf": formats}, "verbosity": chat["verbosity"]}),
         "reasoning": object_schema(reasoning),
-        "truncation": {"const": "disabled"},
+        "truncation": {"enum": ["auto", "disabled"], "description": "A conversation is never cut."},
         "max_tool_calls": IGNORED_FIELD,
     }
     shared = {name: field for name, field in chat.items() if name not in CHAT_ONLY_FIELDS}

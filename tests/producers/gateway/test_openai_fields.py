@@ -239,15 +239,21 @@ def test_allowed_tools_that_are_too_deeply_nested_to_store_are_refused(gateway):
     assert error_of(reply, 413)["code"] == "request_too_large"
 
 
-def test_the_context_current_turn_leaves_out_earlier_turns_reasoning(gateway):
+def test_a_conversation_that_may_be_cut_is_answered_whole(gateway):
+    response = create(gateway, input=[*said("Tea?"), *said("!echo")], truncation="auto")
+    assert echoed(response)["messages"] == [*said("Tea?"), *said("!echo")]
+
+
+@pytest.mark.parametrize(("context", "kept"), [("current_turn", ["New."]), ("all_turns", ["Old.", "New."])])
+def test_the_context_says_which_turns_keep_their_reasoning(gateway, context, kept):
     def turn(thought):
         return create(gateway, input=script({"reasoning": thought}, {"tool_calls": [[0, "a", "boil", "{}"]]}))
 
     output = {"type": "function_call_output", "call_id": "a", "output": "!echo"}
     items = [output, *said("Again."), *turn("New.")["output"], output]
-    options = {"previous_response_id": turn("Old.")["id"], "reasoning": {"context": "current_turn"}}
+    options = {"previous_response_id": turn("Old.")["id"], "reasoning": {"context": context}}
     messages = echoed(create(gateway, input=items, **options))["messages"]
-    assert [each["reasoning_content"] for each in messages if "reasoning_content" in each] == ["New."]
+    assert [each["reasoning_content"] for each in messages if "reasoning_content" in each] == kept
 
 
 def test_no_event_stream_holds_what_a_reader_of_lines_would_break_at(gateway):

@@ -338,7 +338,6 @@ def test_calls_with_one_idempotency_key_get_one_response(gateway):
         ({"input": [{"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]}, "input[0]"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
-        ({"truncation": "auto"}, "truncation"),
         ({"n": 2}, "n"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
