@@ -33,6 +33,7 @@ class ApiCall:
     as_floats: bool = False
     stream: bool = False
     include_usage: bool = False
+    as_function_call: bool = False  # it spelled its tools as `functions`
     return_documents: bool = False
     priority: int = 0  # if its body names one; the less urgent of this and the header's counts
 

@@ -4,6 +4,7 @@ from busload.errors import InvalidRequest
 from busload.kinds.embed import EmbedBody
 from busload.kinds.generate import GenerateBody
 from busload.producers.gateway.http.endpoint import ApiCall, flag_of, model_of
+from busload.producers.gateway.openai.functions import as_tools
 from busload.wire.results import Json
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default, for text completions only
@@ -17,7 +18,9 @@ def parse_embedding(fields: Json) -> ApiCall:
 
 
 def parse_chat(fields: Json) -> ApiCall:
-    return _parse_generation(fields, source="messages", other="prompt")
+    call = _parse_generation(as_tools(fields), source="messages", other="prompt")
+    call.as_function_call = bool(fields.get("functions"))
+    return call
 
 
 def parse_completion(fields: Json) -> ApiCall:

@@ -11,6 +11,7 @@ from busload.kinds.embed import from_base64
 from busload.kinds.generate import Completion, GenerateResult
 from busload.producers.gateway.http.endpoint import ApiCall, input_usage, truncation
 from busload.producers.gateway.http.payloads import encode
+from busload.producers.gateway.openai.functions import as_function_call
 from busload.wire.results import Event, Json, Result, Usage, decode_item_error
 
 
@@ -36,7 +37,10 @@ def chat_reply(call: ApiCall, result: GenerateResult) -> Json:
     def choice(answer: Completion) -> Json:
         return {"message": assistant_message(answer), "logprobs": _chat_logprobs(answer.logprobs)}
 
-    return _generation_reply("chat.completion", result, choice)
+    reply = _generation_reply("chat.completion", result, choice)
+    if call.as_function_call:
+        reply["choices"] = [*map(as_function_call, reply["choices"])]
+    return reply
 
 
 def assistant_message(answer: Completion) -> Json:
@@ -93,7 +97,8 @@ class Chunker:
         """Raises the error of an answer that failed."""
         if "error" in event:
             raise self._call.item_failure(event["index"], decode_item_error(event["error"]))
-        for choice in self._chat_choices(event) if self._chat else self._text_choices(event):
+        choices = self._chat_choices(event) if self._chat else self._text_choices(event)
+        for choice in map(as_function_call, choices) if self._call.as_function_call else choices:
             blank = {"index": event["index"], "logprobs": None, "finish_reason": None}
             yield self._head | {"choices": [blank | choice]}
 

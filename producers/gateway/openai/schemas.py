@@ -13,11 +13,15 @@ _STREAMING: dict[str, Json] = {
     "stream": FLAG,
     "stream_options": {"type": "object", "properties": {"include_usage": {"type": ["boolean", "null"]}}},
 }
+_OLDER = {"deprecated": True, "description": "The older spelling of `tools` and `tool_choice`."}
+_NAMED = {"$ref": REF.format(model="FunctionName")}
 
 
 def chat_request() -> Json:
     fields = fields_of(GenerateBody) | _STREAMING | {"logprobs": FLAG}
     del fields["prompt"]
+    fields["functions"] = {"type": "array", "items": {"$ref": REF.format(model="Function")}} | _OLDER
+    fields["function_call"] = {"anyOf": [{"enum": ["none", "auto"]}, _NAMED]} | _OLDER
     example = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     return object_schema(fields, "messages", example=example)
 
@@ -102,13 +106,14 @@ class AssistantMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None = Field(description="Null if the answer is only tool calls.")
     tool_calls: list[ToolCallSchema] = Field([], description="Absent if there are none.")
+    function_call: FunctionCall | None = Field(None, description="Their stand-in, if given `functions`.")
     reasoning: str = Field("", description="What the model thought first. Absent if there is none.")
     refusal: None
 
 
 class _Choice(BaseModel):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
 
 
 class ChatChoice(_Choice):

@@ -172,7 +172,7 @@ def test_a_file_job_gives_the_engine_a_rows_reasoning_but_no_labels(shared_stack
 
 @pytest.mark.parametrize(
     "field",
-    [{"audio": {"id": "a"}}, {"function_call": CALL["function"]}, {"images": ["aGk="]}, {"prefix": True}],
+    [{"audio": {"id": "a"}}, {"function_calls": [CALL]}, {"images": ["aGk="]}, {"prefix": True}],
     ids=lambda field: next(iter(field)),
 )
 def test_a_messages_field_that_would_change_the_answer_is_refused_by_name(gateway, field):
