@@ -73,6 +73,9 @@ def hold(call):
 def usual(call):
     """Embed the input, rank the documents, or echo the prompt word by word."""
     body = call.body
+    if call.path.partition("?")[0].endswith("/embed"):  # another server's own route
+        call.reply(404, {})
+        return
     if "documents" in body:
         scores = [score_of(body["query"], text) for text in body["documents"]]
         ranked = sorted(enumerate(scores), key=lambda row: -row[1])
