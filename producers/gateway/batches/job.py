@@ -11,7 +11,8 @@ from itertools import islice
 from busload.errors import BusloadError, ConfigurationError, JobError
 from busload.producers.gateway.batches import records
 from busload.producers.gateway.batches.lines import ERRORS, OUTPUT, BatchLine, read_lines, without_repeats
-from busload.producers.gateway.batches.records import Batch, BatchError, BatchErrors, DataDir, Ending, File
+from busload.producers.gateway.batches.records import Batch, BatchError, BatchErrors, Ending, File
+from busload.producers.gateway.batches.tenant_folder import TenantFolder
 from busload.producers.gateway.endpoints import ENDPOINTS
 from busload.producers.gateway.http.endpoint import ApiCall
 from busload.producers.jobs.journal import USUAL_ITEMS_IN_FLIGHT, Journal, JournalEntry, Segment
@@ -41,7 +42,7 @@ class _EndedEarly(Exception):
 class BatchJob:
     """One run of a batch, by the holder of its lock. It blocks, so it needs a thread of its own."""
 
-    def __init__(self, batch: Batch, data: DataDir, stop: threading.Event) -> None:
+    def __init__(self, batch: Batch, data: TenantFolder, stop: threading.Event) -> None:
         self._batch = batch
         self._data = data
         self._stop = stop

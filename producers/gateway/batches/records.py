@@ -16,16 +16,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from busload.errors import BusloadError
 from busload.producers.jobs.journal import sync, write_atomically
-from busload.store.tenants import TenantEntry
-from busload.wire.tenants import DEFAULT_TENANT, TENANT_NAME, Tenant
 
 VERSION = 1
 KEEP_SECONDS = 30 * 86400
 # A folder without a record is an upload in progress, or one that a dead gateway left.
 _ORPHAN_SECONDS = 86400
 _RECORD = "record.json"
-_TENANTS = "tenants"
-_TENANTS_FOLDER = re.compile(f"({TENANT_NAME.pattern})(?:~([0-9]+))?")  # its name and generation
 
 CONTENT = "content"  # in a file's folder
 # In a batch's folder. Only the lock's holder writes the record, so a cancel is a file of its own.
@@ -180,6 +176,9 @@ class RecordStore(Generic[R]):
         age = other_id[-32:-16]
         return self._prefix + age + hashlib.sha256(f"{other_id}{role}".encode()).hexdigest()[:16]
 
+    def has_any_after(self, milliseconds: int) -> bool:
+        return any(int(record_id[-32:-16], 16) > milliseconds * 10**6 for record_id in self.ids())
+
     def folder(self, record_id: str) -> Path:
         if not self._id.fullmatch(record_id):
             raise self.unknown(record_id)
@@ -241,44 +240,6 @@ class RecordStore(Generic[R]):
     def unknown(self, record_id: str) -> BusloadError:
         message = f"there is no {self._noun} with the id {record_id[:100]!r}; it may have expired"
         return BusloadError(message, code="not_found")
-
-
-class DataDir:
-    """One tenant's part of --data-dir. The default tenant's is the top."""
-
-    def __init__(self, path: Path, tenant: str = DEFAULT_TENANT, generation: int = 0) -> None:
-        if tenant != DEFAULT_TENANT:
-            # Capitals are marked, since some file systems would give "Search" the folder of "search".
-            name = re.sub("[A-Z]", r"+\g<0>", tenant)
-            path = path / _TENANTS / (f"{name}~{generation}" if generation else name)
-        self.path, self.tenant, self.generation = path, tenant, generation
-        self.files = RecordStore(path / "files", "file-", File, "file")
-        self.batches = RecordStore(path / "batches", "batch_", Batch, "batch")
-
-    @classmethod
-    def of(cls, path: Path, tenant: Tenant) -> Self:
-        if not isinstance(tenant, TenantEntry):
-            return cls(path, tenant.name)
-        # A tenant that was set up again after Redis lost its data has lost its generation too.
-        earlier = [made for name, made in _tenants_in(path) if name == tenant.name and made <= tenant.updated]
-        return cls(path, tenant.name, max([tenant.generation, *earlier]))
-
-    @classmethod
-    def of_every_tenant(cls, path: Path) -> list[Self]:
-        return [cls(path), *(cls(path, name, generation) for name, generation in _tenants_in(path))]
-
-    def is_removed(self, entry: TenantEntry | None) -> bool:
-        """Whether its tenant is gone, going by the roster's entry for that name."""
-        if entry is None or self.tenant == DEFAULT_TENANT:
-            return False
-        return self.generation < (entry.updated if entry.removed else entry.generation)
-
-
-def _tenants_in(path: Path) -> list[tuple[str, int]]:
-    names = (
-        _TENANTS_FOLDER.fullmatch(folder.name.replace("+", "")) for folder in (path / _TENANTS).glob("*")
-    )
-    return [(found[1], int(found[2] or 0)) for found in names if found]
 
 
 def cancel(folder: Path) -> None:

@@ -13,8 +13,9 @@ from pydantic import BaseModel, Field
 
 from busload.errors import ConfigurationError, Conflict, InvalidRequest
 from busload.producers.gateway.batches import records
-from busload.producers.gateway.batches.records import Batch, BatchEndpoint, DataDir, ExpiresAfter, File, Page
+from busload.producers.gateway.batches.records import Batch, BatchEndpoint, ExpiresAfter, File, Page
 from busload.producers.gateway.batches.supervisor import BatchSupervisor
+from busload.producers.gateway.batches.tenant_folder import TenantFolder
 from busload.producers.gateway.batches.upload import FORM, receive_file
 from busload.producers.gateway.http.guard import session_of
 from busload.producers.gateway.http.schemas import Metadata
@@ -44,8 +45,8 @@ def router(data_dir: Path, address: Address, roster: Callable[[], Roster | None]
     """The routes of files and batches. Batches run for as long as the app does."""
     supervisor = BatchSupervisor(data_dir, address, roster)
 
-    def data_of(request: Request) -> DataDir:
-        return DataDir.of(data_dir, session_of(request).tenant)
+    def data_of(request: Request) -> TenantFolder:
+        return TenantFolder.of(data_dir, session_of(request).tenant)
 
     @asynccontextmanager
     async def running(_: Any) -> AsyncIterator[None]:

@@ -2,20 +2,18 @@
 
 import asyncio
 import logging
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from busload.producers.gateway.batches.job import BatchJob, GatewayStopping
-from busload.producers.gateway.batches.records import LOCK, DataDir, cancel, cancelled_at
+from busload.producers.gateway.batches.records import LOCK, cancelled_at
+from busload.producers.gateway.batches.tenant_folder import TenantFolder
 from busload.store.connection.address import Address
 from busload.store.tenants import Roster
-from busload.wire.tenants import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +59,7 @@ class BatchSupervisor:
             self._wake.clear()
             pause: float = _SCAN_SECONDS
             try:
-                folders = list(self._live_folders())
+                folders = self._live_folders()
                 self._scan(folders)
                 if time.monotonic() >= sweep_at:
                     sweep_at = time.monotonic() + _SWEEP_SECONDS
@@ -73,16 +71,17 @@ class BatchSupervisor:
                 pause = _SWEEP_SECONDS
             self._wake.wait(pause)
 
-    def _live_folders(self) -> Iterator[DataDir]:
+    def _live_folders(self) -> list[TenantFolder]:
         """Those of removed tenants are deleted. Until Redis has said which those are, named tenants wait."""
-        roster = self._roster()
-        for data in DataDir.of_every_tenant(self._data_dir):
-            if roster and data.is_removed(roster.tenants.get(data.tenant)):
-                _delete_once_idle(data)
-            elif roster or data.tenant == DEFAULT_TENANT:
-                yield data
+        if (roster := self._roster()) is None:
+            return [TenantFolder(self._data_dir)]
+        folders = TenantFolder.of_every_tenant(self._data_dir)
+        for data in folders:
+            if entry := roster.tenants.get(data.tenant):
+                data.delete_if_removed(entry)
+        return folders
 
-    def _scan(self, folders: list[DataDir]) -> None:
+    def _scan(self, folders: list[TenantFolder]) -> None:
         self._running = {name: run for name, run in self._running.items() if run[1].is_alive()}
         found = {batch_id: data for data in folders for batch_id in data.batches.ids()}
         self._ended &= found.keys()
@@ -101,7 +100,7 @@ class BatchSupervisor:
     def _has_room_for(self, tenant: str) -> bool:
         return len(self._running) < _MAX_RUNNING or all(tenant != busy for busy, _ in self._running.values())
 
-    def _take(self, data: DataDir, batch_id: str) -> None:
+    def _take(self, data: TenantFolder, batch_id: str) -> None:
         lock = FileLock(data.batches.folder(batch_id) / LOCK, timeout=0, thread_local=False)
         try:
             lock.acquire()
@@ -111,7 +110,7 @@ class BatchSupervisor:
         self._running[batch_id] = data.tenant, thread
         thread.start()
 
-    def _run(self, data: DataDir, batch_id: str, lock: FileLock) -> None:
+    def _run(self, data: TenantFolder, batch_id: str, lock: FileLock) -> None:
         try:
             # Read again: its last owner may have ended it since the scan.
             if (batch := data.batches.find(batch_id)) and not batch.ended_at:
@@ -128,15 +127,3 @@ class BatchSupervisor:
             self._stop.wait(_RETRY_SECONDS)
         finally:
             lock.release()
-
-
-def _delete_once_idle(data: DataDir) -> None:
-    """Whichever gateway runs one of its batches must first have let go, or it would write there again."""
-    folders = [data.batches.folder(batch_id) for batch_id in data.batches.ids()]
-    with suppress(Timeout, FileNotFoundError):  # another gateway may be deleting it too
-        for folder in folders:
-            cancel(folder)
-        for folder in folders:
-            with FileLock(folder / LOCK, timeout=0):
-                pass
-        shutil.rmtree(data.path, ignore_errors=True)

@@ -10,13 +10,13 @@ from busload.wire.messages import decode_message
 from busload.wire.results import FINAL_STATES
 
 # A gateway hears of a removal within a second, and has stopped the tenant's batches within another.
-_NOTICE_SECONDS = 3.0
+NOTICE_MS = 3000
 _COUNTS = (*FINAL_STATES, "prompt_tokens", "completion_tokens", "cached_tokens")
 
 
-def clear(connection: Connection, tenant: str, removed_ago: float) -> None:
+def clear(connection: Connection, tenant: str, removed_ms_ago: int) -> None:
     """Cancel its requests, and drop its results, dead letters and limits' state. Safe to repeat."""
-    time.sleep(max(0.0, _NOTICE_SECONDS - max(0.0, removed_ago)))
+    time.sleep(max(0, NOTICE_MS - max(0, removed_ms_ago)) / 1000)
     step = {"tenant": tenant, "counts": _COUNTS}
     while (cursor := connection.run(scripts.CLEAR_TENANT, step)) is not None:
         if cursor:

@@ -172,7 +172,7 @@ def vacate(connection: Connection, roster: Roster, name: str) -> None:
 
 def _clear(connection: Connection, roster: Roster, name: str) -> None:
     if roster.was_removed(name):
-        tenant_removal.clear(connection, name, (roster.read_at - roster.tenants[name].updated) / 1000)
+        tenant_removal.clear(connection, name, roster.read_at - roster.tenants[name].updated)
 
 
 def create_key(connection: Connection, tenant: str) -> str:

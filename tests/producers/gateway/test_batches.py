@@ -10,7 +10,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from busload.producers.gateway.batches.records import DataDir
+from busload.producers.gateway.batches.tenant_folder import TenantFolder
 from tests.producers.jobs.files import computed
 from tests.support.cheap import answer_of, script, vector_of
 from tests.support.gateway import error_of, start_gateway
@@ -256,7 +256,7 @@ def test_what_is_overdue_expires(stack):
     under_way(gateway.openai, batch)
     gateway.stop()
     stack.open_gate("expire")
-    data = DataDir(folder)
+    data = TenantFolder(folder)
     for store, record_id in (data.batches, batch.id), (data.files, batch.input_file_id):
         store.put(store.get(record_id).model_copy(update={"expires_at": int(time.time()) - 1}))
 

@@ -137,6 +137,25 @@ def test_a_second_tenant_of_a_name_keeps_its_files_through_a_loss_of_data(stack)
     assert [file.id for file in again.openai.files.list()] == [uploaded]
 
 
+def test_a_backup_from_when_a_name_was_removed_deletes_no_file_of_its_next_tenant(stack):
+    new_key(stack, "acme")
+    remove(stack)
+    backup = stack.redis.client.hgetall("busload:tenants")
+    stack.redis.client.flushall()
+    key, gateway = new_key(stack, "acme"), start_gateway(stack)
+    uploaded = Caller(gateway, key).openai.files.create(file=("in.jsonl", b"{}"), purpose="batch").id
+    gateway.kill()
+    stack.redis.client.hset("busload:tenants", mapping=backup)
+    new_key(stack, "witness")
+    (witness := stack.folder / "data/tenants/witness").mkdir()
+    with connect(stack) as connection:
+        tenants.change(connection, lambda roster: roster.removing("witness"))
+    gateway = start_gateway(stack)
+    wait_until(lambda: not witness.exists())
+    gateway.stop()  # it finishes its round of the folders
+    assert list((stack.folder / "data/tenants").glob(f"acme*/files/{uploaded}/content"))
+
+
 def test_a_new_tenant_does_not_share_its_predecessors_cached_prefixes(stack):
     with FakeVllm("Hello") as backend:
         stack.worker(generate="their-model", backend_url=backend.url)

@@ -3,7 +3,7 @@
 import pytest
 
 from busload import Client
-from busload.producers.gateway.batches.records import DataDir
+from busload.producers.gateway.batches.tenant_folder import TenantFolder
 from busload.store import keys, tenants
 from busload.store.history import find_histories
 from tests.producers.gateway.test_batches import create, ended, line, lines_of
@@ -127,10 +127,10 @@ def test_another_tenants_file_or_batch_is_a_404_and_in_no_list(callers, owner):
 
 def test_names_that_differ_in_case_get_folders_that_differ_in_more(tmp_path):
     for name in ("search", "Search", "SEARCH"):
-        files = DataDir(tmp_path, name).files
+        files = TenantFolder(tmp_path, name).files
         files.make_folder(files.new_id())
     assert len({path.name.lower() for path in tmp_path.glob("*/*")}) == 3
-    assert {data.tenant for data in DataDir.of_every_tenant(tmp_path)} == {
+    assert {data.tenant for data in TenantFolder.of_every_tenant(tmp_path)} == {
         "default",
         "search",
         "Search",
