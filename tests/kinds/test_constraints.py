@@ -18,6 +18,9 @@ from tests.support.schemas import answers
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
+DRAFT_4 = "http://json-schema.org/draft-04/schema#"
+# In draft 4, this "#" is the part that has the id. Elsewhere it is the root.
+LABELLED = {"type": "array", "maxItems": 1, "items": {"id": "Inner", "type": "array", "items": {"$ref": "#"}}}
 
 
 def body(**outputs):
@@ -102,7 +105,7 @@ def test_whatever_a_pydantic_models_grammar_allows_is_parsed_by_that_model():
         {"type": "object", "properties": {"not": WHOLE, "title": WHOLE}, "required": ["title"], "x-note": 1},
         {"$schema": "http://json-schema.org/draft-07/schema#", "type": "array", "items": [WHOLE, TEXT]},
         {
-            "$schema": "http://json-schema.org/draft-04/schema#",
+            "$schema": DRAFT_4,
             **WHOLE,
             "minimum": 0,
             "maximum": 1,
@@ -154,6 +157,8 @@ def test_whatever_a_schemas_grammar_allows_fits_that_schema(schema):
         ({"json": {"format": "idn-email"}}, '"a@b.c"', '"a"'),
         ({"json": {"unevaluatedProperties": False, "required": []}}, "{}", '{"a": 1}'),
         ({"json": {"$ref": "#n", "definitions": {"n": {**WHOLE, "id": "#n"}}}}, "1", '""'),
+        ({"json": LABELLED}, "[[[[]]]]", "[[[[], []]]]"),
+        ({"json": LABELLED | {"$schema": DRAFT_4}}, "[[[[], []]]]", "[[], []]"),
         ({"json": {"$ref": "#n", "$defs": {"n": {**WHOLE, "$anchor": "n"}}}}, "1", '""'),
         ({"json": {"$id": "x://a/b", "$ref": "x://a/b#/$defs/n", "$defs": {"n": WHOLE}}}, "1", '""'),
         ({"json": {"items": {"$id": "/items", "$ref": "#/$defs/n"}, "$defs": {"n": WHOLE}}}, "[1]", '[""]'),

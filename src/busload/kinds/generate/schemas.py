@@ -153,6 +153,7 @@ class Addresses:
 
     def __init__(self, root: Json) -> None:
         self._root = root
+        self._is_draft_4 = "draft-04" in str(root.get("$schema"))
         self._named: dict[tuple[str, str], Json] = {("", ""): root}  # by address and anchor
         self._bases: dict[int, str] = {}  # the address that each part's references start from, by its id
         self._index(root, "")
@@ -169,8 +170,11 @@ class Addresses:
     def _index(self, value: Any, base: str) -> None:
         if isinstance(value, dict):
             if isinstance(name := value.get("$id", value.get("id")), str):
-                base, anchor = _joined(base, name)
-                self._named.setdefault((base, anchor), value)
+                address, anchor = _joined(base, name)
+                self._named.setdefault((address, anchor), value)
+                # In later drafts a part's `id` is only a label, so "#" inside it is the root.
+                if "$id" in value or self._is_draft_4 or value is self._root:
+                    base = address
             if isinstance(name := value.get("$anchor"), str):
                 self._named.setdefault((base, name), value)
             self._bases[id(value)] = base
