@@ -157,6 +157,7 @@ def test_whatever_a_schemas_grammar_allows_fits_that_schema(schema):
         ({"json": {"format": "idn-email"}}, '"a@b.c"', '"a"'),
         ({"json": {"unevaluatedProperties": False, "required": []}}, "{}", '{"a": 1}'),
         ({"json": {"$ref": "#n", "definitions": {"n": {**WHOLE, "id": "#n"}}}}, "1", '""'),
+        ({"json": with_a({"type": "object", "$ref": "#"})}, '{"a": {"a": {}}}', '{"a": {"a": 1}}'),
         ({"json": LABELLED}, "[[[[]]]]", "[[[[], []]]]"),
         ({"json": LABELLED | {"$schema": DRAFT_4}}, "[[[[], []]]]", "[[], []]"),
         ({"json": {"$ref": "#n", "$defs": {"n": {**WHOLE, "$anchor": "n"}}}}, "1", '""'),

@@ -56,6 +56,8 @@ def narrowed(schema: Json, give_up: GiveUp) -> Json:
             narrow_string(node, give_up)
         else:
             node.pop("format", None)
+        if _repeats_its_targets_type(node, root):
+            del node["type"]
     if has_control_characters(root):
         for node in filter(_has_other_properties, reachable([root], root)):
             why = "must be false, since the schema asks for a control character"
@@ -72,6 +74,12 @@ def has_control_characters(schema: Json) -> bool:
     )
     in_patterns = (found for pattern in patterns for found in _CONTROL_IN_PATTERN.findall(pattern))
     return any(_CONTROL_IN_JSON.findall(orjson.dumps(schema))) or any(in_patterns)
+
+
+def _repeats_its_targets_type(node: Json, root: Json) -> bool:
+    """llguidance cannot follow a recursive reference that has anything beside it."""
+    target = "$ref" in node and referred_to(node, root)
+    return "type" in node and isinstance(target, dict) and target.get("type") == node["type"]
 
 
 def _has_other_properties(node: Json) -> bool:
