@@ -198,6 +198,13 @@ def test_a_responses_idle_fields_leave_its_request_as_it_was(gateway):
     assert echoed(labelled) == echoed(create(gateway, input="!echo", tools=[tool]))
 
 
+def test_a_tools_labels_are_ignored_among_the_tools_and_in_the_choice(gateway):
+    labels = {"title": "Boil", "annotations": {"readOnlyHint": False}, "response": {"type": "string"}}
+    tool = BOIL | {"function": BOIL["function"] | labels}
+    got = chat_echo(gateway, messages=said("!echo"), tools=[tool], tool_choice=tool)
+    assert (got["tools"], got["tool_choice"]) == ([BOIL], BOIL)
+
+
 def test_a_responses_tools_have_the_fields_that_openais_spec_requires(gateway):
     tools = [{"type": "function", "name": "boil"}, {"type": "function", "name": "pour", "strict": True}]
     assert create(gateway, input="a", tools=tools)["tools"] == [

@@ -13,9 +13,11 @@ ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _SAYS_NO_MORE = {"type", "properties", "title", "description", "$schema"}
 
-
-# What a tool may say that asks nothing of us.
-_IGNORED_IN_A_TOOL = {"cache_control", "output_schema"}
+# What a tool may say that asks nothing of us: MCP's labels, and the shape of its output.
+_IGNORED_IN_A_TOOL = {
+    *("_meta", "annotations", "cache_control", "icons", "title"),
+    *("output_schema", "outputSchema", "response", "returns"),
+}
 _NEUTRAL_IN_A_TOOL = {"async": False, "defer_loading": False, "allowed_callers": ["direct"]}
 
 # Clients and data sets label a message with whatever they like, and OpenAI ignores that. But these hold what
@@ -75,11 +77,17 @@ class Tool(_OfATool):
         return self.model_copy(update={"function": self.function.model_copy(update={"parameters": schema})})
 
 
-class FunctionName(StrictModel):
+class _Resent(BaseModel):
+    """Clients send a call back with whatever they have added to it, and choose a tool by the whole of it."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+
+class FunctionName(_Resent):
     name: ToolName
 
 
-class NamedToolChoice(StrictModel):
+class NamedToolChoice(_Resent):
     type: Literal["function"]
     function: FunctionName
 
@@ -90,18 +98,12 @@ ToolChoice = Annotated[
 ]
 
 
-class _OfAnEarlierCall(BaseModel):
-    """Clients send a call back with whatever they have added to it."""
-
-    model_config = ConfigDict(strict=True, frozen=True)
-
-
-class CalledFunction(_OfAnEarlierCall):
+class CalledFunction(_Resent):
     name: Text
     arguments: Text  # as the model wrote them, so not always valid JSON
 
 
-class MessageToolCall(_OfAnEarlierCall):
+class MessageToolCall(_Resent):
     id: Text
     type: Literal["function"]
     function: CalledFunction
