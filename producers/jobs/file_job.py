@@ -11,11 +11,11 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from busload.errors import Conflict, InvalidRequest, ItemError, JobError, UnknownModel
+from busload.errors import Conflict, InvalidRequest, JobError, UnknownModel
 from busload.producers.jobs.chunks import Chunker, ChunkSize, ModelCounter, chunk_columns
 from busload.producers.jobs.columns import output_columns
 from busload.producers.jobs.destination import Destination, OutputMeta, beside, files_of
-from busload.producers.jobs.failures import Failures
+from busload.producers.jobs.entries import EntryMaker
 from busload.producers.jobs.formats import ERRORS, load, output_format_of
 from busload.producers.jobs.journal import (
     USUAL_ITEMS_IN_FLIGHT,
@@ -29,11 +29,11 @@ from busload.producers.jobs.probe import has_weights, take_probe
 from busload.producers.jobs.progress import JobProgress
 from busload.producers.jobs.readers.inputs import open_input
 from busload.producers.jobs.readers.rows import InputRow
-from busload.producers.jobs.reuse import EarlierOutput, reuse_file, reuse_records
+from busload.producers.jobs.reuse import EarlierOutput, reuse_file
 from busload.producers.jobs.sender import BulkSender
 from busload.producers.jobs.spec import JobSpec, JobSummary
 from busload.producers.jobs.work.base import Work
-from busload.producers.jobs.writers.base import OutputRow, Writer
+from busload.producers.jobs.writers.base import Writer
 from busload.store.connection.address import Address
 from busload.wire.models import ModelInfo
 
@@ -69,7 +69,6 @@ class FileJob:
         self._resumed = self._journal.counts["rows"]
         if self._journal.checkpoint.has_old_rules and self._work.kind != "generate":
             self._work.options.setdefault("truncate", True)
-        self._failures = Failures(spec.input, can_chunk=spec.work.gives_vectors)
         self._earlier = None
         if not self._journal.checkpoint.finished:
             self._destination.check_free()
@@ -241,6 +240,7 @@ class FileJob:
         self._progress.update(self._journal.counts, min(1, self._journal.line / max(1, self._input.length)))
 
     def _segments(self, left: Iterator[InputRow], in_flight: int) -> Iterator[Segment]:
+        entries = EntryMaker(self._spec.input, self._work, self._writer, self._earlier)
         spread = max(_MIN_ROWS_IN_REQUEST, self._input.length // _MIN_REQUESTS)
         most = max(1, min(spread, self._work.max_rows_in_request, in_flight // 32))
         while True:
@@ -256,28 +256,7 @@ class FileJob:
             size = 2 * chars + 6 * len(rows) * (self._work.width or 0)
             line = self._input.lines_before + rows[-1].line
             place = self._chunker.place if self._chunker else None
-            yield Segment(len(rows), size, partial(self._answer, rows, line, place))
-
-    async def _answer(self, rows: list[InputRow], line: int, place: ChunkPlace | None) -> JournalEntry:
-        """Ask the model for the rows that are neither bad nor reused, and encode them all."""
-        known = [row.error or (self._earlier.find(row) if self._earlier else None) for row in rows]
-        wanted = [row for row, outcome in zip(rows, known, strict=True) if outcome is None]
-        fresh = iter(await self._work.answer(wanted) if wanted else ())
-        counts = Counter(rows=len(rows), reused=sum(isinstance(outcome, OutputRow) for outcome in known))
-        kept = []
-        errors = []
-        for row, found in zip(rows, known, strict=True):
-            outcome = found or next(fresh)
-            if not isinstance(outcome, ItemError):
-                kept.append((row, outcome))
-                continue
-            errors.append(self._failures.line_for(row, outcome))
-            if self._writer.keeps_failed_rows:
-                kept.append((row, OutputRow(row, None)))
-        counts.update(failed=len(errors), truncated=sum(bool(answer.truncated) for _, answer in kept))
-        additions = self._writer.additions([answer for _, answer in kept]) | {ERRORS: b"".join(errors)}
-        additions[reuse_file(self._work)] = reuse_records([answer for _, answer in kept])
-        return JournalEntry(additions, counts, line, place)
+            yield Segment(len(rows), size, partial(entries.make, rows, line, place))
 
     def _finish(self, model: ModelInfo) -> None:
         if self._input.has_changed():
