@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from busload.errors import JobError
 from busload.producers.jobs.formats import ERRORS, META, PARTIAL, SIDE_FILES
-from busload.producers.jobs.journal import CHECKPOINT, JobCheckpoint, sync, write_atomically
+from busload.producers.jobs.journal import CHECKPOINT, JobCheckpoint, Probe, sync, write_atomically
 from busload.producers.jobs.writers.base import OUTPUT
 
 VERSION = 1
@@ -40,7 +40,7 @@ class OutputMeta(BaseModel):
     kind: str
     model: str
     fingerprint: str
-    probe: str | None = None  # of a remote model
+    probe: Probe = None
     dimensions: int | None
     options: dict[str, Any]
     template: str | None = None

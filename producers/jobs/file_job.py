@@ -25,7 +25,7 @@ from busload.producers.jobs.journal import (
     JournalEntry,
     Segment,
 )
-from busload.producers.jobs.probe import has_weights, take_probe
+from busload.producers.jobs.probe import Prober
 from busload.producers.jobs.progress import JobProgress
 from busload.producers.jobs.readers.inputs import open_input
 from busload.producers.jobs.readers.rows import InputRow
@@ -183,18 +183,20 @@ class FileJob:
         )
 
     async def _run_rows_on_same_weights(self, sender: BulkSender, model: ModelInfo) -> None:
-        checkpoint = self._journal.checkpoint
+        checkpoint, prober = self._journal.checkpoint, Prober(sender, model, self._work)
         changed = f"the model behind {model.name!r} has changed on its server"
-        if self._resumed and not await has_weights(sender, model, checkpoint.probe):
+        if self._resumed and not await prober.still_gives(checkpoint.probe):
             raise self._refusal(changed)
-        if not self._resumed and model.remote and self._work.gives_vectors and not self._input.is_empty():
-            checkpoint.probe = await take_probe(sender, model)
-        await self._run_rows(model)
-        if not await has_weights(sender, model, checkpoint.probe):
-            self._destination.clear()  # since no row says which weights made it
-            raise JobError(f"{changed} while the job ran; run the job again")
+        if not self._resumed and not self._input.is_empty():
+            checkpoint.probe = await prober.first_probe()
+        await self._run_rows(model, prober)
+        if await prober.still_gives(checkpoint.probe):
+            return
+        if self._work.gives_vectors:  # no row says which weights made it; but answers are too dear to drop
+            self._destination.clear()
+        raise JobError(f"{changed} while the job ran; run the job again")
 
-    async def _run_rows(self, model: ModelInfo) -> None:
+    async def _run_rows(self, model: ModelInfo, prober: Prober) -> None:
         journal = self._journal
         self._writer = self._writer_type(self._columns, self._work.width)
         if self._resumed:
@@ -203,7 +205,7 @@ class FileJob:
         if not any(journal.checkpoint.sizes.values()):
             journal.append(JournalEntry(self._writer.opening(), Counter(), 0))
         if self._earlier:
-            await self._index_if_alike(self._earlier, model)
+            await self._index_if_alike(self._earlier, model, prober)
         in_flight = self._spec.max_in_flight or USUAL_ITEMS_IN_FLIGHT[self._work.kind]
         segments = self._segments(await self._rows_left(), in_flight)
         is_slow = bool(self._chunker or self._input.names_digest)  # to tokenise, or to open a large shard
@@ -229,8 +231,10 @@ class FileJob:
             if number % 256 == 0:
                 await asyncio.sleep(0)  # for Ctrl-C
 
-    async def _index_if_alike(self, old: EarlierOutput, model: ModelInfo) -> None:
-        if not old.is_alike(model.fingerprint, self._journal.checkpoint.probe):
+    async def _index_if_alike(self, old: EarlierOutput, model: ModelInfo, prober: Prober) -> None:
+        probe = old.meta.probe
+        are_probed_alike = bool(probe) == bool(self._journal.checkpoint.probe)
+        if not (old.is_alike(model.fingerprint) and are_probed_alike and await prober.still_gives(probe)):
             self._progress.note(f"reusing nothing: {old.path} has another fingerprint, probe or options")
             return
         self._progress.note(f"indexing {old.path}")

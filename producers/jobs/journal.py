@@ -37,6 +37,10 @@ _IDENTITY_WORDING = {
 }
 
 
+# What a remote model made of fixed texts: a vector of little-endian float32 in base64, or greedy answers.
+Probe = str | list[str] | None
+
+
 class JobIdentity(BaseModel):
     """What must be the same for a job to go on."""
 
@@ -84,7 +88,7 @@ class JobCheckpoint(BaseModel):
     identity: JobIdentity = JobIdentity()
     fingerprints: dict[str, str] = {}  # by model
     aliases: dict[str, str] = {}  # the models that its aliases first stood for
-    probe: str | None = None  # of a remote model
+    probe: Probe = None
     counts: dict[str, int] = {}
     sizes: dict[str, int] = {}  # by file
     place: ChunkPlace | None = None

@@ -17,7 +17,6 @@ import orjson
 from busload.errors import JobError
 from busload.producers.jobs.destination import OutputMeta, beside
 from busload.producers.jobs.formats import ANSWERS, HASHES, load, output_format_of
-from busload.producers.jobs.probe import same_weights
 from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.writers.base import OutputRow, Writer
@@ -67,10 +66,10 @@ class EarlierOutput:
             raise JobError(f"--reuse: {path} is from `busload {self.meta.kind}`; {advice}")
         self._index: sqlite3.Connection | None = None
 
-    def is_alike(self, fingerprint: str | None, probe: str | None) -> bool:
-        """Whether it was made as this job's results are. The work must have begun."""
+    def is_alike(self, fingerprint: str | None) -> bool:
+        """Whether it has this job's fingerprint and options. The work must have begun."""
         same_model = (self.meta.fingerprint, self.meta.dimensions) == (fingerprint, self._work.width)
-        return same_model and same_weights(self.meta.probe, probe) and self._work.can_reuse(self.meta.options)
+        return same_model and self._work.can_reuse(self.meta.options)
 
     async def index(self, scratch: Path, cleanup: ExitStack) -> None:
         """Copy the results into one flat file, since neither JSON Lines nor Parquet can be read at random."""

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from busload import JobError, embed_file
+from busload import JobError, embed_file, generate_file
 from tests.producers.jobs.files import beside, json_lines, write_texts
-from tests.support.fake_backend import FakeBackend, status, usual, vector_of
+from tests.support.fake_backend import FakeBackend, finish, status, stream, vector_of, word
 
 TEXTS = [f"text {n}" for n in range(20)]
 
@@ -22,6 +22,8 @@ class Wobbling(FakeBackend):
     _calls = count()
 
     def usual(self, call):
+        if "messages" in call.body:
+            return self._answer(call, call.body["messages"][-1]["content"])
         texts = call.body["input"]
         if any(len(text.split()) > 100 for text in texts) and "truncate_prompt_tokens" not in call.body:
             return call.reply(400, {"error": "too long"})
@@ -31,11 +33,18 @@ class Wobbling(FakeBackend):
         data = [{"embedding": (vector_of(self.weights + text) + wobble).tolist()} for text in texts]
         return call.reply(200, {"data": data})
 
+    def _answer(self, call, text):
+        if text == "marker" and self.upon_marker:
+            return self.upon_marker(call)
+        wobble = next(self._calls) if "soup" in text or self.weights == "random" else ""
+        return stream(word(f"{self.weights}{text}{wobble}"), finish())(call)
+
 
 @pytest.fixture(scope="module")
 def served(shared_stack):
     with Wobbling() as backend:
         shared_stack.worker(embed="theirs", backend_url=backend.url)
+        shared_stack.worker(generate="writer", backend_url=backend.url)
         yield backend
 
 
@@ -46,12 +55,22 @@ def backend(served):
 
 
 @pytest.fixture
-def embed(shared_stack, backend, tmp_path):
-    def run(texts, output, **options):
+def job(shared_stack, backend, tmp_path):
+    def run(function, texts, output, **options):
         source = write_texts(tmp_path / "in.jsonl", texts)
-        return embed_file(source, tmp_path / output, max_in_flight=1, url=shared_stack.url, **options)
+        return function(source, tmp_path / output, max_in_flight=1, url=shared_stack.url, **options)
 
     return run
+
+
+@pytest.fixture
+def embed(job):
+    return partial(job, embed_file)
+
+
+@pytest.fixture
+def generate(job):
+    return partial(job, generate_file)
 
 
 @pytest.mark.parametrize(("weights", "reused"), [("", len(TEXTS)), ("new", 0)])
@@ -73,6 +92,31 @@ def test_a_job_resumes_only_on_the_same_weights(embed, backend):
         embed(texts, "out.npy")
     backend.weights = ""
     assert embed(texts, "out.npy").resumed == len(TEXTS)
+
+
+@pytest.mark.parametrize(("weights", "reused"), [("", 2), ("new", 0)])
+def test_answers_are_reused_only_from_the_same_weights(generate, backend, weights, reused):
+    old = generate(["a", "b"], "old.jsonl").output
+    backend.weights = weights
+    new = generate(["a", "b"], "new.jsonl", reuse=old)
+    assert new.reused == reused
+    assert [row["text"] for row in json_lines(new.output)] == [f"{weights}a", f"{weights}b"]
+
+
+def test_a_job_of_answers_resumes_only_on_the_same_weights(generate, backend):
+    backend.upon_marker = status(401)
+    with pytest.raises(JobError, match="server failed"):
+        generate(["a", "marker"], "out.jsonl")
+    backend.weights, backend.upon_marker = "new", None
+    with pytest.raises(JobError, match=r"has changed on its server.*--restart"):
+        generate(["a", "marker"], "out.jsonl")
+    backend.weights = ""
+    assert generate(["a", "marker"], "out.jsonl").resumed == 1
+
+
+def test_a_model_whose_greedy_answers_vary_can_still_run_a_job(generate, backend):
+    backend.weights = "random"
+    assert generate(["a"], "out.jsonl").rows == 1
 
 
 def test_nothing_is_kept_of_a_job_whose_weights_changed_under_it(embed, backend, tmp_path):
@@ -99,10 +143,8 @@ def test_a_vector_that_may_have_been_cut_is_not_reused_by_default(embed):
     assert failed["error"]["code"] == "input_too_long"
 
 
-@pytest.mark.slow
 def test_vectors_are_reused_from_a_backend_that_refuses_no_text(stack, tmp_path):
     with FakeBackend() as backend:
-        backend.otherwise = lambda call: (usual if call.path == "/v1/embeddings" else status(404))(call)
         stack.worker(embed="theirs", backend_url=backend.url)
         embed = partial(embed_file, write_texts(tmp_path / "in.jsonl", TEXTS), url=stack.url)
         assert embed(tmp_path / "new.npy", reuse=embed(tmp_path / "old.npy").output).reused == len(TEXTS)
