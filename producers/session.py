@@ -10,7 +10,14 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from datetime import date
 
-from busload.errors import ConfigurationError, Conflict, Overloaded, RedisUnavailable, UnknownModel
+from busload.errors import (
+    ConfigurationError,
+    Conflict,
+    Overloaded,
+    RedisUnavailable,
+    RequestTooLarge,
+    UnknownModel,
+)
 from busload.kinds import KINDS
 from busload.producers.submission import Submission
 from busload.producers.tokenizer import ServedTokenizer, no_tokenizer
@@ -227,21 +234,21 @@ class Session:
             with suppress(ConfigurationError):  # the worker checks too
                 await asyncio.wrap_future(check)
         wanted = submission.body.kind, submission.model, submission.body.fingerprint
-        model = self._registry.get(*wanted)
-        while True:
-            try:
-                model = model or await self.model(*wanted)
-            except (UnknownModel, Conflict):
-                # A repeat is the same request even if its model, alias, default or version has gone.
-                stored_id = scoped_id(self.tenant.name, submission.id)
-                if await self._requests.was_admitted(stored_id, submission.digest_as_named):
-                    return False
-                raise
-            admission = submission.admission(model, self.tenant, standby=self._registry.stands_by(model))
-            verdict = await self._requests.admit(admission, watch=watch, brief=brief)
-            if verdict != "stale":
-                return verdict == "accepted"
-            model = None
+        try:
+            model = self._registry.get(*wanted) or await self.model(*wanted)
+            while True:
+                admission = submission.admission(model, self.tenant, standby=self._registry.stands_by(model))
+                verdict = await self._requests.admit(admission, watch=watch, brief=brief)
+                if verdict != "stale":
+                    return verdict == "accepted"
+                model = await self.model(*wanted)
+        except (UnknownModel, Conflict, RequestTooLarge):
+            # A repeat is the same request, whatever has become of its model, alias, default or version.
+            first = await self._requests.admitted_as(scoped_id(self.tenant.name, submission.id))
+            named = self._registry.get(submission.body.kind, submission.model)
+            if first and submission.repeats(*first, named):
+                return False
+            raise
 
     async def _until_final(self, stored_id: str, waiter: Waiter, endure: bool) -> Snapshot:
         while True:

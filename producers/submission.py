@@ -16,7 +16,7 @@ from busload.wire.json_reader import check_nodes
 from busload.wire.lanes import lane_of
 from busload.wire.limits import MAX_EXPIRES_SECONDS, MAX_REQUEST_BYTES
 from busload.wire.messages import NOTE, encode_message
-from busload.wire.models import ModelInfo, task_name
+from busload.wire.models import ModelInfo, kind_of_queue, task_name
 from busload.wire.tenants import DEFAULT_TENANT, TENANT_HEADER, Tenant, scoped_id
 
 # Safe as it is in a key, a URL's path, a header, an event and a log line.
@@ -60,6 +60,7 @@ class Submission:
         self.id = request_id or os.urandom(16).hex()
         self.body = body
         self.model = model
+        self._callers_name = model  # an alias or the default may move before a repeat
         self.priority = int(priority)
         self.expires = None if expires is None else float(expires)
         self.headers = _trace_context() | (headers or {})
@@ -67,8 +68,6 @@ class Submission:
         self.kwargs = kwargs
         # Nobody else can repeat a request whose id is made here and never handed out.
         self.digest = "" if transient and not request_id else _digest(body, fields, retained=bool(note))
-        # The same, with the model as the caller named it: an alias or the default may move before a repeat.
-        self.digest_as_named = self.digest and _hash(f"{self.digest}{body.kind}{model!a}".encode())[:16]
         names = body.names_in(fields)
         self.later_fields = {name: version for name, version in body.later_fields.items() if name in names}
 
@@ -84,7 +83,6 @@ class Submission:
         headers = self.headers
         if tenant.name != DEFAULT_TENANT:
             headers = headers | {TENANT_HEADER: tenant.name}
-        digest = _hash(f"{self.digest}{queue}".encode()) + self.digest_as_named if self.digest else "none"
         return Admission(
             id=stored_id,
             tenant=tenant.name,
@@ -94,7 +92,7 @@ class Submission:
             standby=standby,
             lane=lane_of(priority),
             later_fields=self.later_fields,
-            digest=digest,
+            digest=self._digest_in(queue) + self._name_digest() if self.digest else "none",
             items=self.body.item_count,
             tokens=self.body.expected_tokens(model, len(self.kwargs)),
             result_bytes=result_bytes * self.body.result_copies,
@@ -103,6 +101,22 @@ class Submission:
             retain=NOTE in self.headers,
             message=encode_message(stored_id, task, queue, priority, self.kwargs, headers),
         )
+
+    def repeats(self, digest: str, queue: str, model: ModelInfo | None) -> bool:
+        """Whether this is the request that was admitted so. `model` is what its name stands for by now."""
+        body, name = digest[:32], digest[32:]
+        if kind_of_queue(queue) != self.body.kind or body != self._digest_in(queue):
+            return False
+        if model and model.queue == queue:
+            return True
+        # Earlier releases stored no name, so any alias may have been the one.
+        return name == self._name_digest() if name else not (model and model.name == self._callers_name)
+
+    def _digest_in(self, queue: str) -> str:
+        return _hash(f"{self.digest}{queue}".encode())
+
+    def _name_digest(self) -> str:
+        return _hash(ascii(self._callers_name).encode())[:16]
 
 
 def _digest(body: Body, fields: dict[str, Any], *, retained: bool) -> str:

@@ -97,6 +97,19 @@ def test_requests_queued_in_every_lane_get_the_answers_that_the_release_gave(sha
 
 
 @pytest.mark.slow
+def test_a_repeat_of_the_releases_request_is_known_after_the_default_has_moved(stack, old, client):
+    worker = old.cheap(name="first")
+    old.call(submit, old.url, {"order": ("embed", {"input": "a bus"})})
+    client.handle("order").result(60)
+    worker.stop()
+    stack.cheap(name="second")
+    stack.run("models", "default", "second", check=True)
+    assert client.embed("a bus", request_id="order").result(60).model == "first"
+    with pytest.raises(busload.Conflict):
+        client.embed("a bus", request_id="order", model="second")
+
+
+@pytest.mark.slow
 def test_dead_letters_are_listed_as_they_were_and_can_be_retried(stack, old, client):
     victim = old.cheap(lease=1)
     stack.redis.client.lpush("busload.embed.cheap", b"no message \xff")

@@ -173,10 +173,12 @@ class RequestStore:
         snapshot.writer, snapshot.seam = writer, seam and int(seam)
         return snapshot
 
-    async def was_admitted(self, request_id: str, digest_as_named: str) -> bool:
-        """Whether the id belongs to a request with this `Submission.digest_as_named`."""
-        digest = await self.connection.call(scripts.DIGESTS, request_id)
-        return bool(digest and digest_as_named and digest.decode().endswith(digest_as_named))
+    async def admitted_as(self, request_id: str) -> tuple[str, str] | None:
+        """A request's digest and its model's queue, if a busload client submitted it."""
+        digest, queue = await self.connection.call(scripts.DIGESTS, request_id)
+        return (
+            (digest.decode(), queue.decode().partition(keys.PIN_SEPARATOR)[0]) if digest and queue else None
+        )
 
     async def retained_size(self, request_id: str) -> int | None:
         size: int | None = await self.connection.call(scripts.RETAINED, {"id": request_id, "most": 0})

@@ -176,6 +176,7 @@ REPLICATED = {
     ALIAS,
     CANCEL,
     CHOOSE_VERSION,
+    DIGESTS,
     HISTORY,
     OUTBOX,
     READ,

@@ -104,18 +104,10 @@ for i, id in ipairs(args.id) do keys[2 * i - 1], keys[2 * i] = RECORD .. id, RES
 local all_new = #keys == 0 or call('EXISTS', unpack(keys)) == 0
 local accepted = {}
 
--- A digest has a part for the body with the model that it went to, and may have one for the body with the name that
--- its caller used. So a repeat is known by either, whatever an alias or the default stands for by then.
-local function repeats(stored, digest)
-  if not stored then return false end
-  return string.sub(stored, 1, 32) == string.sub(digest, 1, 32)
-    or (#digest > 32 and string.sub(stored, 33) == string.sub(digest, 33))
-end
-
 local function admit(i)
   local route, key = args.routes[args.route[i]], keys[2 * i - 1]
   if accepted[key] or (not all_new and call('EXISTS', key, keys[2 * i]) > 0) then
-    return repeats(call('HGET', key, 'digest'), args.digest[i]) and 'duplicate' or 'conflict'
+    return call('HGET', key, 'digest') == args.digest[i] and 'duplicate' or 'conflict'
   end
   if route.verdict then return route.verdict end
   local items, bytes, tokens = tonumber(args.items[i]), tonumber(args.bytes[i]), route.named and tonumber(args.tokens[i])
