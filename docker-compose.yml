@@ -132,7 +132,8 @@ services:
     entrypoint: [sh, /etc/prometheus.sh]
     command: [--storage.tsdb.path=/prometheus]
     environment:
-      BUSLOAD_API_KEY: ${BUSLOAD_API_KEY:-}
+      # It has no login, so it is not given the gateway's key unasked.
+      PROMETHEUS_API_KEY: ${PROMETHEUS_API_KEY:-}
     ports:
       - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
     volumes:

@@ -74,6 +74,12 @@ def test_prometheus_looks_up_every_replica_where_it_serves_metrics(everything):
         assert environment["BUSLOAD_METRICS_PORT"] == str(ports[name])
 
 
+@pytest.mark.parametrize(("variable", "given"), [("BUSLOAD_API_KEY", False), ("PROMETHEUS_API_KEY", True)])
+def test_prometheus_has_a_key_only_if_it_is_given_its_own(variable, given):
+    prometheus = services(*MONITORING, dotenv=f"{variable}=open-sesame")["prometheus"]
+    assert ("open-sesame" in str(prometheus)) == given
+
+
 def test_the_gpu_file_gives_each_worker_every_gpu_and_cuda_torch():
     for worker in map(services(*GPU).get, WORKERS):
         (gpus,) = worker["deploy"]["resources"]["reservations"]["devices"]

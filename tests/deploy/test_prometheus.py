@@ -54,7 +54,7 @@ class Prometheus:
         (shipped / CONFIG.name).write_text(text.replace("authorization:", "#authorization:"))
         address = f"127.0.0.1:{free_port()}"
         flags = [f"--storage.tsdb.path={stack.folder / 'tsdb'}", f"--web.listen-address={address}"]
-        variables = {"BUSLOAD_API_KEY": KEY, "TMPDIR": str(stack.folder)}
+        variables = {"PROMETHEUS_API_KEY": KEY, "TMPDIR": str(stack.folder)}
         script = shutil.copy(ROOT / "deploy/prometheus.sh", stack.folder)
         process = stack.spawn(["sh", script, *flags], variables)
         process.wait_for(lambda: "ready to receive web requests" in process.log)
