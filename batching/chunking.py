@@ -28,10 +28,14 @@ _BREAKS = [
 ]
 _SENTENCE_BREAK, _WORD_BREAK = _BREAKS[2][0], _BREAKS[-1][0]
 _JOINER = "\u200d"
-# Markdown's headings, with hashes or underlined, and the blank lines after them. A run of them is one match.
-_HEADING = r"^ {0,3}+(?:#{1,6}+[ \t].*+|\S.*+\n {0,3}+(?:=++|--++)[^\S\n]*+$)"
-_HEADINGS = re.compile(rf"(?:{_HEADING}(?:[^\S\n]*+\n)*+)++", re.MULTILINE)
-_HEADING_CHARS = 256  # how far past a chunk's reach the rest of one is looked for
+_HASHED = r"^ {0,3}+#{1,6}+[ \t].*+"
+# Markdown's underlines, and reStructuredText's, which may also stand above the title.
+_UNDERLINE = r" {0,3}+(?:=++|--++|~{4,}+|\^{4,}+|\*{4,}+|#{4,}+|\"{4,}+)[^\S\n]*+$"
+_UNDERLINED = rf"^(?:{_UNDERLINE}\n)? {{0,3}}+\S.*+\n{_UNDERLINE}"
+_TAGGED = r"<[hH][1-6]\b(?s:.{0,512}?)</[hH][1-6]>\s*+"
+# A run of headings, with the blank lines after them, is one match.
+_HEADINGS = re.compile(rf"(?:(?:{_HASHED}|{_UNDERLINED}|{_TAGGED})(?:[^\S\n]*+\n)*+)++", re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]*+(?:`{3,}+[^`\n]*+|~~~[^~\n]*+)$", re.MULTILINE)  # around Markdown's code
 
 _USUAL_CHARS_PER_TOKEN = 4
 # A text is read in blocks, and no chunk is longer than one. Only a run with hardly any tokens gets that far.
@@ -51,6 +55,22 @@ class Chunk(NamedTuple):
     start: int
     end: int
     text: str
+
+
+class _Outline:
+    """Where a text's headings are. A line of fenced code is none, though it may look like one."""
+
+    def __init__(self, text: str, *, begins_in_code: bool) -> None:
+        self._begins_in_code = begins_in_code
+        self._fences = [fence.start() for fence in _FENCE.finditer(text)]
+        self._runs = [run.span() for run in _HEADINGS.finditer(text) if not self.is_in_code(run.start())]
+
+    def is_in_code(self, at: int) -> bool:
+        return (self._begins_in_code + bisect_left(self._fences, at)) % 2 == 1
+
+    def headings(self, first: int, last: int) -> list[tuple[int, int]]:
+        """The spans of those that begin from `first` to `last`."""
+        return self._runs[bisect_left(self._runs, (first,)) : bisect_left(self._runs, (last + 1,))]
 
 
 class Splitter:
@@ -76,6 +96,7 @@ class Splitter:
         )
         window = ""  # the text from `offset` on
         offset = covered = 0  # `covered` is how much of the window the chunks so far hold
+        in_code = False
         upcoming = next(blocks, "")
         while upcoming:
             window += upcoming
@@ -84,14 +105,18 @@ class Splitter:
                 yield Chunk(offset, offset + len(window), window)
                 return
             tokens = self._counter.token_starts(window)
+            outline = _Outline(window if self._by_headings else "", begins_in_code=in_code)
             start = 0
             while covered < len(window):
                 reach = self._reach(window, tokens, start)
                 if reach == len(window) and upcoming:
                     break
-                start, end = self._fitted(window, start, covered, reach)
+                start, end = self._fitted(window, outline, start, covered, reach)
                 yield Chunk(offset + start, offset + end, window[start:end])
-                start, covered = self._next_start(window, tokens, start, end), end
+                # A section repeats nothing of the one before.
+                start = end if outline.headings(end, end) else self._next_start(window, tokens, start, end)
+                covered = end
+            in_code = outline.is_in_code(start)
             window, offset, covered = window[start:], offset + start, covered - start
 
     def _is_one_chunk(self, text: str) -> bool:
@@ -105,10 +130,10 @@ class Splitter:
         reach = tokens[first_left_out] if first_left_out < len(tokens) else len(text)
         return min(reach, start + self._block)
 
-    def _fitted(self, text: str, start: int, covered: int, reach: int) -> tuple[int, int]:
+    def _fitted(self, text: str, outline: _Outline, start: int, covered: int, reach: int) -> tuple[int, int]:
         """A chunk that fits and ends past `covered`. It gives up its overlap if nothing else helps."""
         while True:
-            end = self._end(text, covered, max(reach, covered + 1))
+            end = _end(text, outline, covered, max(reach, covered + 1))
             tokens = self._counter.count(text[start:end])
             if tokens <= self._size or end - start == 1:
                 return start, end
@@ -117,26 +142,24 @@ class Splitter:
             else:
                 start, reach = covered, min(len(text), covered + min(self.room, self._block))
 
-    def _end(self, text: str, covered: int, reach: int) -> int:
-        """Before the last heading in reach, or else at the best break past the chunk's own heading."""
-        if reach == len(text):
-            return reach
-        runs = _HEADINGS.finditer(text, covered, reach + _HEADING_CHARS) if self._by_headings else ()
-        for run in reversed([run for run in runs if run.start() <= reach]):
-            if text[covered : run.start()].strip():
-                return run.start()
-            if run.end() < reach:
-                return _best_end(text, run.end(), reach)
-        return _best_end(text, covered, reach)
-
     def _next_start(self, text: str, tokens: Sequence[int], start: int, end: int) -> int:
-        if self._by_headings and _HEADINGS.match(text, end):
-            return end  # a section repeats nothing of the one before
         after = bisect_left(tokens, end)
         first_repeated = max(after - self._overlap, bisect_left(tokens, start + 1))
         if first_repeated >= after:
             return end
         return _best_start(text, min(max(tokens[first_repeated], start + 1), end), end)
+
+
+def _end(text: str, outline: _Outline, covered: int, reach: int) -> int:
+    """Before the last heading in reach, or else at the best break past the chunk's own heading."""
+    if reach == len(text):
+        return reach
+    for start, end in reversed(outline.headings(covered, reach)):
+        if text[covered:start].strip():
+            return start
+        if end < reach:
+            return _best_end(text, end, reach)
+    return _best_end(text, covered, reach)
 
 
 def _best_end(text: str, covered: int, reach: int) -> int:

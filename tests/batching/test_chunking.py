@@ -57,6 +57,9 @@ PARTS = [
     "A",
     "\n# ",
     "\n==\n",
+    "\n```\n",
+    "<h1>",
+    "</h1>",
 ]
 texts = st.lists(st.sampled_from(PARTS) | st.text(max_size=3), max_size=120).map("".join)
 
@@ -135,6 +138,10 @@ def test_a_text_without_spaces_is_cut_at_its_own_stops_and_never_inside_a_letter
         ["# Fares\nOne two three.\n", "# Dogs\nFour five six."],
         ["One two three.\n\n", "# Pets\n\n## Dogs\n\nFour five six."],
         ["Fares\n=====\n\nOne two three.\n\n", "Dogs\n----\n\nFour five six."],
+        ["One two three.\n\n", "Dogs\n~~~~\n\nFour five six seven."],
+        ["One two three.\n\n", "====\nDogs\n====\n\nFour five six."],
+        ["<p>One two three.</p>", '<h2 id="d">Dogs</h2>\n<p>Four five six seven eight.</p>'],
+        ["```\nls\n```\n\nOne two.\n\n", "# Dogs\n\nThree four five."],
         ["One two.\n\n", "# Dogs\n\nThree four.\n\nFive six seven."],
         ["# A\n\nOne.\n\n# B\n\nTwo.\n\n", "# C\n\nThree four."],
     ],
@@ -147,6 +154,17 @@ def test_a_heading_starts_its_sections_chunk(chunks, overlap):
 def test_a_heading_is_not_a_chunk_of_its_own(before):
     chunks = [f"{before}# All about dogs\n\none two three four ", "five six."]
     assert texts_of("".join(chunks), 8) == chunks
+
+
+@pytest.mark.parametrize("fence", ["```", "~~~"])
+def test_a_comment_in_fenced_code_is_no_heading(fence):
+    chunks = [f"Run:\n\n{fence}sh\n# list\nls\n{fence}\n\n", "One two three."]
+    assert texts_of("".join(chunks), 8) == chunks
+
+
+def test_fenced_code_may_be_longer_than_a_block():
+    chunks = texts_of("```\n" + "a b\n# c d e\n\n" * 9000, 9)
+    assert not any(chunk.startswith("#") for chunk in chunks)
 
 
 def test_an_overlap_begins_with_a_sentence_or_else_a_word():
