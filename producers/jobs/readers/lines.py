@@ -20,7 +20,8 @@ from busload.wire.text import mend_all
 
 _SAMPLE_ROWS = 100
 _LONG_NUMBER = re.compile(r"\d{19}")
-_ARRAY_OF_ROWS = re.compile(r'\[\s*(\{\s*["}]|["\]]|null\b)')
+_ARRAY_OF_ROWS = re.compile(r'\[\s*(\{\s*["}]|"|null\b|\]\s*$)')
+_OPENS_JSON = re.compile(r'\{\s*"|\[ *\n')
 _UNFINISHED_LINE = re.compile(r"[\[{,] *\n")
 
 Records = Callable[[], Iterator[tuple[int, str]]]  # gives each row's line number and text, from the first
@@ -65,7 +66,9 @@ def _read_json(rows: Records, options: InputOptions) -> ParsedInput:
 
 
 def looks_like_jsonl(source: Source) -> bool:
-    return _is_array(source) or _is_mostly_objects(source)
+    """Other JSON counts too, so that it is refused, and its lines are not taken for texts."""
+    is_other_json = _OPENS_JSON.match(_head(source)) and _spans_lines(source)
+    return bool(is_other_json) or _is_array(source) or _is_mostly_objects(source)
 
 
 def parse_json(line: str | bytes) -> Any:

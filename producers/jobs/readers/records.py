@@ -77,11 +77,10 @@ def check_quotes_are_clear(
             continue
         plain = [line.split(delimiter) for line in record.raw.split("\n") if line.strip()]
         if plain == [record.cells]:
-            if any(cell.startswith('"') for cell in record.cells):
-                bare = bare or record.line
+            bare = bare or record.line
         else:
             wrapped = wrapped or record.line
-            if sum(len(cells) >= width for cells in plain) > (len(record.cells) >= width):
+            if _hides_rows(record.cells, plain, width):
                 merged = merged or record.line
             elif [len(cells) for cells in plain] != [len(record.cells)]:
                 is_quoted = True  # since without quotes, this would be no row
@@ -94,3 +93,9 @@ def check_quotes_are_clear(
     else:
         return
     raise JobError(f"{doubt}; pass --quotes if quotes wrap its cells, or --no-quotes if they are just text")
+
+
+def _hides_rows(cells: list[str], plain: list[list[str]], width: int) -> bool:
+    """Whether a record's lines, read without quotes, are several rows, or a whole one where it is short."""
+    rows = sum(len(line) >= min(width, len(cells)) for line in plain)  # a row may leave its last cells out
+    return rows > 1 or len(cells) < width <= max(map(len, plain))

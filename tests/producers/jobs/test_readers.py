@@ -106,6 +106,8 @@ def test_a_lone_text_column_needs_no_flag_and_rows_are_numbered(rows_of, name, t
         ("a.json", '[\n{"text": "a kettle"},\n{"text": "a spo', "cut short from line 3"),
         ("a.json", '[\n{"text": "a kettle"}\n{"text": "a spoon"}]', "damaged"),
         ("a.json", '{"rows": [\n{"text": "a kettle"},\n{"text": "a spoon"}\n]}', "jq -c"),
+        ("-piped", '{"rows": [\n{"text": "a kettle"},\n{"text": "a spoon"}\n]}', "jq -c"),
+        ("-piped", '{\n  "text": "a kettle"\n}\n{\n  "text": "a spoon"\n}\n', "jq -c"),
         ("a.json", '// rows\n[\n{"text": "a kettle"},\n{"text": "a spoon"}\n]', "around the array"),
         ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]\n', "no JSON objects"),
         ("a.csv", b"PK\x03\x04 and so on", "save it as CSV"),
@@ -206,8 +208,9 @@ def test_a_bad_element_keeps_its_line_and_spoils_no_other(rows_of):
     assert pairs(rows) == [(1, "a"), (4, "bad_row"), (3, "z")]
 
 
-def test_lines_that_begin_with_a_bracket_are_still_text(rows_of):
-    assert pairs(rows_of("a.log", "[INFO] a\n[2] b\n")) == [(1, "[INFO] a"), (2, "[2] b")]
+@pytest.mark.parametrize("first", ["[INFO] a", "[ ] buy milk", "{name} is late,"])
+def test_lines_that_begin_with_a_bracket_are_still_text(rows_of, first):
+    assert pairs(rows_of("a.log", f"{first}\n[2] b\n")) == [(1, first), (2, "[2] b")]
 
 
 def test_a_bad_table_row_keeps_its_line_and_spoils_no_other(rows_of):
@@ -243,9 +246,11 @@ def test_a_tsv_need_not_quote(rows_of):
         ('text\n"Mind the gap\nhe said"\n', ['"Mind the gap', 'he said"']),
         ('id\ttext\tnote\n1\t"Mind\tthe gap"\n', ['"Mind']),
         ('id\ttext\n1\t"Hello"\n2\t"No," he said\n', ['"Hello"', '"No," he said']),
+        ('id\ttext\n1\t"Hello"\n2\t5" nails\n', ['"Hello"', '5" nails']),
+        ('id\ttext\tnote\n1\t"Mind the gap\n2\the said"\n', ['"Mind the gap', 'he said"']),
         ("id\ttext\n" + "1\tplain\n" * 999 + '2\t"a\n3\tb"\n', ["plain"] * 999 + ['"a', 'b"']),
     ],
-    ids=["rows", "pipes", "one column", "cells", "both kinds", "far down"],
+    ids=["rows", "pipes", "one column", "cells", "both kinds", "an inch mark", "short rows", "far down"],
 )
 def test_quotes_that_may_be_text_need_a_flag(rows_of, content, texts):
     with pytest.raises(JobError, match=r"line [\d,]+ .*--quotes.*--no-quotes"):
