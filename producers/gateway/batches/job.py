@@ -4,7 +4,8 @@ import asyncio
 import shutil
 import threading
 import time
-from contextlib import ExitStack, aclosing, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, aclosing, closing, contextmanager
 from functools import partial
 from itertools import islice
 
@@ -62,9 +63,10 @@ class BatchJob:
             self._journal = cleanup.enter_context(closing(Journal(self._folder / records.WORK)))
             self._journal.open(OUTPUT, ERRORS)
             try:
-                source = self._open(cleanup)
-                if self._batch.status == "validating":
-                    self._validate(source)
+                with self._failing_if_unreadable():
+                    source = Source(str(self._folder / records.INPUT), None, cleanup, None)
+                    if self._batch.status == "validating":
+                        self._validate(source)
                 await self._answer_all(source, address)
             except _EndedEarly as early:
                 ending = early.ending
@@ -73,9 +75,10 @@ class BatchJob:
                     self._list_the_rest(source, ending)
         self._end(ending)
 
-    def _open(self, cleanup: ExitStack) -> Source:
+    @contextmanager
+    def _failing_if_unreadable(self) -> Iterator[None]:
         try:
-            return Source(str(self._folder / records.INPUT), None, cleanup, None)
+            yield
         except UnreadableInput as error:
             is_new = self._batch.status == "validating"
             fault = "the file must be JSON Lines in UTF-8" if is_new else "the batch cannot reopen its input"

@@ -175,8 +175,13 @@ def test_chats_and_completions_run_and_batches_are_listed_newest_first(api):
 
 @pytest.mark.parametrize(
     ("content", "code"),
-    [(b"", "empty_file"), (b"id,text\n1,a\n", "invalid_json_line"), (gzip.compress(b"{}"), "invalid_file")],
-    ids=["empty", "csv", "gzip"],
+    [
+        (b"", "empty_file"),
+        (b"id,text\n1,a\n", "invalid_json_line"),
+        (gzip.compress(b"{}"), "invalid_file"),
+        (b"\x16\0\0\0\x02text\0\xff\xff", "invalid_file"),
+    ],
+    ids=["empty", "csv", "gzip", "binary that begins like UTF-32"],
 )
 def test_a_file_without_requests_fails_its_batch(api, content, code):
     batch = ended(api, create(api, content))
