@@ -29,8 +29,6 @@ _HEAD_BYTES = 16
 _PIECE_CHARS = 2**18
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1\x15"
-_MARKED = ("utf-16", "utf-32")  # the encodings that need a byte order mark
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _UNREADABLE = {
     b"PK\x03\x04": ("a zip archive or a spreadsheet", "unpack it, or save it as CSV"),
     b"\xd0\xcf\x11\xe0": ("a spreadsheet or another Office file", "save it as CSV"),
@@ -93,15 +91,13 @@ class Source:
         self.encoding = (
             _known_encoding(encoding) if encoding else json.detect_encoding(head).removesuffix("-sig")
         )
-        if self.encoding in _MARKED and not head.startswith(_WIDE_MARKS):
-            raise UnreadableInput("it has no byte order mark", f"pass --encoding {self.encoding}-le or -be")
 
     def check_is_text(self, delimiter: str | None = None) -> None:
         """Raises `UnreadableInput` for binary data, and for stray bytes unless the encoding was stated."""
         with self._text() as text:
             head = text.read(_HEAD_CHARS)
         if _is_binary(head.replace(delimiter or ",", ",")):
-            advice = "if it is UTF-16 or UTF-32, pass --encoding"
+            advice = "if it is UTF-16 with no byte order mark, pass --encoding utf-16-le or utf-16-be"
             raise UnreadableInput("it is binary data, not text", advice)
         lines_before = 0
         for piece in () if self._is_stated else self.pieces():
@@ -153,8 +149,7 @@ class Source:
         errors = "surrogateescape"  # kept for the row to judge
         if self.encoding.startswith(("utf-16", "utf-32")):
             # What does not decode is then half a surrogate pair, unless only NULs suggested the encoding.
-            is_certain = self._is_stated or self.encoding in _MARKED
-            errors = "replace" if is_certain else "strict"
+            errors = "replace" if self._is_stated or self.encoding in ("utf-16", "utf-32") else "strict"
         with io.TextIOWrapper(self.stream(), self.encoding, errors) as text:
             try:
                 yield text
