@@ -11,37 +11,37 @@ from torch import nn
 from busload.errors import ItemError, ModelLoadError
 from busload.kinds.classify import ClassifyBody, Label
 from busload.workers.engines.encoder.activations import score, with_activation
+from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.classifier import ClassifierHead, is_classifier
 from busload.workers.engines.encoder.model import Encoder
-from busload.workers.engines.encoder.precision import load_model, take_snapshot
+from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.trial import EncoderSpec
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
-from busload.workers.engines.snapshot import Snapshot
 
 
 def load(options: EngineOptions) -> BatchEngine:
     with loading(options):
-        return ClassifyEngine(take_snapshot(CrossEncoder, options, "classify"), options)
+        return ClassifyEngine(EncoderCheckpoint(CrossEncoder, options, "classify"), options)
 
 
-def _open(snapshot: Snapshot, options: EngineOptions) -> Any:
+def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> Any:
     # A classifier that was tuned from a chat model keeps that model's template, and never used it.
-    return load_model(CrossEncoder, snapshot, options, processor_kwargs={"chat_template": None})
+    return load_model(CrossEncoder, checkpoint, options, processor_kwargs={"chat_template": None})
 
 
 class ClassifyEngine:
-    def __init__(self, snapshot: Snapshot, options: EngineOptions) -> None:
-        model = _open(snapshot, options)
+    def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
+        model = _open(checkpoint, options)
         stock: Any = model.transformers_model
         if not is_classifier(architecture := type(stock).__name__):
             raise ModelLoadError(f"{options.model} is a {architecture}, not a sequence classifier")
         self._labels = [str(stock.config.id2label[index]) for index in range(stock.config.num_labels)]
         self._activation = _activation(stock.config)
         spec = EncoderSpec(
-            "scores", texts_per_item=(1, 2), load=partial(_open, snapshot), head=ClassifierHead
+            "scores", texts_per_item=(1, 2), load=partial(_open, checkpoint), head=ClassifierHead
         )
-        self._encoder = Encoder(model, spec, snapshot, options)
+        self._encoder = Encoder(model, spec, checkpoint, options)
         info = self._encoder.describe(
             len(self._labels), labels=self._labels, activation=type(self._activation).__name__
         )

@@ -11,26 +11,26 @@ from torch import Tensor, nn
 
 from busload.errors import InvalidRequest, ItemError
 from busload.kinds.embed import EmbedBody, unit
+from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.paths.row import PackedRow
-from busload.workers.engines.encoder.precision import load_model, take_snapshot
+from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.tokens import Tokenized
 from busload.workers.engines.encoder.trial import EncoderSpec
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
-from busload.workers.engines.snapshot import Snapshot
 
 _OUTPUT = "sentence_embedding"
 
 
 def load(options: EngineOptions) -> BatchEngine:
     with loading(options):
-        return EmbedEngine(take_snapshot(SentenceTransformer, options, "embed"), options)
+        return EmbedEngine(EncoderCheckpoint(SentenceTransformer, options, "embed"), options)
 
 
-def _open(snapshot: Snapshot, options: EngineOptions) -> tuple[SentenceTransformer, bool]:
+def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> tuple[SentenceTransformer, bool]:
     """The model up to its last normalisation, and whether it has one."""
-    model = load_model(SentenceTransformer, snapshot, options)
+    model = load_model(SentenceTransformer, checkpoint, options)
     return model, _take_off_normalize(model)
 
 
@@ -41,13 +41,13 @@ class _Wanted(NamedTuple):
 
 
 class EmbedEngine:
-    def __init__(self, snapshot: Snapshot, options: EngineOptions) -> None:
-        model, self._normalises = _open(snapshot, options)
+    def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
+        model, self._normalises = _open(checkpoint, options)
         spec = EncoderSpec(
-            _OUTPUT, texts_per_item=(1,), load=lambda again: _open(snapshot, again)[0], head=_PoolingHead
+            _OUTPUT, texts_per_item=(1,), load=lambda again: _open(checkpoint, again)[0], head=_PoolingHead
         )
         poolings = [module for module in model.modules() if isinstance(module, Pooling)]
-        self._encoder = Encoder(model, spec, snapshot, options)
+        self._encoder = Encoder(model, spec, checkpoint, options)
         self._dimensions = min(self._encoder.width, model.truncate_dim or self._encoder.width)
         info = self._encoder.describe(
             self._dimensions,

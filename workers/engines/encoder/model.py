@@ -8,6 +8,7 @@ import numpy as np
 from sentence_transformers.base.model import BaseModel
 
 from busload.errors import InvalidRequest, ItemError
+from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.clipping import Clipper, Source
 from busload.workers.engines.encoder.limits import longest_input
 from busload.workers.engines.encoder.paths.on_torch import EncoderOutput
@@ -19,7 +20,6 @@ from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import free_memory
 from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, Item, fingerprint
-from busload.workers.engines.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ _ACTIVATION_WIDTHS = 128
 
 class Encoder:
     def __init__(
-        self, model: BaseModel, spec: EncoderSpec, snapshot: Snapshot, options: EngineOptions
+        self, model: BaseModel, spec: EncoderSpec, checkpoint: EncoderCheckpoint, options: EngineOptions
     ) -> None:
         self._options = options
-        self._snapshot = snapshot
+        self._checkpoint = checkpoint
         self._device = model.device
         self._stated_limit = longest_input(model)
         self._direction = getattr(getattr(model, "tokenizer", None), "truncation_side", "right")
@@ -58,7 +58,7 @@ class Encoder:
         quantisation = "int8" if options.dtype == "int8" else None
         return EngineInfo(
             fingerprint=fingerprint(
-                weights=self._snapshot.weights,
+                weights=self._checkpoint.weights + self._checkpoint.base,
                 max_tokens=self._stated_limit,
                 quantisation=quantisation,
                 **self._prompts.facts,
@@ -68,7 +68,7 @@ class Encoder:
             max_batch_tokens=options.max_batch_tokens or tokens,
             description=self._ladder.description,
             device=str(self._device),
-            revision=self._snapshot.commit,
+            revision=self._checkpoint.commit,
             max_tokens=self._limit,
             dimensions=dimensions,
             dtype=precision_of(self._ladder.rung),

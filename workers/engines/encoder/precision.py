@@ -3,26 +3,23 @@
 import gc
 import logging
 from collections.abc import MutableMapping
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from sentence_transformers import CrossEncoder
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import Transformer
-from sentence_transformers.util import ORIGINAL_TRANSFORMER_MODELS, batch_to_device
+from sentence_transformers.util import batch_to_device
 from torch import Tensor, nn
 
+from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.classifier import is_classifier
 from busload.workers.engines.encoder.prompts import Prompt, tasks_of
 from busload.workers.engines.encoder.tokens import StockTokenizer
 from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes, pick_device
 from busload.workers.engines.loading import first_line
 from busload.workers.engines.protocol import EngineOptions
-from busload.workers.engines.purpose import ModelKind, require_kind
-from busload.workers.engines.snapshot import Snapshot
 from busload.workers.engines.weights import UnfitModel, require_vocabulary
 
 log = logging.getLogger(__name__)
@@ -34,32 +31,24 @@ _FLOAT16_PEAK = torch.finfo(torch.float16).max / 4
 _PROBE = "A bus leaves when it is full, or at 18:45 (see §2). Él dijo: «¿Cuándo sale?»\n東京行き"
 
 
-def take_snapshot(model_class: type[BaseModel], options: EngineOptions, kind: ModelKind) -> Snapshot:
-    """sentence-transformers also takes its own models by a short name, such as all-MiniLM-L6-v2."""
-    name = options.model
-    if "/" not in name and not Path(name).is_dir() and name.lower() not in ORIGINAL_TRANSFORMER_MODELS:
-        name = f"{model_class.default_huggingface_organization}/{name}"
-    snapshot = Snapshot(replace(options, model=name))
-    require_kind(snapshot, kind)
-    if kind == "embed" and not snapshot.modules and snapshot.read("1_Pooling/config.json"):
-        raise UnfitModel("its modules.json is missing, so its own pooling and later layers would be left out")
-    return snapshot
-
-
-def load_model(model_class: type[Model], snapshot: Snapshot, options: EngineOptions, **extras: Any) -> Model:
+def load_model(
+    model_class: type[Model], checkpoint: EncoderCheckpoint, options: EngineOptions, **extras: Any
+) -> Model:
     device = pick_device(options.device, options.dtype)
+    # sentence-transformers drops an adapter's `revision`, and would load its `main`.
+    pinned = {"adapter_kwargs": {"revision": checkpoint.commit}} if checkpoint.base else {}
 
     def open_in(dtype: torch.dtype) -> Model:
         stock = partial(
             model_class,
-            snapshot.options.model,
+            checkpoint.options.model,
             device=str(device),
-            revision=snapshot.commit,
+            revision=checkpoint.commit,
             trust_remote_code=options.trust_remote_code,
-            model_kwargs={"dtype": dtype},
+            model_kwargs={"dtype": dtype, **pinned},
             **extras,
         )
-        model = snapshot.load(stock, _probe)
+        model = checkpoint.load(stock, _probe)
         model.to(dtype).eval()
         if dtype != torch.float32:
             _widen_head(model)

@@ -10,33 +10,35 @@ from torch import Tensor, nn
 from busload.errors import InvalidRequest, ItemError, ModelLoadError
 from busload.kinds.rerank import RerankBody
 from busload.workers.engines.encoder.activations import score, with_activation
+from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.classifier import ClassifierHead
 from busload.workers.engines.encoder.model import Encoder
-from busload.workers.engines.encoder.precision import load_model, take_snapshot
+from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.trial import EncoderSpec
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
-from busload.workers.engines.snapshot import Snapshot
 
 
 def load(options: EngineOptions) -> BatchEngine:
     with loading(options):
-        return RerankEngine(take_snapshot(CrossEncoder, options, "rerank"), options)
+        return RerankEngine(EncoderCheckpoint(CrossEncoder, options, "rerank"), options)
 
 
-def _open(snapshot: Snapshot, options: EngineOptions) -> Any:
-    return load_model(CrossEncoder, snapshot, options)
+def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> Any:
+    return load_model(CrossEncoder, checkpoint, options)
 
 
 class RerankEngine:
-    def __init__(self, snapshot: Snapshot, options: EngineOptions) -> None:
-        model = _open(snapshot, options)
+    def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
+        model = _open(checkpoint, options)
         if model.num_labels != 1:
             reason = f"it gives {model.num_labels} scores a pair, not one"
             raise ModelLoadError(f"cannot rerank with {options.model}: {reason}")
-        spec = EncoderSpec("scores", texts_per_item=(2,), load=partial(_open, snapshot), head=ClassifierHead)
+        spec = EncoderSpec(
+            "scores", texts_per_item=(2,), load=partial(_open, checkpoint), head=ClassifierHead
+        )
         self._activation: Callable[[Tensor], Tensor] = model.activation_fn or nn.Identity()
-        self._encoder = Encoder(model, spec, snapshot, options)
+        self._encoder = Encoder(model, spec, checkpoint, options)
         self.info = self._encoder.describe(activation=type(self._activation).__name__)
 
     def prepare(self, body: RerankBody) -> Sequence[Item | ItemError]:

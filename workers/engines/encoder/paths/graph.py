@@ -99,6 +99,8 @@ def _layers(backbone: PreTrainedModel) -> list[_Layer]:
     stock = type(backbone).__module__.startswith("transformers.models.")
     if not stock or config.model_type not in _FAMILY or activation != "gelu":
         raise NotImplementedError(f"it is not a stock model with GELU of the types {', '.join(_FAMILY)}")
+    if hasattr(backbone, "peft_config"):
+        raise NotImplementedError("it is an adapter, which has not been merged into its base")
     place, parts = _FAMILY[config.model_type]
     return [_Layer(*parts(layer)) for layer in attrgetter(place)(backbone)]
 
