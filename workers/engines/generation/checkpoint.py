@@ -149,6 +149,11 @@ def _open_base(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
     snapshot = Snapshot(options)
     require_kind(snapshot, "generate")
     options = snapshot.options
+    if not snapshot.commit and snapshot.read("adapter_config.json"):
+        raise UnfitModel(
+            "it holds both a whole model and an adapter; if that is merged in, delete adapter_config.json, "
+            "and if not, move the adapter's files to a folder of their own and pass it as an --adapter"
+        )
     config = transformers.AutoConfig.from_pretrained(options.model, **_source(options))
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, **_source(options))
     require_vocabulary(tokenizer)
@@ -201,6 +206,8 @@ def _load_model(snapshot: Snapshot, config: Any, device: torch.device, dtype: to
         # Told of a GPU, transformers would fetch kernels from the hub, to run in place of its layers.
         use_kernels=False,
         attn_implementation="eager" if capped else None,
+        # Where peft is installed, transformers would load an adapter that a merged model's repository kept.
+        adapter_kwargs={"subfolder": "nowhere"},
         **_source(snapshot.options),
     )
     return snapshot.load(load).to(device).eval().requires_grad_(False)

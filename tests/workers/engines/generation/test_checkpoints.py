@@ -116,3 +116,17 @@ def test_the_revision_is_the_commit_of_what_was_asked_for(model, tmp_path, monke
     put_in_hub_cache(tmp_path, "acme/legal", save_adapter(tmp_path / "lora", model), "b" * 40)
     revisions = [Driver(each).engine.info.revision for each in (model, "acme/whole", "acme/legal")]
     assert revisions == [None, COMMIT, "b" * 40]
+
+
+def test_a_folder_whose_adapter_may_or_may_not_be_merged_in_is_refused(model, tmp_path):
+    shutil.copytree(save_adapter(tmp_path / "lora", model), model, dirs_exist_ok=True)
+    with pytest.raises(ModelLoadError, match="both a whole model and an adapter"):
+        Driver(model)
+
+
+def test_an_adapter_that_was_left_beside_a_model_on_the_hub_is_not_applied(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    both = shutil.copytree(model, save_adapter(tmp_path / "lora", model), dirs_exist_ok=True)
+    put_in_hub_cache(tmp_path, "acme/merged", both)
+    assert Driver("acme/merged").answer(PROMPTS[0]).tokens == Driver(model).answer(PROMPTS[0]).tokens
