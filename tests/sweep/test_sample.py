@@ -24,7 +24,7 @@ def test_a_tiny_checkpoint_gives_the_stock_answers(tmp_path, kind, model_type):
 def test_a_checkpoint_that_the_stock_library_fills_with_random_weights_is_refused(tmp_path, model_type):
     verdict = cases.judge("embed", model_type, tmp_path)
     assert verdict.outcome == "refused"
-    assert "weights" in verdict.detail
+    assert "random weights" in verdict.detail
 
 
 def test_the_sweep_finds_an_answer_that_is_slightly_off(tmp_path, monkeypatch):

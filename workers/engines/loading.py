@@ -58,6 +58,10 @@ def failure_reason(error: BaseException, options: EngineOptions) -> str:
     """Why a loader failed, and what to do."""
     if isinstance(error, UnfitModel):
         return str(error)
+    if isinstance(error, NoSafePath):
+        last = error.findings[-1]
+        wrong = f"it fails the checks at load, since {last.reason}; use another model"
+        return wrong if last.outcome == "wrong" else str(last.reason)
     if _is_gguf(Path(options.model)):
         return _GGUF
     cause: BaseException | None = error

@@ -120,6 +120,11 @@ def _check(model: Any, report: LoadStateDictInfo, spare_heads: bool, *, may_lack
             f"{key} has the shape {list(saved)}, and its config.json asks for {list(wanted)}; "
             "use the config.json that was saved with these weights"
         )
+    if missing and model.config.is_encoder_decoder and type(model).__name__.endswith("Encoder"):
+        raise UnfitModel(
+            f"sentence-transformers cannot load a {model.config.model_type}'s encoder alone, "
+            "and would give it random weights; use another model"
+        )
     if missing and not (may_lack_parts and filled and filled.isdisjoint(map(part, missing))):
         raise _lacking([report])
     if left_over:

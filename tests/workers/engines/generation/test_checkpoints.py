@@ -130,3 +130,9 @@ def test_an_adapter_that_was_left_beside_a_model_on_the_hub_is_not_applied(model
     both = shutil.copytree(model, save_adapter(tmp_path / "lora", model), dirs_exist_ok=True)
     put_in_hub_cache(tmp_path, "acme/merged", both)
     assert Driver("acme/merged").answer(PROMPTS[0]).tokens == Driver(model).answer(PROMPTS[0]).tokens
+
+
+def test_a_model_that_disagrees_with_itself_is_refused_in_plain_words(tmp_path):
+    model = save_tiny_model(tmp_path, "roberta", is_decoder=True, max_position_embeddings=2048)
+    with pytest.raises(ModelLoadError, match=r": it fails the checks at load, since .*; use another model"):
+        Driver(model)
