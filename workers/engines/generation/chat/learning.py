@@ -46,7 +46,8 @@ def learn_thinking(
     stated = fields.get("reasoning_content") or fields.get("thinking") or {}
     markers = stated.get("open"), stated.get("close")
     if not all(isinstance(marker, str) for marker in markers):
-        markers = next((pair for pair in _USUAL_THINKING if pair[1] in template.source), (None, None))
+        usual = (pair for pair in _USUAL_THINKING if any(marker in template.source for marker in pair))
+        markers = next(usual, (None, None))
     opening, closing = markers
     if not (opening and closing):
         return None

@@ -106,9 +106,16 @@ class ChatTemplate:
     def _apply(self, turns: Sequence[Json], tools: Sequence[Json], **how: Any) -> str:
         if self._takes_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        if "reasoning_content" not in self.source:
+            turns = [_with_thought_respelled(turn) for turn in turns]
         return str(
             self.tokenizer.apply_chat_template(list(turns), list(tools) or None, tokenize=False, **how)
         )
+
+
+def _with_thought_respelled(turn: Json) -> Json:
+    thought = turn.get("reasoning_content")
+    return turn | {"reasoning": thought, "thinking": thought} if thought else turn
 
 
 def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:

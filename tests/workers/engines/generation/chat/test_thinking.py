@@ -14,6 +14,7 @@ CHANNELS = Family(
 )
 ALWAYS_THINKS = Family(TURNS + "{{ '<think>' if add_generation_prompt }}")
 HAS_NO_SWITCH = Family(TURNS)
+ONLY_OPENS = Family("{% for m in messages %}[{{ m.content }}]{% endfor %}<think>")
 THINKS_IF_ASKED = Family(TURNS + "{{ '<think>' if thinking }}")
 
 
@@ -30,6 +31,15 @@ def test_the_thought_before_a_call_reaches_the_template(model, family):
     )
 
 
+@pytest.mark.parametrize("field", ["thinking", "reasoning"])
+def test_a_thought_reaches_a_template_that_has_another_name_for_it(model, field):
+    family = Family(
+        "{% for m in messages %}[{{ m.FIELD }}|{{ m.content }}]{% endfor %}".replace("FIELD", field)
+    )
+    messages = [*QUESTION, {"role": "assistant", "reasoning_content": "Be kind.", "content": "Hello"}]
+    assert model(family).prompt_text(messages) == "[|Hi][Be kind.|Hello]"
+
+
 def test_no_effort_is_the_templates_own_switch(model):
     off = model("qwen").prompt_text(chat_template_kwargs={"enable_thinking": False})
     assert model("qwen").prompt_text(reasoning_effort="none") == off != model("qwen").prompt_text()
@@ -39,6 +49,7 @@ def test_no_effort_is_the_templates_own_switch(model):
     ("family", "effort", "prompt"),
     [
         (ALWAYS_THINKS, "none", "[Hi]<think></think>\n\n"),
+        (ONLY_OPENS, "none", "[Hi]<think></think>\n\n"),
         (HAS_NO_SWITCH, "none", "[Hi]<think></think>\n\n"),
         (HAS_NO_SWITCH, "high", "[Hi]"),
         (THINKS_IF_ASKED, "none", "[Hi]"),
