@@ -106,7 +106,7 @@ def _check(model: Any, report: LoadStateDictInfo, spare_heads: bool, *, may_lack
         return key.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
 
     missing = _missing(report)
-    filled = {part(name) for name, _ in model.named_parameters() if name not in missing}
+    filled = {part(name) for name, _ in model.named_parameters(remove_duplicate=False) if name not in missing}
     left_over = [
         key
         for key in _left_over(report)

@@ -136,3 +136,12 @@ def test_a_model_that_disagrees_with_itself_is_refused_in_plain_words(tmp_path):
     model = save_tiny_model(tmp_path, "roberta", is_decoder=True, max_position_embeddings=2048)
     with pytest.raises(ModelLoadError, match=r": it fails the checks at load, since .*; use another model"):
         Driver(model)
+
+
+def test_a_bias_that_a_tied_output_layer_would_ignore_is_named(tmp_path):
+    model = save_tiny_model(tmp_path, "llama", **GROUPED, tie_word_embeddings=True)
+    path = f"{model}/model.safetensors"
+    weights = {key: each.clone() for key, each in load_file(path).items()}
+    save_file(weights | {"lm_head.bias": torch.ones(END + 1)}, path, {"format": "pt"})
+    with pytest.raises(ModelLoadError, match=r"no place for lm_head\.bias"):
+        Driver(model)
