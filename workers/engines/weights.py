@@ -3,16 +3,15 @@
 transformers puts random numbers in place of a missing weight, drops one that has no place, and only logs it.
 """
 
+import contextlib
 import itertools
 import re
-from collections.abc import Callable, Collection
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from transformers import modeling_utils
-from transformers.integrations import peft as peft_integration
 from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,9 +35,6 @@ class UnfitModel(Exception):
     """Why a model is refused, and what to do. It follows "cannot load NAME: "."""
 
 
-_reports: ContextVar[list[tuple[Any, LoadStateDictInfo]]] = ContextVar("reports")
-
-
 def load_checked(
     load: Callable[[], Model], *, spare_heads: bool = False, probe: Callable[[Model], Tensor] | None = None
 ) -> Model:
@@ -47,12 +43,8 @@ def load_checked(
     With `spare_heads`, weights outside the model's own parts may be left over. With a `probe`, which gives
     some of the model's answers, a whole part may be absent if they do not depend on it, as a pooler often is.
     """
-    reports: list[tuple[Any, LoadStateDictInfo]] = []
-    token = _reports.set(reports)
-    try:
+    with _taking_reports() as reports:
         model = load()
-    finally:
-        _reports.reset(token)
     for transformer, report in reports:
         _check(transformer, report, spare_heads, may_lack_parts=probe is not None)
     answers = probe(model) if probe else None
@@ -61,16 +53,15 @@ def load_checked(
             raise _lacking([report for _, report in reports])
         for transformer, report in reports:
             _fill_missing(transformer, report, 0.0)
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        detach(tensor)
+    _detach_from_files(model)
     return model
 
 
-def detach(tensor: Tensor) -> Tensor:
-    """Copy a weight out of its file, in place. Whoever writes to a mapped file changes the model."""
-    if tensor.is_cpu and not tensor.untyped_storage().resizable():  # torch can resize only what it allocated
-        tensor.data = tensor.data.clone()
-    return tensor
+def _detach_from_files(model: nn.Module) -> None:
+    """Whoever writes to a mapped file changes the model. torch can resize only what it allocated itself."""
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        if tensor.is_cpu and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def require_vocabulary(tokenizer: Any) -> None:
@@ -81,24 +72,28 @@ def require_vocabulary(tokenizer: Any) -> None:
         raise UnfitModel("its tokenizer's files are missing; save the tokenizer in the same folder")
 
 
-def _note_report(model: Any, loading_info: LoadStateDictInfo, **others: Any) -> None:
-    reports = _reports.get(None)
-    if reports is None or loading_info.error_msgs or loading_info.conversion_errors:
-        log_state_dict_report(model, loading_info=loading_info, **others)
-        return
-    reports.append((model, loading_info))
-    _fill_missing(model, loading_info, torch.nan)  # random weights would give answers that look right
+@contextlib.contextmanager
+def _taking_reports() -> Iterator[list[tuple[Any, LoadStateDictInfo]]]:
+    """sentence-transformers keeps `from_pretrained`'s report to itself, and an adapter's hides its base's."""
+    reports = []
+
+    def take(model: Any, loading_info: LoadStateDictInfo, **others: Any) -> None:
+        if loading_info.error_msgs or loading_info.conversion_errors:
+            log_state_dict_report(model, loading_info=loading_info, **others)  # which raises
+        reports.append((model, loading_info))
+        _fill_missing(model, loading_info, torch.nan)  # random weights would give answers that look right
+
+    with (
+        mock.patch("transformers.modeling_utils.log_state_dict_report", take),
+        mock.patch("transformers.integrations.peft.log_state_dict_report", take),
+    ):
+        yield reports
 
 
 def _fill_missing(model: nn.Module, report: LoadStateDictInfo, value: float) -> None:
     for name, weight in model.named_parameters():
         if name in report.missing_keys and weight.is_floating_point():
             weight.data.fill_(value)
-
-
-# sentence-transformers keeps `from_pretrained`'s report to itself, and an adapter's replaces its base's.
-for _module in (modeling_utils, peft_integration):
-    setattr(_module, "log_state_dict_report", _note_report)  # noqa: B010 (neither exports the name)
 
 
 def _check(model: Any, report: LoadStateDictInfo, spare_heads: bool, *, may_lack_parts: bool) -> None:
