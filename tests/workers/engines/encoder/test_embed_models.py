@@ -110,6 +110,13 @@ def test_a_model_that_does_not_normalise_is_only_cut_to_fewer_dimensions(tmp_pat
     assert np.array_equal(vectors(engine, "a b", dimensions=5), vectors(engine, "a b")[:, :5])
 
 
+def test_a_saved_truncate_dim_keeps_a_normalising_models_vectors_of_unit_length(tmp_path):
+    folder = save_tiny_embedder(tmp_path, after=[Normalize()], prompts={"truncate_dim": 8})
+    expected = stock_model(folder).encode(["a b"], normalize_embeddings=True)
+    assert expected.shape == (1, 8)
+    np.testing.assert_allclose(vectors(load(folder), "a b"), expected, atol=1e-5)
+
+
 def test_a_model_without_a_transformer_runs(tmp_path):
     rust = Tokenizer.from_file(str(save_tiny_transformer(tmp_path / "bare", "bert") / "tokenizer.json"))
     model = SentenceTransformer(modules=[StaticEmbedding(rust, embedding_dim=8)], device="cpu")
