@@ -41,17 +41,44 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "redis", "celery", "pydantic"}
 
 
+def busload_with_default_port(port):
+    """`up` starts its Redis on the default port, which a developer's own stack may hold: move the default."""
+    script = "from busload.store.connection import address as a\n"
+    script += f"a.DEFAULT_PORT, a.DEFAULT_URL = {port}, 'redis://127.0.0.1:{port}/0'\n"
+    return [sys.executable, "-c", script + "from busload.cli import main; main()"]
+
+
+@pytest.mark.parametrize(
+    ("url", "suggests_up"),
+    [("", True), ("redis://localhost:{}", True), ("redis://:word@127.0.0.1:{}/0", False)],
+)
+def test_a_redis_that_is_down_suggests_up_if_that_would_start_it(url, suggests_up):
+    port = free_port()
+    command = [*busload_with_default_port(port), "status", f"--redis-url={url.format(port)}"]
+    complaint = refusal(subprocess.run(command, capture_output=True, text=True))
+    assert ("`busload up`" in complaint) == suggests_up
+
+
+@pytest.mark.slow
+def test_up_starts_redis_for_another_spelling_of_the_default_url(tmp_path):
+    port = free_port()
+    flags = as_flags({"task": TASK, "port": free_port(), "flower_port": free_port(), "data_dir": tmp_path})
+    url = {"BUSLOAD_REDIS_URL": f"redis://localhost:{port}"}
+    up = Process([*busload_with_default_port(port), "up", *flags], tmp_path / "up.log", url)
+    try:
+        up.wait_for(lambda: "busload is ready" in up.log)
+        assert up.stop() == 0
+    finally:
+        up.kill()
+
+
 def test_up_starts_everything_restarts_what_dies_and_leaves_nothing_behind(tmp_path):
-    # `up` starts its Redis on the default port, which a developer's own stack may hold: move the default.
     port, gateway, flower = free_port(), free_port(), free_port()
     url = f"redis://127.0.0.1:{port}/0"
-    script = "from busload.store.connection import address as a\n"
-    script += f"a.DEFAULT_PORT, a.DEFAULT_URL = {port}, {url!r}\n"
-    script += "from busload.cli import main; main()"
     flags = as_flags(
         {"task": TASK, "workers": 2, "port": gateway, "flower_port": flower, "data_dir": tmp_path}
     )
-    up = Process([sys.executable, "-c", script, "up", *flags], tmp_path / "up.log")
+    up = Process([*busload_with_default_port(port), "up", *flags], tmp_path / "up.log")
     try:
         up.wait_for(lambda: "busload is ready" in up.log)
         assert httpx.get(f"http://127.0.0.1:{gateway}/ready", timeout=30).status_code == 200

@@ -53,7 +53,7 @@ def up(
     """Run the whole stack on this machine, and restart whatever dies. Ctrl-C stops it all.
 
     With no model named, it serves the three default ones. Workers take their other settings from BUSLOAD_*
-    variables. With another Redis URL than the default, it starts no Redis.
+    variables. With the URL of another Redis than the default, it starts none.
     """
     served = [(kind, source) for kind, sources in named.items() for source in sources or ()]
     served = served or [(kind, model) for kind, model in DEFAULT_MODELS.items() if KINDS[kind].started_by_up]
@@ -69,7 +69,7 @@ def up(
 
     with closing(LocalStack(redis_url or DEFAULT_URL)) as stack:
         stack.hurry = lambda: len(interrupts) > 1
-        _provide_redis(stack, folder / "redis", given=stack.url != DEFAULT_URL)
+        _provide_redis(stack, folder / "redis")
         for name, (its_port, arguments) in servers.items():
             stack.start_server(name, its_port, *arguments)
         for kind, source in served:
@@ -120,9 +120,10 @@ def _servers(port: int, flower_port: int, data_dir: Path | None) -> dict[str, tu
     return servers
 
 
-def _provide_redis(stack: LocalStack, folder: Path, *, given: bool) -> None:
-    if given or is_listening(DEFAULT_PORT):
-        with closing(Connection(Address.parse(stack.url))) as connection:
+def _provide_redis(stack: LocalStack, folder: Path) -> None:
+    address = Address.parse(stack.url)
+    if not address.is_started_by_up or is_listening(DEFAULT_PORT):
+        with closing(Connection(address)) as connection:
             Registry.read(connection)  # one error from us, in place of one from each child
         return
     try:

@@ -122,6 +122,11 @@ class Address:
         return f"{'rediss' if self.tls else 'redis'}://{self.location}/{self.db}"
 
     @property
+    def is_started_by_up(self) -> bool:
+        """Whether `busload up` starts this Redis, if nothing listens there."""
+        return self in [Address(host, DEFAULT_PORT, db=self.db) for host in ("127.0.0.1", "localhost")]
+
+    @property
     def celery_url(self) -> str:
         """For Celery's broker and backend alike. TLS options go beside it, as `tls`."""
         user, password = (quote(part or "", safe="") for part in (self.username, self.password))

@@ -3,7 +3,7 @@
 from redis import exceptions
 
 from busload.errors import BusloadError, ConfigurationError, Overloaded, RedisUnavailable
-from busload.store.connection.address import DEFAULT_PORT, Address
+from busload.store.connection.address import Address
 
 REDIS_ERRORS = (exceptions.RedisError, OSError)
 
@@ -59,8 +59,7 @@ def diagnose(error: BaseException, address: Address) -> BusloadError:
     passing = text.startswith(_PASSING) or isinstance(error, exceptions.MasterDownError)
     if isinstance(error, exceptions.ResponseError) and not passing:
         return ConfigurationError(f"Redis at {address} refused a command: {text}")
-    is_ours = address.host in ("127.0.0.1", "localhost") and address.port == DEFAULT_PORT
-    hint = "start one with `busload up`, or set" if is_ours and not address.sentinels else "check"
+    hint = "start one with `busload up`, or set" if address.is_started_by_up else "check"
     return RedisUnavailable(f"cannot reach Redis at {address} ({text}); {hint} BUSLOAD_REDIS_URL")
 
 
