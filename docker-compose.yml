@@ -6,7 +6,6 @@ name: busload
 
 x-redis-url: &redis-url
   BUSLOAD_REDIS_URL: redis://:${REDIS_PASSWORD_IN_URL:-${REDIS_PASSWORD:-}}@redis:6379/0
-  BUSLOAD_ALLOW_EVICTION: ${BUSLOAD_ALLOW_EVICTION:-}
 
 x-service: &service
   restart: unless-stopped
