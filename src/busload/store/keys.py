@@ -32,7 +32,7 @@ HELD = "busload:held:"  # + owner: set of the ids under that lease
 WORKERS = "busload:workers"  # hash: owner -> how the worker describes itself
 
 MODELS = "busload:models"  # hash: queue -> registry entry, for the kinds of format version 1
-LATER_MODELS = "busload:later-models"  # the same for later kinds, since version 1 fails on one in MODELS
+LATER_MODELS = "busload:later-models"  # the same, for later kinds
 DEFAULTS = "busload:defaults"  # hash: kind -> name
 # hash: kind -> when its default was chosen or removed; or, if neither, minus when its first model loaded
 DEFAULT_RANKS = "busload:default-ranks"
@@ -64,8 +64,7 @@ USAGE_TOTALS = "busload:usage-totals:"  # + queue: hash; "WHAT:tenant" -> how ma
 # bytes still in it, and swept:N how far the search for those has come. For a lane: named-items:LANE and
 # named-bytes:LANE, over all tenants but the default, and sorted:LANE, how far the search for their stock
 # messages has come. The highest format `version` admitted; `shared`, once such a tenant has had a list; and
-# when the sums were `recounted`; and current:FINGERPRINT, a 1 that spares a claim the reading of CURRENT.
-# Version 1 fails on a value that is no number
+# when the sums were `recounted`; and current:FINGERPRINT, a 1 that spares a claim the reading of CURRENT
 QUOTA = "busload:quota:"
 # + queue:LANE: hash; a time -> the bytes of the default tenant's results that expire just before it.
 # With :NUMBER after that, another tenant's; and with :named, those of all the others

@@ -213,7 +213,7 @@ class Lease:
             "owner": self.owner,
             "lease": self._lease_ms,
             "uptime": math.ceil(uptime * 1000),
-            "worker": {**worker, "queue": self.queue, "version": LATEST_VERSION},
+            "worker": {**worker, "queue": self.queue},
             "recent": recent,
             "kind": kind_of_queue(self.queue),
             "default": self._default or False,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from busload.errors import Allowance, Conflict, InvalidRequest, Overloaded, RateLimited, UnknownRequest
+from busload.errors import Allowance, Conflict, Overloaded, RateLimited, UnknownRequest
 from busload.store import keys, scripts
 from busload.store.choices import RegistryStore
 from busload.store.connection.address import Address
@@ -19,7 +19,7 @@ from busload.store.registry import Outlook, tokenizer_name
 from busload.wire.messages import FIRST_VERSION_WITH_PIECES, encode_stub
 from busload.wire.models import ModelInfo, kind_of_queue, name_of_queue, queue_name
 from busload.wire.results import Snapshot, Status, is_success
-from busload.wire.tenants import DEFAULT_TENANT, FIRST_VERSION_WITH_TENANTS, own_id
+from busload.wire.tenants import DEFAULT_TENANT, own_id
 
 _SLICE_BYTES = 2**20
 _TOKENIZER_BYTES = 8 * 2**20  # a large one, packed; this sets the time allowed for reading any
@@ -104,12 +104,10 @@ class RequestStore:
             # The message stands in its lane and in its record, and once more if it is retained.
             "bytes": (2 + admission.retain) * len(admission.message) + admission.result_bytes,
         }
-        later_fields = admission.later_fields
         if admission.tenant != DEFAULT_TENANT:
             entry["tenant"] = admission.tenant
-            later_fields = {**later_fields, "tenant": FIRST_VERSION_WITH_TENANTS}
-        if later_fields:
-            entry["version"] = max(later_fields.values())
+        if admission.later_fields:
+            entry["version"] = max(admission.later_fields.values())
         if admission.as_default:
             entry["default"] = model.kind, model.name
         if admission.alias is not None:
@@ -135,10 +133,6 @@ class RequestStore:
                 return "duplicate"
             case b"stale":
                 return "stale"
-            case b"too new":
-                field = max(later_fields, key=later_fields.__getitem__)
-                message = f"{field} is not supported by any running worker of {model.name!r}; upgrade them"
-                raise InvalidRequest(message, code="unsupported_parameter", param=field)
             case [b"limited", what, milliseconds, standing]:
                 raise _rate_limited(admission.tenant, what.decode(), milliseconds / 1000, standing)
             case [b"overloaded", what, milliseconds, shared]:
@@ -232,11 +226,9 @@ class RequestStore:
         await self.connection.close()
 
     async def _send(self, entry: dict[str, Any], message: bytes) -> Any:
-        """The admit script's verdict. A huge message goes in pieces, if a running worker can read those."""
+        """The admit script's verdict. A huge message goes in pieces."""
         if len(message) > _MAX_WHOLE_BYTES:
-            verdict = await self._send_in_pieces(entry, message)
-            if verdict != b"too new":
-                return verdict
+            return await self._send_in_pieces(entry, message)
         connection = self._for_large() if len(message) > scripts.LARGE_BYTES else self.connection
         return await connection.call(scripts.ADMIT, entry, message)
 

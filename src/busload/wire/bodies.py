@@ -133,7 +133,7 @@ class Body(StrictModel):
     kind: ClassVar[str]
     items_field: ClassVar[str] = "input"
     # Each field that came after the kind itself, with the format version that brought it. A request that
-    # sets one is kept from the workers of earlier versions, since the first release would ignore the field.
+    # sets one waits in that version's list.
     later_fields: ClassVar[Mapping[str, int]] = {}
     # What a field meant when a released client left it out. Today's send it as null, so that a request which
     # was queued before an upgrade keeps its meaning.

@@ -74,10 +74,6 @@ report.registered = registry_entry(args.worker.queue) ~= false
 if args.worker.fingerprint then
   local versions, is_known = keep_versions(args.worker.queue, args.worker.fingerprint, args.versions, args.lease)
   report.versions, report.registered = versions, report.registered and is_known
-  if versions and versions.choice.fingerprint ~= args.worker.fingerprint then
-    args.worker.standby = true
-    call('HSET', WORKERS, args.owner, cjson.encode(args.worker))
-  end
 end
 give_up_overdue(attended_since)
 report.callbacks_due = call('ZCOUNT', OUTBOX, '-inf', now) > 0

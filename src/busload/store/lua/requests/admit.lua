@@ -7,7 +7,7 @@
 --      A `brief` one is kept no longer than a bare record.
 --      With `retain`, a copy of the message lasts as long as the result.
 --      With `upload` ({name, pieces, size}), the message is a stub for the one that was uploaded.
--- Out: for each, "accepted", "duplicate", "conflict", "too new" or "stale" (the client must read the registry again);
+-- Out: for each, "accepted", "duplicate", "conflict" or "stale" (the client must read the registry again);
 --      ["overloaded", what is full, retry after, 1 if tenants share the lane];
 --      or ["limited", which of its tenant's limits, retry after, [[limit's name, limit, remaining, free in]]].
 -- Redis refuses this script when it is full. The client then runs it with REDIS_FULL set and allow-oom, since
@@ -31,38 +31,12 @@ local function is_stale(route)
     or (route.standby and (choice_of(model_queue(route.queue)) or {}).fingerprint == route.fingerprint)
 end
 
--- Whether a queue's live workers know a format version: 'yes' if one does, 'no', or 'no worker'.
--- Each request of a named tenant asks, so the search ends as soon as it can.
-local function ask_workers(queue, version)
-  local answer = 'no worker'
-  for _, owner in ipairs(call('ZRANGE', LEASES, text(now), '+inf', 'BYSCORE')) do
-    local worker = cjson.decode(call('HGET', WORKERS, owner) or '{}')
-    if queue == (worker.standby and pinned_queue(worker.queue, worker.fingerprint) or worker.queue) then
-      if (worker.version or 1) >= version then return 'yes' end
-      answer = 'no'
-    end
-  end
-  return answer
-end
-
-local answers = {}
-
--- Whether workers serve the queue, and yet none of them knows the route's version. An upload needs one that does.
-local function is_too_new(route)
-  if (route.version or 1) == 1 then return false end
-  local by_version = branch(answers, route.queue)
-  local answer = by_version[route.version] or ask_workers(route.queue, route.version)
-  by_version[route.version] = answer
-  return answer == 'no' or (answer == 'no worker' and route.upload)
-end
-
 local function has_lost_pieces(upload) return not REDIS_FULL and call('HLEN', PIECES .. upload.name) < upload.pieces end
 
 -- Work out what a route's requests have in common: a verdict on them all, or else their limits and their `fields`.
 local function prepare(route)
   route.model = model_of(route.queue)
-  route.verdict = is_stale(route) and 'stale' or is_too_new(route) and 'too new'
-    or route.upload and has_lost_pieces(route.upload) and 'stale'
+  route.verdict = (is_stale(route) or route.upload and has_lost_pieces(route.upload)) and 'stale'
   if route.verdict then return end
   route.list = opened_list(route.queue, route.lane, route.tenant or DEFAULT_TENANT, route.version or 1)
   route.deadline = route.expires and text(now + route.expires)

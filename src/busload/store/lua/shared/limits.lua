@@ -41,7 +41,7 @@ end
 -- The part of a lane's limit that is open to the route's tenant.
 local function ceiling(route, what, limit)
   if not route.named then return limit end
-  -- The default tenant can get past admission, by stock Celery or version 1, and that must not shut the others out.
+  -- The default tenant can get past admission, by stock Celery, and that must not shut the others out.
   local others = held(route.named, what)
   if route.own ~= route.unnamed then
     others = others - held(route.own, what) + math.min(held(route.unnamed, what), TENANTS_PART * limit)

@@ -1,7 +1,6 @@
 -- The lists in which messages wait. A lane has one for each tenant and format version.
 --
--- A list's number says all three, and is what a record calls its `lane`. A worker of version 1 reads only the lists
--- 0 to 3, and yet it puts any request back where it belongs, and gives the right list its quota back.
+-- A list's number says all three, and is what a record calls its `lane`.
 
 local LISTS_PER_TENANT = 64
 
@@ -117,7 +116,7 @@ local function contents_of(some_lists)
   return contents
 end
 
--- Stock Celery and version 1 fill the default tenant's lists without a word, so a claim looks at those itself.
+-- Stock Celery fills the default tenant's lists without a word, so a claim looks at those itself.
 local function announce(list)
   local is_named = list.tenant_number > 0
   if is_named then join(shares_key(list.queue, list.lane), tenant_of(list)) end

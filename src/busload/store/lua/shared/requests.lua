@@ -43,10 +43,8 @@ end
 --   replid          of the Redis on which a generation began
 --   seam            how many events it had when it was first taken up again after Redis may have lost some
 --   used            a generation's prompt, completion and cached tokens so far, in JSON
---   kept            'due' if its result will count towards its lane's limit, and later the receipt. A client of
---                   version 1 sets none, which is as well: it would drop the result without taking it off the count
---   retained        a copy of the message, which goes with the result. Being a field of its own, it is safe from
---                   the scripts of version 1
+--   kept            'due' if its result will count towards its lane's limit, and later the receipt
+--   retained        a copy of the message, which goes with the result
 --   size            if the message and its copy are only a stub, and the record holds the real one in pieces
 --   ending          how it ended, in the format of store/history.py
 local function load(id)
