@@ -78,7 +78,7 @@ async def test_a_message_with_a_note_is_retained_counted_and_dropped_with_its_re
         assert await session.retained("none") is None
         for name in ("small", "large"):
             message = decode_message(await session.retained(name))
-            assert (message.headers[NOTE], message.kwargs) == (notes[name], {"input": [name]})
+            assert (message.headers[NOTE], message.body(EmbedBody)) == (notes[name], EmbedBody(input=[name]))
         assert 200_000 < kept(stack)[0] < 210_000
         with pytest.raises(busload.Conflict):
             await session.submit(Submission(EmbedBody(input=["none"]), request_id="none", note="a note"))

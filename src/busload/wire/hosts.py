@@ -41,6 +41,8 @@ def _name_in(authority: str) -> str:
 
 
 def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
     with suppress(OSError, UnicodeError):  # listening there will fail, and say why
         found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
         return any(ip_address(address[0]).is_loopback for *_, address in found)
