@@ -17,10 +17,10 @@ def test_a_worker_retreats_from_a_bad_kernel_and_exits_from_a_bad_device(stack, 
     flags = ["--embed", model, "--name", "tiny", "--dtype", "float32", "--device", "cpu", "--metrics-port", 0]
     worker = stack.ready(stack.spawn([sys.executable, "-m", "tests.support.faulty", "worker", *flags]))
     assert Scrape(worker.metrics_url)("audits_total") == 0
-    healthy = client.embed(TINY_TEXTS).result(60)
+    healthy = client.embed(TINY_TEXTS, truncate=True).result(60)
 
     (stack.folder / "bad-kernel").touch()
-    redone = client.embed(TINY_TEXTS).result(60)
+    redone = client.embed(TINY_TEXTS, truncate=True).result(60)
     np.testing.assert_allclose(redone.vectors, stock_model(model).encode(TINY_TEXTS), atol=1e-4)
     assert redone.usage == healthy.usage
     scrape = Scrape(worker.metrics_url)
