@@ -1,0 +1,1 @@
+"""The operators on a CPU, as Numba kernels."""

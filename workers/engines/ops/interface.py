@@ -1,0 +1,142 @@
+"""What a model may ask of a device.
+
+A model makes its layers once, from plain tensors, and the backend keeps them in whatever form suits it. The
+layers are called only inside a function that was given to `Ops.record`, with all of a step's tokens packed
+into one set of rows.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+# A model only hands these from one operator to the next: a backend that records has no numbers in them.
+Rows: TypeAlias = Any  # (tokens, width)
+Indices: TypeAlias = Any  # one for each row
+Plan: TypeAlias = Any
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+NO_ADAPTER = -1
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a layer's output is `rows @ down.T @ up`. Each has a row for each rank."""
+
+    down: Tensor
+    up: Tensor  # scaled
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    weight: Tensor  # (outputs, inputs)
+    bias: Tensor | None = None
+    activation: Activation | None = None
+    gated: bool = False  # only the first half of the outputs is activated, and it multiplies the second
+    adapters: Sequence[LowRank | None] = ()  # by number
+    samples: Tensor | None = None  # some typical inputs, which int8 is fitted to
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    gain: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+    centred: bool = False  # a layer norm, and not an RMS norm
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Its rows hold each token's queries, keys and values, side by side and head by head."""
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    scale: float
+    layer: int = 0  # its place in the cache
+    causal: bool = True
+    window: int | None = None  # a token sees those that are fewer places than this away
+    cap: float | None = None  # scores are squashed to within this
+    # Added to the scores: (heads, 2 * reach + 1), by the key's position less the query's, clamped to the reach.
+    bias: Tensor | None = None
+    rope: Tensor | None = None  # for each position, `key_size / 2` cosines and then as many sines
+    head_norms: tuple[NormSpec, NormSpec] | None = None  # RMS norms for each query and key, before the rope
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        return self.heads * self.key_size, self.kv_heads * self.key_size, self.kv_heads * self.value_size
+
+
+class Segment(NamedTuple):
+    """Some neighbouring rows of a step, which are all of one sequence."""
+
+    positions: range
+    context: range  # the positions that they may attend to
+    blocks: Sequence[int] = ()  # the sequence's block table, if there is a cache
+
+
+class KVCache(Protocol):
+    """Every layer's keys and values, in blocks of `Ops.block_size` tokens."""
+
+    blocks: int
+
+
+class Embedding(Protocol):
+    def __call__(self, ids: Indices, residual: Rows | None = None) -> Rows: ...
+
+
+class Norm(Protocol):
+    def __call__(self, rows: Rows) -> Rows: ...
+
+
+class Linear(Protocol):
+    def __call__(self, rows: Rows, adapters: Indices | None = None, residual: Rows | None = None) -> Rows:
+        """`residual + activation(rows @ weight.T + bias + the row's adapter)`.
+
+        It is fastest if rows that have the same adapter are neighbours.
+        """
+
+
+class Attention(Protocol):
+    def store(self, rows: Rows, plan: Plan) -> Rows:
+        """Norm and rotate the queries and keys, perhaps in place, and put keys and values in the cache."""
+
+    def attend(self, rows: Rows, plan: Plan) -> Rows:
+        """The heads' outputs, for rows that `store` returned. With a cache, bare queries will do."""
+
+
+class Ops(Protocol):
+    """One engine's backend. It runs one call at a time."""
+
+    name: str
+    device: torch.device
+    block_size: int
+
+    def embedding(self, table: Tensor) -> Embedding: ...
+
+    def norm(self, spec: NormSpec) -> Norm: ...
+
+    def linear(self, spec: LinearSpec) -> Linear: ...
+
+    def attention(self, spec: AttentionSpec) -> Attention: ...
+
+    def gather(self, rows: Rows, indices: Indices) -> Rows: ...
+
+    def block_bytes(self, layers: Sequence[AttentionSpec]) -> int: ...
+
+    def cache(self, layers: Sequence[AttentionSpec], blocks: int) -> KVCache: ...
+
+    def plan(self, segments: Sequence[Segment], cache: KVCache | None = None) -> Plan:
+        """Lay out one step's attention, for every layer. With no cache, each segment is a whole sequence."""
+
+    def record(self, forward: Callable[..., Rows]) -> Callable[..., Tensor]:
+        """`forward` as one call, which returns a tensor of its own.
+
+        The arguments are int64 arrays for `Indices`, tensors for `Rows`, plans, and None. A backend may run
+        `forward` once and then replay its operators, so these may depend only on which arguments are None.
+        """
+
+    def close(self) -> None:
+        """End its threads. Its memory goes with the last reference to its layers and caches."""

@@ -1,0 +1,184 @@
+"""The operators in plain torch, on any device. This is their definition, and every kernel is tested on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from busload.workers.engines.hardware.devices import upload
+from busload.workers.engines.ops.interface import (
+    Attention,
+    AttentionSpec,
+    Embedding,
+    Linear,
+    LinearSpec,
+    Norm,
+    NormSpec,
+    Segment,
+)
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda rows: rows,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+
+
+@dataclass
+class SlotCache:
+    """Each layer's keys and values as (slots, heads, size). A block is `block_size` slots in a row."""
+
+    blocks: int
+    keys: list[Tensor]
+    values: list[Tensor]
+
+
+class SlotPlan(NamedTuple):
+    segments: Sequence[Segment]
+    cache: SlotCache | None
+    positions: Tensor
+    slots: Tensor  # where each row's key goes; with no cache, it stays in its row
+    contexts: Sequence[Tensor]  # the slots that each segment may attend to
+
+
+class TorchOps:
+    """Its rows and its cache are in `dtype`, as the layers' tensors must be."""
+
+    name = "torch"
+    block_size = 16
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def embedding(self, table: Tensor) -> Embedding:
+        return lambda ids, residual=None: _plus(table[ids], residual)
+
+    def norm(self, spec: NormSpec) -> Norm:
+        return partial(_norm, spec)
+
+    def linear(self, spec: LinearSpec) -> Linear:
+        return partial(_linear, spec)
+
+    def attention(self, spec: AttentionSpec) -> Attention:
+        return PlainAttention(spec)
+
+    def gather(self, rows: Tensor, indices: Tensor) -> Tensor:
+        return rows[indices]
+
+    def block_bytes(self, layers: Sequence[AttentionSpec]) -> int:
+        return sum(sum(layer.widths[1:]) for layer in layers) * self.block_size * self.dtype.itemsize
+
+    def cache(self, layers: Sequence[AttentionSpec], blocks: int) -> Any:
+        zeros = partial(torch.zeros, blocks * self.block_size, dtype=self.dtype, device=self.device)
+        keys = [zeros(layer.kv_heads, layer.key_size) for layer in layers]
+        return SlotCache(blocks, keys, [zeros(layer.kv_heads, layer.value_size) for layer in layers])
+
+    def plan(self, segments: Sequence[Segment], cache: Any = None) -> Any:
+        def slots(segment: Segment, positions: range, first_row: int) -> Tensor:
+            size, at = self.block_size, np.array(positions)
+            places = np.array(segment.blocks)[at // size] * size + at % size if cache else first_row + at
+            return upload(places, self.device)
+
+        first_rows = np.cumsum([0, *(len(segment.positions) for segment in segments)])
+        placed = list(zip(segments, first_rows, strict=False))
+        return SlotPlan(
+            segments,
+            cache,
+            positions=upload(np.concatenate([segment.positions for segment in segments]), self.device),
+            slots=torch.cat([slots(segment, segment.positions, row) for segment, row in placed]),
+            contexts=[slots(segment, segment.context, row) for segment, row in placed],
+        )
+
+    def record(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def run(*inputs: Any) -> Tensor:
+            return forward(*(upload(x, self.device) if isinstance(x, np.ndarray) else x for x in inputs))
+
+        return run
+
+    def close(self) -> None:
+        pass
+
+
+def _plus(rows: Tensor, residual: Tensor | None) -> Tensor:
+    return rows if residual is None else residual + rows
+
+
+def _norm(spec: NormSpec, rows: Tensor) -> Tensor:
+    if spec.centred:
+        return functional.layer_norm(rows, spec.gain.shape, spec.gain, spec.bias, spec.epsilon)
+    return _plus(functional.rms_norm(rows, list(spec.gain.shape), spec.gain, spec.epsilon), spec.bias)
+
+
+def _linear(
+    spec: LinearSpec, rows: Tensor, adapters: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    sums = functional.linear(rows, spec.weight, spec.bias)
+    for number, adapter in enumerate(spec.adapters):
+        if adapter and adapters is not None:
+            # Not a product with zero, which would keep another adapter's overflow as NaN.
+            low = functional.linear(rows, adapter.down).where(adapters[:, None] == number, 0)
+            sums.addmm_(low, adapter.up)
+    activate = ACTIVATIONS[spec.activation]
+    if spec.gated:
+        gate, up = sums.chunk(2, dim=1)
+        return _plus(activate(gate) * up, residual)
+    return _plus(activate(sums), residual)
+
+
+@dataclass(frozen=True)
+class PlainAttention:
+    spec: AttentionSpec
+
+    def split(self, rows: Tensor) -> list[Tensor]:
+        """Views of the queries, keys and values, each (tokens, heads, size)."""
+        spec = self.spec
+        sizes = (spec.key_size, spec.key_size, spec.value_size)
+        parts = zip(rows.split(list(spec.widths), dim=1), sizes, strict=True)
+        return [part.unflatten(1, (part.shape[1] // size, size)) for part, size in parts]
+
+    def store(self, rows: Tensor, plan: Any) -> Tensor:
+        spec = self.spec
+        query, key, value = self.split(rows)
+        for heads, norm in zip((query, key), spec.head_norms or (), strict=False):
+            heads.copy_(_norm(norm, heads))
+        if spec.rope is not None:
+            cos, sin = spec.rope[plan.positions, None].chunk(2, dim=2)
+            both = rows[:, : sum(spec.widths[:2])].unflatten(1, (-1, spec.key_size))
+            first, second = both.chunk(2, dim=2)
+            both.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2))
+        if plan.cache:
+            plan.cache.keys[spec.layer].index_copy_(0, plan.slots, key)
+            plan.cache.values[spec.layer].index_copy_(0, plan.slots, value)
+        return rows
+
+    def attend(self, rows: Tensor, plan: Any) -> Tensor:
+        spec, cache = self.spec, plan.cache
+        keys, values = (cache.keys[spec.layer], cache.values[spec.layer]) if cache else self.split(rows)[1:]
+        queries = rows[:, : spec.widths[0]].split([len(segment.positions) for segment in plan.segments])
+        parts = zip(queries, plan.contexts, plan.segments, strict=True)
+        mixed = [self._within(query, keys[slots], values[slots], segment) for query, slots, segment in parts]
+        return torch.cat(mixed).to(rows.dtype)
+
+    def _within(self, query: Tensor, key: Tensor, value: Tensor, segment: Segment) -> Tensor:
+        spec, (positions, context, _) = self.spec, segment
+        groups = query.unflatten(1, (spec.kv_heads, -1, spec.key_size))
+        scores = torch.einsum("qhgd,khd->hgqk", groups.float(), key.float()) * spec.scale
+        if spec.cap:
+            scores = torch.tanh(scores / spec.cap) * spec.cap
+        ahead = upload(np.array(context) - np.array(positions)[:, None], scores.device)
+        if spec.bias is not None:
+            reach = spec.bias.shape[1] // 2
+            scores += spec.bias[:, ahead.clamp(-reach, reach) + reach].view_as(scores)
+        if spec.causal:
+            scores.masked_fill_(ahead > 0, -torch.inf)
+        if spec.window:
+            scores.masked_fill_(ahead.abs() >= spec.window, -torch.inf)
+        return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.float()).flatten(1)
