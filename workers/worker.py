@@ -150,6 +150,10 @@ class Worker:
             self._load_error = error if isinstance(error, BusloadError) else wrapped
             self._threads.broken = "the model did not load"
             return
+        self._work(engine)
+        engine.close()
+
+    def _work(self, engine: Engine) -> None:
         self._remote = engine if isinstance(engine, RemoteEngine) else None
         info = engine.info
         for member in self._members.values():
@@ -182,11 +186,14 @@ class Worker:
             self._threads.start(f"prepare-{lane}", drain.preparer.work, lane, self._leases())
             self._threads.start(f"encode-{lane}", drain.replies.work, lane)
         self._drain = drain
-        for number in range(1, info.concurrency):
-            self._threads.start(f"engine-{number}", runner.work)
+        helpers = [f"engine-{number}" for number in range(1, info.concurrency)]
+        for name in helpers:
+            self._threads.start(name, runner.work)
         names = ", ".join(model.name for model in models.values())
         log.info("%s is ready: %s (%s)", self._identity.node, names, info.description)
         runner.work()
+        for name in helpers:
+            self._threads.join(name, None)
 
     def _engine_options(self) -> EngineOptions:
         """A restart must not take whatever the hub's `main` has become, if the name is pinned."""
@@ -245,6 +252,8 @@ class Worker:
             self._threads.join(name, 2.5)
 
     def _exit(self, status: int) -> int:
+        if self._runner and not self._runner.oldest_call():
+            self._threads.join("engine", 2.5)  # it is closing
         if self._threads.is_alive("engine"):
             # Python cannot end a thread, and shutting down around one that is inside torch aborts.
             logging.shutdown()

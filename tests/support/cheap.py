@@ -15,8 +15,8 @@ that starts with "!" misbehaves:
                                  In a text, "{random}" differs each time
     !echo                        a chat's answer is its body, in JSON
 
-Variables: CHEAP_RECORD (log each call for `Stack.calls`), CHEAP_CALL_MS (the cost of a call or step),
-CHEAP_DIMENSIONS (8), CHEAP_FINGERPRINT, CHEAP_HARMLESS (survive !die),
+Variables: CHEAP_RECORD (log each call for `Stack.calls`, and leave the file "closed"), CHEAP_CALL_MS (the
+cost of a call or step), CHEAP_DIMENSIONS (8), CHEAP_FINGERPRINT, CHEAP_HARMLESS (survive !die),
 CHEAP_TOKENIZER (publish `word_tokenizer`).
 """
 
@@ -130,6 +130,10 @@ class CheapEmbedder:
                 self._misbehave(text, len(texts))
         return BatchOutput([self._value(*item.payload) for item in items])
 
+    def close(self):
+        if RECORD:
+            (FOLDER / "closed").touch()
+
     def _value(self, text, dimensions):
         return (
             vector_of(text, dimensions) * np.nan if text.startswith("!nan") else vector_of(text, dimensions)
@@ -210,6 +214,9 @@ class CheapGenerator:
 
     def kv_usage(self):
         return len(self._answers) / 1000
+
+    def close(self):
+        self._answers.clear()
 
     def _line(self):
         return sorted(self._answers, key=lambda n: (self._answers[n][0], self._answers[n][1].turn))

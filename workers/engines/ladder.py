@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 from busload.batching.audits import AuditSchedule
 from busload.errors import ConfigurationError
@@ -17,7 +17,12 @@ from busload.workers.engines.failures import EngineBroken, is_fatal, is_out_of_m
 
 log = logging.getLogger(__name__)
 
-Path = TypeVar("Path")
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Path = TypeVar("Path", bound=Closable)
 Outcome = Literal["passed", "wrong", "unavailable"]
 
 
@@ -55,9 +60,12 @@ class Checked(Generic[Path]):
 
 @dataclass(frozen=True)
 class Rung(Generic[Path]):
+    """Whatever `build` raises rules the rung out. Only `NotImplementedError`, "does not apply", is quiet."""
+
     name: str
-    build: Callable[[], Checked[Path]]  # whatever it raises rules this rung out
+    build: Callable[[], Checked[Path]]
     required: bool = False  # the user asked for it, so at load no other will do
+    dtype: str | None = None  # where a model's rungs differ in it
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,10 @@ class Finding:
 
 
 class Ladder(Generic[Path]):
-    """Other threads may read `description` and `audits`; the rest belongs to the engine's thread."""
+    """It closes every path that it is given and does not keep.
+
+    Other threads may read `description` and `audits`; the rest belongs to the engine's thread.
+    """
 
     def __init__(self, model: str, rungs: Iterable[Rung[Path]]) -> None:
         self.findings: list[Finding] = []
@@ -79,16 +90,22 @@ class Ladder(Generic[Path]):
         self.description = ""
         self._model = model
         self._rungs = list(rungs)  # the current one, and those below it
+        self._current: Checked[Path] | None = None
         self._take_best_rung(at_load=True)
         self._schedule = AuditSchedule(time.monotonic())
 
     @property
     def path(self) -> Path:
+        assert self._current, "it is closed, or no safe path is left"
         return self._current.path
 
     @property
     def rung(self) -> str:
         return self._rungs[0].name
+
+    @property
+    def dtype(self) -> str | None:
+        return self._rungs[0].dtype
 
     def audit_is_due(self, live_tokens: int, probe_tokens: int) -> bool:
         """To be asked once for each live batch."""
@@ -96,6 +113,7 @@ class Ladder(Generic[Path]):
 
     def passes_audit(self, distance: float) -> bool:
         """Count an audit. If it fails, the caller discards the batch and calls `retreat`."""
+        assert self._current
         # Rounding changes with a probe's batch-mates, so a path that passed narrowly at load gets a margin.
         passed = distance <= max(self._current.tolerance, 2 * self._current.distance)
         self.audits["passed" if passed else "failed"] += 1
@@ -117,13 +135,23 @@ class Ladder(Generic[Path]):
         del self._rungs[0]
         self._change_path()
 
-    def demote(self, is_last_resort: Callable[[str], bool]) -> None:
-        """Put the rungs so named, the current one among them, at the foot, and move to the best one now."""
-        self._rungs.sort(key=lambda rung: is_last_resort(rung.name))
+    def demote(self) -> None:
+        """Put the rungs in the current dtype at the foot, and move to the best one now."""
+        demoted = self.dtype
+        self._rungs.sort(key=lambda rung: rung.dtype == demoted)
         self._change_path()
 
+    def close(self) -> None:
+        self._rungs.clear()  # they may hold a model
+        self._leave_path()
+
+    def _leave_path(self) -> None:
+        left, self._current = self._current, None
+        if left:
+            left.path.close()
+
     def _change_path(self) -> None:
-        del self._current
+        self._leave_path()
         # A worker hides what it has loaded from the collector, and there may be no room for two models.
         was_frozen = gc.get_freeze_count()
         gc.unfreeze()
@@ -144,23 +172,23 @@ class Ladder(Generic[Path]):
             reason = f" (the last, {rung.name}: {finding.reason})"
             if rung.required:
                 break
-            level = logging.WARNING if finding.outcome == "wrong" else logging.INFO
-            message = "%s does not run as %s: %s"
-            log.log(level if at_load else logging.DEBUG, message, self._model, rung.name, finding.reason)
         raise NoSafePath(f"no safe path is left{reason}", self.findings)
 
     def _try(self, rung: Rung[Path], at_load: bool) -> Finding:
         try:
-            checked = rung.build()
+            checked = self._current = rung.build()
             require_stock(checked.distance, checked.tolerance)
-        except WrongAnswers as error:
-            return Finding(rung.name, "wrong", str(error))
         except Exception as error:
+            self._leave_path()
             # At load, a bad setting is for the user to mend. Later, any path is better than none.
             if is_fatal(error) or (at_load and isinstance(error, ConfigurationError)):
                 raise
-            return Finding(rung.name, "unavailable", _reason(error))
-        self._current = checked
+            reason = _reason(error)
+            if not (at_load and rung.required):  # which fails the load, with the same reason
+                quiet = logging.INFO if at_load else logging.DEBUG
+                level = quiet if isinstance(error, NotImplementedError) else logging.WARNING
+                log.log(level, "%s does not run as %s: %s", self._model, rung.name, reason)
+            return Finding(rung.name, "wrong" if isinstance(error, WrongAnswers) else "unavailable", reason)
         self.description = checked.description
         return Finding(rung.name, "passed", distance=checked.distance)
 
@@ -169,4 +197,5 @@ def _reason(error: Exception) -> str:
     if is_out_of_memory(error):
         return "it does not fit in memory; use a smaller model or --dtype"
     first_line = str(error).partition("\n")[0]
-    return first_line if isinstance(error, NotImplementedError) else f"{type(error).__name__}: {first_line}"
+    is_ours = isinstance(error, NotImplementedError | WrongAnswers)
+    return first_line if is_ours else f"{type(error).__name__}: {first_line}"

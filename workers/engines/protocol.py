@@ -136,6 +136,9 @@ class BatchEngine(Protocol):
         batch until the bad item is alone. After an `Outage`, it hands the batch's requests back.
         """
 
+    def close(self) -> None:
+        """End its threads and let go of its memory. Only `info` may be used afterwards."""
+
 
 @dataclass(frozen=True, slots=True)
 class SavedProgress:
@@ -208,6 +211,9 @@ class StepEngine(Protocol):
 
     def kv_usage(self) -> float | None:
         """The part of the KV cache that sequences hold, or None if the engine keeps no such cache."""
+
+    def close(self) -> None:
+        """End its threads and let go of its memory. Only `info` may be used afterwards."""
 
 
 @runtime_checkable

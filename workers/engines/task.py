@@ -56,3 +56,6 @@ class TaskEngine:
             message = f"{self._task.name} returned {type(outputs).__name__}, not a list of outputs"
             raise ItemError(message, code="bad_output")
         return BatchOutput(list(outputs))
+
+    def close(self) -> None:
+        self._runner.close()

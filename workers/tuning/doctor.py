@@ -83,7 +83,7 @@ def examine(kind: AnyKind, options: EngineOptions) -> ModelReport:
     work = partial(_generate, engine) if isinstance(engine, StepEngine) else _batch_work(engine, kind)
     rates = {}
     try:
-        with contextlib.suppress(NoSafePath):  # the foot of the ladder
+        with contextlib.closing(engine), contextlib.suppress(NoSafePath):  # the foot of the ladder
             while True:
                 rate = _rate(work)
                 rates[ladder.rung] = rate

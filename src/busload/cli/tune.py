@@ -1,5 +1,6 @@
 """`busload tune`: find the batch size and the wait that suit a model on this machine."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -71,7 +72,7 @@ def tune(
 
     engine = load_engine(kind, options)
     assert isinstance(engine, BatchEngine)
-    with Console(stderr=True).status(f"Measuring for about {seconds:g} s"):
+    with closing(engine), Console(stderr=True).status(f"Measuring for about {seconds:g} s"):
         points = list(sweep.Sweep(engine, samples.prepare(engine, kind, texts)).points(seconds))
     report = Report(kind.name, options, engine.info, points, sweep.recommend(points, target), target)
     if as_json:

@@ -153,3 +153,10 @@ def test_a_stream_is_never_continued_by_another_model(stack, client):
     with pytest.raises(busload.RequestFailed) as failure:
         list(stream)
     assert failure.value.code == "fingerprint_mismatch"
+
+
+def test_a_worker_that_is_stopped_closes_its_engine(stack):
+    worker = stack.cheap(env=RECORD)
+    assert not (stack.folder / "closed").exists()
+    worker.stop()
+    assert (stack.folder / "closed").exists()

@@ -62,6 +62,9 @@ class ClassifyEngine:
         scores, padding = score(self._encoder, items, self._activation)
         return BatchOutput([list(map(Label, self._labels, row)) for row in scores], padding)
 
+    def close(self) -> None:
+        self._encoder.close()
+
 
 def _activation(config: Any) -> nn.Module:
     if config.problem_type == "regression":

@@ -80,6 +80,9 @@ class EmbedEngine:
         ]
         return BatchOutput(vectors, padding)
 
+    def close(self) -> None:
+        self._encoder.close()
+
 
 def _take_off_normalize(layers: nn.Sequential) -> bool:
     """Whether it ended by normalising, on every route. `run` does that, once a vector has its final width."""

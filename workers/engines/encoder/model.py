@@ -117,6 +117,9 @@ class Encoder:
             return self._audited(batch, probe)
         return output
 
+    def close(self) -> None:
+        self._ladder.close()
+
     def _cutting_from(self, direction: str | None) -> tuple[Clipper | None, EncoderTokenizer]:
         if direction in (None, self._direction):
             return self._clipper, self._tokenizer
@@ -140,7 +143,7 @@ class Encoder:
             return False
         self._may_leave_float16 = False
         # If nothing wider fits, the text fails alone. An exit would only pass it on to end the next worker.
-        self._ladder.demote(in_float16)
+        self._ladder.demote()
         has_left = not in_float16(self._ladder.rung)
         outcome = "it now runs" if has_left else "no wider dtype works here, so it still runs"
         log.warning("%s overflowed float16; %s as %s", self._options.model, outcome, self._ladder.description)

@@ -63,3 +63,6 @@ class RerankEngine:
     def run(self, items: Sequence[Item]) -> BatchOutput:
         scores, padding = score(self._encoder, items, self._activation)
         return BatchOutput([row[0] for row in scores], padding)
+
+    def close(self) -> None:
+        self._encoder.close()

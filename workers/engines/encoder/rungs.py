@@ -51,7 +51,7 @@ class EncoderRungs:
     def __iter__(self) -> Iterator[Rung[EncoderPath]]:
         for precision in self._precisions:
             for name, make in self._ways(precision):
-                yield Rung(f"{name}, {precision}", partial(self._build, make, precision))
+                yield Rung(f"{name}, {precision}", partial(self._build, make, precision), dtype=precision)
 
     def _ways(self, precision: str) -> Iterator[tuple[str, MakePath]]:
         on_cpu = self._device.type == "cpu"

@@ -25,7 +25,7 @@ class Threads:
         self._threads[name] = thread
         thread.start()
 
-    def join(self, name: str, timeout: float) -> None:
+    def join(self, name: str, timeout: float | None) -> None:
         self._threads[name].join(timeout)
 
     def is_alive(self, name: str) -> bool:

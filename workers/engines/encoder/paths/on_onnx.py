@@ -60,6 +60,9 @@ class OnnxPath:
         elsewhere = self._pool.map(forward, [[batch[index] for index in part] for part in others])
         return EncoderOutput(in_item_order([forward([batch[index] for index in first]), *elsewhere], parts))
 
+    def close(self) -> None:
+        self._pool.shutdown()
+
     @torch.inference_mode()
     def _forward(self, session: onnxruntime.InferenceSession, batch: Sequence[Tokenized]) -> torch.Tensor:
         row = PackedRow.of(batch, self._embeddings, torch.device("cpu"))

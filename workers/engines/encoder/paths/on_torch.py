@@ -34,6 +34,8 @@ class EncoderPath(Protocol):
 
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput: ...
 
+    def close(self) -> None: ...
+
 
 class PaddedPath:
     """The model's own forward pass, on groups of similar length; without `pad`, of equal length."""
@@ -59,6 +61,9 @@ class PaddedPath:
         forward = partial(self._model, **batch[0].prompt.arguments)
         outputs = [forward(inputs.pop(0))[self._output].reshape(len(group), -1) for group in groups]
         return EncoderOutput(in_item_order(outputs, groups), padding)
+
+    def close(self) -> None:
+        pass
 
     def _groups(self, batch: Sequence[Tokenized]) -> list[list[int]]:
         """An item that brings its own features runs alone."""
@@ -94,6 +99,9 @@ class PackedPath:
         if self._head.reads_first_token_only:
             states = states[row.bounds[:-1]]
         return EncoderOutput(in_item_order([self._head(states, row, batch[0])], [order]))
+
+    def close(self) -> None:
+        pass
 
 
 def in_item_order(outputs: Sequence[Tensor], groups: Sequence[Sequence[int]]) -> NDArray[np.float32]:
