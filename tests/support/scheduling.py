@@ -12,7 +12,7 @@ from busload.batching.scheduler.sequences import SequenceState
 
 
 class Simulation:
-    """An engine whose KV cache holds, for each token, the whole text up to it, so that a wrong read shows."""
+    """An engine whose KV cache holds, for each token, all the text that it saw, so that a wrong read shows."""
 
     def __init__(
         self, blocks=1000, block_size=4, places=4, tokens=64, share=0.1, forced=0, rows=0, step_cost=11
@@ -53,7 +53,8 @@ class Simulation:
         chunks = list(batch.chunks.values())
         assert bool(chunks) == bool(self.ends)
         assert len(chunks) <= self.places
-        assert sum(chunk.size for chunk in chunks) <= self.scheduler.max_tokens
+        whole = max((chunk.sequence.encoded for chunk in chunks if chunk.start == 0), default=0)
+        assert sum(chunk.size for chunk in chunks) <= self.scheduler.max_tokens + whole
         assert batch.tokens == sum(chunk.size for chunk in chunks)
         assert batch.tokens <= self.rows or not any(chunk.draft for chunk in chunks)
         for sequence in self.ends:  # only this step's drafts hold blocks past the known tokens
@@ -70,11 +71,13 @@ class Simulation:
             text = sequence.tokens[: chunk.start] + chunk.tokens
             assert chunk.start < chunk.end == len(text) < self.ends[sequence]
             assert chunk.is_decode or not chunk.draft
+            assert chunk.end > sequence.encoded and not 0 < chunk.start < sequence.encoded
+            seen = [(sequence.encoded, text[: max(at + 1, sequence.encoded)]) for at in range(chunk.end)]
             for position in range(chunk.start):
-                assert self.memory[self.slot(sequence, position)] == text[: position + 1]
+                assert self.memory[self.slot(sequence, position)] == seen[position]
             for position in range(chunk.start, chunk.end):
                 assert holders[self.slot(sequence, position)[0]] == 1
-                self.memory[self.slot(sequence, position)] = text[: position + 1]
+                self.memory[self.slot(sequence, position)] = seen[position]
             self.served[sequence.rank] += chunk.size
             self.scheduler.advance(chunk)
             if chunk.is_last:

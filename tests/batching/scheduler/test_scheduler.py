@@ -10,7 +10,7 @@ arrivals = st.tuples(
 events = st.one_of(arrivals, arrivals, st.sampled_from(["step", "step", "abort", "spoil", "lose a step"]))
 
 
-@settings(max_examples=200, deadline=None)
+@settings(max_examples=300, deadline=None)
 @given(
     st.lists(events, min_size=8, max_size=40),
     st.integers(12, 30),
@@ -19,9 +19,10 @@ events = st.one_of(arrivals, arrivals, st.sampled_from(["step", "step", "abort",
     st.sampled_from([0, 0.1, 0.6]),
     st.sampled_from([0, 1, 7]),
     st.sampled_from([0, 16]),
+    st.booleans(),
 )
 def test_every_sequence_finishes_on_its_own_keys_and_all_blocks_come_back(
-    history, blocks, places, tokens, share, forced, rows
+    history, blocks, places, tokens, share, forced, rows, has_encoder
 ):
     run = Simulation(blocks, 2, places, tokens, share, forced, rows, step_cost=1000)
     for event in history:
@@ -30,7 +31,7 @@ def test_every_sequence_finishes_on_its_own_keys_and_all_blocks_come_back(
         elif event == "lose a step":
             run.scheduler.schedule()
         elif isinstance(event, tuple):
-            run.add(*event)
+            run.add(*event, encoded=has_encoder * (len(event[0]) - 1))
         elif run.ends:
             run.remove(next(iter(run.ends)), spoiled=event == "spoil")
     run.drain()
@@ -43,6 +44,12 @@ def test_a_long_prompt_runs_in_chunks_beside_those_already_decoding():
     run.step()
     long = run.add(range(20), 1)
     assert [run.step() for _ in range(3)] == [{decoding: 1, long: size} for size in (9, 9, 2)]
+
+
+def test_an_encoders_prompt_runs_whole_even_if_it_is_longer_than_a_step():
+    run = Simulation(tokens=10)
+    first, second = (run.add(range(21), 2, encoded=20) for _ in range(2))
+    assert [run.step() for _ in range(2)] == [{first: 21}, {first: 1, second: 21}]
 
 
 def test_a_place_is_filled_in_the_step_after_it_is_left():
