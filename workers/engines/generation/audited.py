@@ -99,6 +99,12 @@ class AuditedEngine:
                 sent.thoughts.append(delta.reasoning)
         return step
 
+    def close(self) -> None:
+        for compiler in self._compilers.values():
+            compiler.close()
+        self._sent.clear()
+        self._ladder.close()
+
     def _with_grammar(self, item: Item, choices: tuple[str, ...], checkpoint: ModelCheckpoint) -> Item:
         prompt: prompts.Prompt = item.payload
         if prompt.grammar is None:

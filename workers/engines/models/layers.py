@@ -44,6 +44,7 @@ class LayerMaker:
         # By id, so that a stock layer can be freed once ours is made.
         self._names = {id(layer): name for name, layer in model.named_modules()}
         self._adapters = adapters
+        self.adapted = {name for changes in adapters for name in changes}
         self._samples = samples or {}
 
     def embedding(self, stock: nn.Embedding) -> Embedding:

@@ -53,6 +53,12 @@ class GrammarCompiler:
                 self._kept.popitem(last=False)
         return future
 
+    def close(self) -> None:
+        """A slow grammar's own thread ends once no answer refers to it."""
+        self._threads.shutdown(cancel_futures=True)
+        self._kept.clear()
+        self._vocabulary = None
+
     def _paced(self, vocabulary: Vocabulary, source: Source, drops_space: bool, param: str) -> PacedGrammar:
         began = time.thread_time()
         grammar = _compiled(vocabulary, source, drops_space, param)

@@ -94,6 +94,9 @@ class PagedEngine:
     def kv_usage(self) -> float:
         return 1 - self._pool.free / self._pool.count
 
+    def close(self) -> None:
+        del self._runner, self._cache
+
     @torch.inference_mode()
     def step(self) -> Step:
         plan = self._scheduler.schedule()

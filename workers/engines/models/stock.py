@@ -1,0 +1,163 @@
+"""Any model of transformers, with a backend's linear layers or its attention in place of the stock ones."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from busload.workers.engines.models.layers import LayerMaker
+from busload.workers.engines.ops.interface import Attention, AttentionSpec, Indices, Ops, Plan, Rows
+
+_IMPLEMENTATION = "busload"
+
+# Not every model hands its keyword arguments down to its attention.
+_attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+
+
+@dataclass(slots=True)
+class RowAdapters:
+    """Each row's adapter in the model's next call, or each sequence's in a padded batch."""
+
+    numbers: Indices | None = None
+    in_head: Indices | None = None  # the output layer sees only the rows that logits are wanted for
+
+
+def swap_linears(
+    make: LayerMaker, model: Any, names: Iterable[str], *, keep_weights: bool = False
+) -> RowAdapters:
+    """Put the backend's layers in place of those named, and return what tells them their adapters.
+
+    Name only layers that are called, as `sample_inputs` finds them: some models compute with a layer's
+    `.weight`. Unless it is kept, that then holds NaN, and still has its shape, dtype and device.
+    """
+    adapters, head = RowAdapters(), id(model.get_output_embeddings())
+    for name in names:
+        stock = model.get_submodule(name)
+        # Another layer may see only some of the rows, as an expert does.
+        layer = _Linear(make, stock, adapters if name in make.adapted else RowAdapters(), id(stock) == head)
+        if not keep_weights:
+            layer.weight = stock.weight.new_full((), torch.nan).expand_as(stock.weight)
+        model.set_submodule(name, layer)
+    return adapters
+
+
+def widen(model: nn.Module) -> None:
+    """Run the rest of a model on a CPU in float32, which is faster, if most of it has been swapped."""
+    swapped = [layer for layer in model.modules() if isinstance(layer, _Linear)]
+    if sum(weight.numel() for weight in model.parameters()) < sum(layer.weight.numel() for layer in swapped):
+        model.float()
+        for layer in swapped:  # a model may cast its rows to the dtype of `.weight`
+            layer.weight = torch.tensor(torch.nan).expand_as(layer.weight)
+
+
+class _Linear(nn.Module):
+    def __init__(self, make: LayerMaker, stock: Any, adapters: RowAdapters, is_head: bool) -> None:
+        super().__init__()
+        self.weight = stock.weight.detach()
+        self.register_buffer("bias", None if stock.bias is None else stock.bias.detach())
+        self._product = make.ops.record(make.linear(stock))
+        self._adapters = adapters
+        self._is_head = is_head
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        numbers = self._adapters.in_head if self._is_head else self._adapters.numbers
+        if numbers is not None and len(numbers) != len(rows):
+            numbers = numbers.repeat(len(rows) // len(numbers))
+        return self._product(rows, numbers).to(hidden.dtype).unflatten(0, hidden.shape[:-1])
+
+
+class AttentionBridge:
+    """Gives a model the backend's attention. Its input is then one row of packed tokens, with no mask.
+
+    `run` calls the model once, to show what each layer asks for. `causal` overrules what they say.
+    """
+
+    def __init__(self, ops: Ops, model: Any, run: Callable[[], object], causal: bool | None = None) -> None:
+        if not model._can_set_attn_implementation():
+            raise NotImplementedError("its attention cannot be replaced")
+        model.set_attn_implementation(_IMPLEMENTATION)
+        asked: list[AttentionSpec] = []
+
+        def note(*call: Any, **options: Any) -> Tensor:
+            asked.append(spec := _spec(len(asked), *call, **options))
+            return call[1].new_zeros(call[1].shape[2], spec.heads * spec.value_size)
+
+        with _attending(note):
+            run()
+        self.specs = asked if causal is None else [replace(spec, causal=causal) for spec in asked]
+        self._layers = [ops.record(partial(_store_and_attend, ops.attention(spec))) for spec in self.specs]
+
+    def over(self, plan: Plan) -> contextlib.AbstractContextManager[None]:
+        """Call the model once inside this."""
+        layers = iter(self._layers)
+
+        def attend(_: nn.Module, *states: Tensor, **__: object) -> Tensor:
+            rows = torch.cat([heads[0].transpose(0, 1).flatten(1) for heads in states], dim=1)
+            return next(layers)(rows, plan)
+
+        return _attending(attend)
+
+
+def _store_and_attend(attention: Attention, rows: Rows, plan: Plan) -> Rows:
+    return attention.attend(attention.store(rows, plan), plan)
+
+
+def _spec(
+    layer: int,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    **_: object,
+) -> AttentionSpec:
+    return AttentionSpec(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        key_size=key.shape[3],
+        value_size=value.shape[3],
+        scale=key.shape[3] ** -0.5 if scaling is None else scaling,
+        layer=layer,
+        causal=getattr(module, "is_causal", False) if is_causal is None else is_causal,
+        window=sliding_window,
+        cap=softcap,
+    )
+
+
+@contextlib.contextmanager
+def _attending(attend: Callable[..., Tensor]) -> Iterator[None]:
+    reset = _attend.set(attend)
+    try:
+        yield
+    finally:
+        _attend.reset(reset)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None = None,
+    **options: object,
+) -> tuple[Tensor, None]:
+    """Takes tensors shaped (1, heads, tokens, size), and gives one shaped (1, tokens, heads, size)."""
+    if attention_mask is not None or any(isinstance(option, Tensor) for option in options.values()):
+        raise NotImplementedError("its attention has a mask, a bias or sinks of its own")
+    mixed = _attend.get()(module, query, key, value, **options)
+    return mixed.to(query.dtype).view(1, query.shape[2], query.shape[1], -1), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)

@@ -1,0 +1,64 @@
+"""A backend's attention against the reference, at a model's own shapes and past the lengths of its probes."""
+
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from busload.workers.engines.hardware.reference import LONG_CONTEXT
+from busload.workers.engines.ladder import require_close
+from busload.workers.engines.ops.interface import AttentionSpec, Ops, Segment
+from busload.workers.engines.ops.reference import TorchOps
+
+# One call's rounding, with a wide margin. A misplaced key or output is off by about 1.
+_TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.int8: 0.02, torch.bfloat16: 0.08}
+
+# Each sequence's new tokens and its whole context. A kernel picks its method by both, and by their number.
+_Step = list[tuple[int, int]]
+_CACHED: dict[str, _Step] = {
+    "decoding 1 sequence": [(1, LONG_CONTEXT)],
+    "decoding 2 sequences": [(1, 300), (1, 1030)],
+    "decoding 5 sequences": [(1, context) for context in (17, 129, 256, 513, LONG_CONTEXT)],
+    "decoding 33 sequences": [(1, context) for context in range(1, 265, 8)],
+    "decoding mixed with prefill": [(1, 140), (1, 1025), (5, 5), (37, 300), (40, LONG_CONTEXT)],
+}
+_WHOLE: dict[str, _Step] = {
+    f"a batch of {len(lengths)} with up to {max(lengths)} tokens": [(length, length) for length in lengths]
+    for lengths in ([LONG_CONTEXT], [300, 129], [257, 64, 64, 7, 1], range(40, 0, -1))
+}
+
+
+def bare(spec: AttentionSpec) -> AttentionSpec:
+    """What a kernel is checked for. Most of a model's layers have the same."""
+    return replace(spec, scale=spec.key_size**-0.5, layer=0, bias=None, rope=None, head_norms=None)
+
+
+def check_attention(ops: Ops, spec: AttentionSpec, dtype: torch.dtype, *, cached: bool) -> None:
+    """Raise `WrongAnswers` unless a `bare` layer, on random numbers, gives what the reference does."""
+    noise = torch.randn(2 * LONG_CONTEXT, sum(spec.widths), generator=torch.Generator().manual_seed(0))
+    noise = noise.to(ops.device, torch.float32 if dtype == torch.int8 else dtype)
+    for name, step in (_CACHED if cached else _WHOLE).items():
+        found = _attended(ops, spec, noise, step, cached).float()
+        expected = _attended(TorchOps(ops.device, torch.float32), spec, noise.float(), step, cached)
+        distance = float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
+        what = f"on {name}, its kernel's answers differ from plain attention"
+        require_close(what, distance, _TOLERANCES[dtype])
+
+
+def _attended(ops: Ops, spec: AttentionSpec, noise: Tensor, step: _Step, cached: bool) -> Tensor:
+    attention = ops.attention(spec)
+    counts = [-(-context // ops.block_size) for _, context in step]
+    free = iter(np.random.default_rng(0).permutation(sum(counts)).tolist())
+    cache = ops.cache([spec], sum(counts)) if cached else None
+    segments, rows = [], []
+    for number, ((tokens, context), count) in enumerate(zip(step, counts, strict=True)):
+        whole = Segment(range(context), range(context), list(islice(free, count)))
+        own = noise[7 * number :][:context]
+        if cached:
+            ops.record(attention.store)(own.clone(), ops.plan([whole], cache))
+        segments.append(whole._replace(positions=range(context - tokens, context)))
+        rows.append(own[-tokens:])
+    run = ops.record(lambda rows, plan: attention.attend(attention.store(rows, plan), plan))
+    return run(torch.cat(rows), ops.plan(segments, cache))
