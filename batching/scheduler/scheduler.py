@@ -37,7 +37,7 @@ class Scheduler:
         lower_rank_share: float,
         draft_budget: DraftBudget,
     ) -> None:
-        self.max_tokens = max_tokens  # may be changed between steps
+        self.max_tokens = max_tokens  # may be changed between steps; only an encoder's prompt runs over it
         self._pool = pool
         self._max_sequences = max_sequences
         self._drafts = DraftPlanner(pool, draft_budget)
@@ -94,8 +94,9 @@ class Scheduler:
             # The last token is always computed anew, since its output is wanted.
             sequence.computed = min(sequence.computed + accepted, len(sequence.tokens) - 1)
             self._name_blocks(sequence)
-        for index in range(chunk.start // self._pool.block_size, sequence.computed // self._pool.block_size):
-            self._pool.publish(sequence.blocks[index], sequence.keys[index])
+        filled = slice(chunk.start // self._pool.block_size, sequence.computed // self._pool.block_size)
+        for block, key in zip(sequence.blocks[filled], sequence.keys[filled], strict=False):
+            self._pool.publish(block, key)
 
     def _in_order(self) -> Iterator[SequenceState]:
         for rank in sorted(self._lines):
@@ -144,7 +145,8 @@ class Scheduler:
             else:
                 continue
             if has_blocks:
-                self._place(sequence, min(sequence.pending, room), plan, is_lower_prefill)
+                tokens = min(sequence.pending, max(room, sequence.smallest_chunk))
+                self._place(sequence, tokens, plan, is_lower_prefill)
             else:
                 admitting = False
 
@@ -161,6 +163,8 @@ class Scheduler:
             plan.tokens += len(chunk.draft)
 
     def _name_blocks(self, sequence: SequenceState) -> None:
+        if sequence.encoded:  # each token's keys depend on the whole prompt, so no block is shared
+            return
         keys = sequence.keys
         size = self._pool.block_size
         for start in range(len(keys) * size, len(sequence.tokens) - size + 1, size):

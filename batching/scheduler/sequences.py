@@ -27,6 +27,7 @@ class SequenceState:
     prompt_length: float = math.inf
     adapter: str = ""  # it changes the keys and values, so only sequences with the same one share blocks
     drafter: Drafter | None = None
+    encoded: int = 0  # how many of its first tokens an encoder reads; the decoder's start token follows them
 
     @property
     def origin(self) -> bytes:
@@ -36,6 +37,11 @@ class SequenceState:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def smallest_chunk(self) -> int:
+        """An encoder reads a prompt all at once. The start token comes too, so that there is an output."""
+        return max(self.encoded - self.computed, 0) + 1
 
 
 @dataclass(frozen=True, slots=True)

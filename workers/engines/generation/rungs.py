@@ -25,6 +25,8 @@ from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.paged.traced import TracedLlama
 from busload.workers.engines.generation.reference import INT8_TOLERANCE, TOLERANCES, StockReference
 from busload.workers.engines.generation.windowed.engine import WindowedEngine
+from busload.workers.engines.generation.windowed.model import PaddedModel
+from busload.workers.engines.generation.windowed.model import PaddedModel
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.linear import halve_weights, speed_up_linears
 from busload.workers.engines.ladder import Checked, Rung, require_close, require_stock
@@ -125,7 +127,9 @@ class GenerationRungs:
     def _windowed(self) -> Checked[GenerationPath]:
         short = self._reference.short if self._reference else None
         expected = short.logits[len(short.tokens)] if short else None
-        engine = WindowedEngine(self._checkpoint, self._take_stock(), self._cores, expected)
+        engine = WindowedEngine(
+            self._checkpoint, PaddedModel(self._checkpoint, self._take_stock(), None, expected), self._cores
+        )
         checked = self._checked(engine, 0.0)
         what = "transformers' generate() differs from this model's own forward pass"
         require_close(what, checked.distance, checked.tolerance)

@@ -6,21 +6,19 @@ an answer goes on in a later batch from the tokens that it has.
 
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from busload.batching.fairness import FairShare, Rank
 from busload.workers.engines.failures import is_fatal, is_out_of_memory
-from busload.workers.engines.generation.adapters.stacked import StackedAdapters, one_by_one, stock_place
 from busload.workers.engines.generation.answer import Answer
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.penalties import Penalties
-from busload.workers.engines.generation.reference import Audit, agree, distance, probe_texts
+from busload.workers.engines.generation.reference import Audit
 from busload.workers.engines.generation.sampling import sample
-from busload.workers.engines.generation.windowed.stepped import SteppedGenerate, keep_only_start_tokens
+from busload.workers.engines.generation.windowed.model import PaddedModel
+from busload.workers.engines.generation.windowed.stepped import SteppedGenerate
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.protocol import Delta, Item, SavedProgress, Step
 
@@ -38,13 +36,14 @@ class _Entry:
     max_batch_size: int  # of any batch that it is in; halved whenever one fails
     adapter: str
     live: bool = True
+    skipped: int = 0  # how many of its answer's tokens went into its latest batch with the prompt
 
 
 @dataclass(slots=True)
 class _PaddedBatch:
-    entries: list[_Entry]
+    entries: list[_Entry]  # by row
     call: SteppedGenerate
-    skipped: list[int]  # of each answer's tokens, how many went in with the prompt
+    first_size: int
     max_steps: int
     steps: int = 0
 
@@ -56,16 +55,12 @@ class _PaddedBatch:
 class WindowedEngine:
     capacity = None  # each batch has a cache of its own
 
-    def __init__(
-        self, checkpoint: ModelCheckpoint, model: Any, cores: CoreShare, expected: Tensor | None = None
-    ) -> None:
-        """`expected` are the logits that follow the short probe, if they were taken before now."""
+    def __init__(self, checkpoint: ModelCheckpoint, model: PaddedModel, cores: CoreShare) -> None:
         options = checkpoint.options
         size, tokens = _USUAL_LIMITS[checkpoint.device.type]
         self.info = checkpoint.info(
             "windowed", options.max_batch_size or size, options.max_batch_tokens or tokens
         )
-        keep_only_start_tokens(model)
         self._checkpoint = checkpoint
         self._model = model
         self._cores = cores
@@ -74,14 +69,7 @@ class WindowedEngine:
         self._entries: dict[int, _Entry] = {}
         self._penalties = Penalties()
         self._batch: _PaddedBatch | None = None
-        self._probes = probe_texts(checkpoint)
-        self._adapters = StackedAdapters()
-        alone = {name: self._probe_logits([name])[0] for name in one_by_one(checkpoint.adapters, model)}
-        self._expected = alone if expected is None else alone | {"": expected}
-        self._adapters = StackedAdapters(checkpoint.adapters, model)
-        self._adapters.attach(partial(stock_place, model))
-        self.audit = Audit(len(self._probes[-1]), distance=self._probe_distance(list(alone)))
-        self._may_pad = self._ignores_padding(alone[""])
+        self.audit = Audit(len(model.probe), distance=model.probe_distance())
 
     def add(self, sequence: int, item: Item, rank: Rank, progress: SavedProgress) -> Delta | None:
         answer = Answer(sequence, item.payload, self._checkpoint.for_adapter(item.adapter), progress)
@@ -95,7 +83,7 @@ class WindowedEngine:
             self._entries.pop(sequence).live = False
             self._penalties.forget(sequence)
         if self._batch and not self._batch.live:
-            self._close()
+            self._batch = None
 
     def waiting(self, rank: Rank) -> int:
         placed = self._batch.live if self._batch else []
@@ -104,18 +92,22 @@ class WindowedEngine:
     def kv_usage(self) -> None:
         return None
 
+    def close(self) -> None:
+        self._model.ops.close()
+
     @torch.inference_mode()
     def step(self) -> Step:
         step = Step([])
         if not self._entries:
             return step
+        self._cores.adjust()
         if self._batch and self._is_spent(self._batch):
-            self._close()
+            self._batch = None
         costs = {rank: self._cost(rank) for rank in {entry.rank for entry in self._entries.values()}}
         rank = self._share.choose(costs)
         if self._batch and self._batch.entries[0].rank != rank:
             step.preemptions = len(self._batch.live)
-            self._close()
+            self._batch = None
         if self.audit.requested and not self._batch:
             self._run_audit()
         batch = self._batch = self._batch or self._open(self._next_entries(rank))
@@ -139,7 +131,7 @@ class WindowedEngine:
         width = 0
         for entry in sorted((e for e in self._entries.values() if e.rank == rank), key=lambda e: e.turn):
             length = len(self._input(entry))
-            if chosen and length != width and not self._may_pad:
+            if chosen and length != width and not self._model.may_pad:
                 continue
             size = min(size, entry.max_batch_size)
             width = max(width, length)
@@ -155,22 +147,23 @@ class WindowedEngine:
         return sum(len(answer.prompt.tokens) + len(answer.tokens) + _WORTHWHILE_STEPS for answer in answers)
 
     def _is_spent(self, batch: _PaddedBatch) -> bool:
-        """Whether it has reached the end of the context, or a few long answers keep many others waiting."""
+        """Whether it has reached the end of the context, or a new batch would be twice as large."""
         if batch.steps >= batch.max_steps:
             return True
-        if batch.steps < _WORTHWHILE_STEPS or self._checkpoint.has_encoder:
-            return False
-        return len(self._next_entries(batch.entries[0].rank)) >= 2 * len(batch.live)
+        if self._checkpoint.has_encoder:
+            # Its answers would be fed again token by token, which pays only for the first few of a burst.
+            may_end, size = batch.steps < _WORTHWHILE_STEPS, batch.first_size
+        else:
+            may_end, size = batch.steps >= _WORTHWHILE_STEPS, len(batch.live)
+        return may_end and len(self._next_entries(batch.entries[0].rank)) >= 2 * size
 
     def _open(self, entries: list[_Entry]) -> _PaddedBatch:
         inputs = [self._input(entry) for entry in entries]
         steps = self._checkpoint.context - (0 if self._checkpoint.has_encoder else max(map(len, inputs)))
-        skipped = [0 if self._checkpoint.has_encoder else len(entry.answer.tokens) for entry in entries]
-        call = self._generate(inputs, [entry.adapter for entry in entries], steps)
-        return _PaddedBatch(entries, call, skipped, steps)
-
-    def _generate(self, inputs: list[list[int]], adapters: list[str], steps: int) -> SteppedGenerate:
-        return SteppedGenerate(self._model, inputs, steps, self._cores, self._adapters.applied(adapters))
+        for entry, tokens in zip(entries, inputs, strict=True):
+            entry.skipped = len(tokens) - len(entry.answer.prompt.tokens)
+        call = self._model.generate(inputs, [entry.adapter for entry in entries], steps)
+        return _PaddedBatch(entries, call, len(entries), steps)
 
     def _run(self, batch: _PaddedBatch, step: Step) -> Tensor:
         if batch.steps == 0:
@@ -179,10 +172,12 @@ class WindowedEngine:
             step.tokens = sum(lengths)
             step.padding = max(lengths) * len(lengths) - step.tokens
         else:
-            rows = zip(batch.entries, batch.skipped, strict=True)
-            latest = [entry.answer.tokens[at + batch.steps - 1] if entry.live else 0 for entry, at in rows]
-            logits = batch.call.feed(latest)
             step.tokens = len(batch.live)
+            if self._model.may_shrink and step.tokens < len(batch.entries):
+                batch.call.keep([row for row, entry in enumerate(batch.entries) if entry.live])
+                batch.entries = batch.live
+            latest = [e.answer.tokens[e.skipped + batch.steps - 1] if e.live else 0 for e in batch.entries]
+            logits = batch.call.feed(latest)
             step.padding = len(batch.entries) - step.tokens
         step.sequences = [entry.answer.number for entry in batch.live]
         return logits
@@ -192,7 +187,7 @@ class WindowedEngine:
         due = {
             row: entry.answer
             for row, entry in enumerate(batch.entries)
-            if entry.live and batch.skipped[row] + batch.steps == len(entry.answer.tokens)
+            if entry.live and entry.skipped + batch.steps == len(entry.answer.tokens)
         }
         batch.steps += 1
         choices = sample(logits[list(due)], list(due.values()), self._penalties).read() if due else []
@@ -209,8 +204,8 @@ class WindowedEngine:
                 self._entries[answer.number] = later
 
     def _recover(self, entries: list[_Entry], error: Exception, step: Step) -> None:
-        alone = self._batch is not None and len(self._batch.entries) == 1
-        self._close()
+        alone = self._batch is not None and self._batch.first_size == 1
+        self._batch = None
         if alone:
             step.deltas.append(entries[0].answer.fail_alone(error))
             self.abort(entries[0].answer.number)
@@ -224,38 +219,13 @@ class WindowedEngine:
             self._max_tokens = max(1, self._max_tokens // 2)
             log.warning("out of memory; a batch now takes at most %d prompt tokens", self._max_tokens)
 
-    def _close(self) -> None:
-        if self._batch:
-            self._batch.call.close()
-        self._batch = None
-
     def _run_audit(self) -> None:
         """Just ahead of a batch: inside one, the probe would hold a row until the longest answer ends."""
         self.audit.requested = False
         try:
-            self.audit.distance = self._probe_distance(list({e.adapter for e in self._entries.values()}))
+            self.audit.distance = self._model.probe_distance(
+                list({e.adapter for e in self._entries.values()})
+            )
         except Exception as error:  # no verdict; the batch will meet the same error, and deal with it
             if is_fatal(error):
                 raise
-
-    def _probe_distance(self, adapters: list[str]) -> float:
-        return distance(
-            self._probe_logits(adapters), torch.stack([self._expected[name] for name in adapters])
-        )
-
-    def _probe_logits(self, adapters: list[str], texts: list[list[int]] | None = None) -> Tensor:
-        """What follows each text, or else the short one, when its final token is fed as a decode step."""
-        texts = texts or self._probes[-1:] * len(adapters)
-        call = self._generate([text[:-1] for text in texts], adapters, 2)
-        try:
-            call.start()
-            return call.feed([text[-1] for text in texts])
-        finally:
-            call.close()
-
-    def _ignores_padding(self, alone: Tensor) -> bool:
-        """Some recurrent models read their padding; those batch only prompts of one length."""
-        padded = self._probe_logits(["", ""], self._probes)[-1]
-        if not (ignores := agree(padded, alone, self._checkpoint.dtype)):
-            log.warning("padding changes this model's output, so only prompts of equal length share a batch")
-        return ignores

@@ -1,23 +1,18 @@
 """transformers' `generate()`, one token at a time and with the tokens chosen from outside.
 
-It only runs to the end, so it runs on a thread of its own and waits there in a logits processor. The two
-threads take turns, and never compute at once.
+It is left to prepare the encoder's output, the cache and the positions, each as its model needs them. Then it
+calls its decoding loop, and that is where we take over.
 """
 
-import threading
-from contextlib import AbstractContextManager
-from queue import SimpleQueue
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
 
-from busload.workers.engines.hardware.cores import CoreShare
-
-
-class _Closed(Exception):
-    pass
+from busload.workers.engines.models.stock import RowAdapters
+from busload.workers.engines.ops.interface import Indices
 
 
 def keep_only_start_tokens(model: Any) -> None:
@@ -30,68 +25,72 @@ def keep_only_start_tokens(model: Any) -> None:
 
 class SteppedGenerate:
     def __init__(
-        self,
-        model: Any,
-        inputs: list[list[int]],
-        steps: int,
-        cores: CoreShare,
-        adapters: AbstractContextManager[None],
+        self, model: Any, inputs: list[list[int]], steps: int, rows: RowAdapters, adapters: Indices | None
     ) -> None:
-        self._adapters = adapters  # to be entered on the thread that runs the model
+        """`adapters` has a number for each input, which the model's layers learn through `rows`."""
         self._model = model
-        self._cores = cores
-        self._logits: SimpleQueue[Tensor | Exception] = SimpleQueue()
-        self._tokens: SimpleQueue[list[int] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(inputs, steps), name="generate", daemon=True)
+        self._inputs = inputs
+        self._steps = steps
+        self._rows = rows
+        self._adapters = adapters
 
     def start(self) -> Tensor:
         """The logits for each input's first token."""
-        self._thread.start()
-        return self._receive()
+        ids, mask = self._padded()
+        self._rows.numbers = self._adapters  # for the encoder
+        self._model.generate(
+            ids, attention_mask=mask, max_new_tokens=self._steps, custom_generate=self._take_over
+        )
+        return self._forward(is_first_iteration=True)
 
     def feed(self, tokens: list[int]) -> Tensor:
         """The logits that follow these tokens."""
-        self._tokens.put(tokens)
-        return self._receive()
+        self._ids = torch.cat([self._ids, self._ids.new_tensor(tokens)[:, None]], dim=1)
+        return self._forward(next_sequence_length=1 if self._state["use_cache"] else None)
 
-    def close(self) -> None:
-        self._tokens.put(None)
-        self._thread.join()
+    def keep(self, rows: list[int]) -> None:
+        """Drop all other rows."""
+        index, state = self._ids.new_tensor(rows), self._state
+        self._ids = self._ids[index]
+        self._adapters = None if self._adapters is None else self._adapters[rows]
+        for name, value in state.items():
+            if name == "cache":
+                value.reorder_cache(index)
+            elif name == "encoder_outputs":
+                state[name] = BaseModelOutput(value.last_hidden_state[index])
+            elif isinstance(value, Tensor):  # masks and positions, which may come in several planes
+                state[name] = value.index_select(-2, index)
 
-    def _receive(self) -> Tensor:
-        logits = self._logits.get()
-        if isinstance(logits, Exception):
-            raise logits
+    def _take_over(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **state: Any,
+    ) -> Tensor:
+        self._ids, self._state = input_ids, state
+        self._force_first_token = logits_processor
+        return input_ids
+
+    def _forward(self, **how: Any) -> Tensor:
+        model = self._model
+        self._rows.numbers = self._rows.in_head = self._adapters
+        inputs = model.prepare_inputs_for_generation(self._ids, **how, **self._state)
+        outputs = model(**inputs, return_dict=True)
+        self._state = model._update_model_kwargs_for_generation(
+            outputs, self._state, is_encoder_decoder=model.config.is_encoder_decoder
+        )
+        logits: Tensor = self._force_first_token(self._ids, outputs.logits[:, -1].float().contiguous())
         return logits
 
-    def _run(self, inputs: list[list[int]], steps: int) -> None:
-        try:
-            self._cores.adjust()
-            ids, mask = self._padded(inputs)
-            with torch.inference_mode(), self._adapters:
-                self._model.generate(
-                    ids, attention_mask=mask, max_new_tokens=steps, logits_processor=[self._pause]
-                )
-            raise RuntimeError("generate() ended early")
-        except _Closed:
-            pass
-        except Exception as error:
-            self._logits.put(error)
-
-    def _padded(self, inputs: list[list[int]]) -> tuple[Tensor, Tensor]:
-        width = max(map(len, inputs))
-        ids = torch.full((len(inputs), width), self._model.generation_config.pad_token_id)
+    def _padded(self) -> tuple[Tensor, Tensor]:
+        width = max(map(len, self._inputs))
+        ids = torch.full((len(self._inputs), width), self._model.generation_config.pad_token_id)
         mask = torch.zeros_like(ids)
-        for row, tokens in enumerate(inputs):
+        for row, tokens in enumerate(self._inputs):
             start = 0 if self._model.config.is_encoder_decoder else width - len(tokens)
             ids[row, start : start + len(tokens)] = torch.tensor(tokens)
             mask[row, start : start + len(tokens)] = 1
         return ids.to(self._model.device), mask.to(self._model.device)
-
-    def _pause(self, _: Tensor, logits: Tensor) -> Tensor:
-        self._logits.put(logits)
-        tokens = self._tokens.get()
-        if tokens is None:
-            raise _Closed
-        self._cores.adjust()
-        return torch.zeros_like(logits).scatter_(1, torch.tensor(tokens, device=logits.device)[:, None], 1.0)
