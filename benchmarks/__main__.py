@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.figures import Results
-from benchmarks.plan import BUILD, Plan, progress
+from benchmarks.plan import BUILD, DTYPES, Plan, progress
 from benchmarks.suite import BENCHMARKS, measure
 from busload.errors import BusloadError
 
@@ -32,6 +32,8 @@ def main() -> int:
         quick=arguments.quick,
         peers=dict(arguments.peer_url),
         peer_model=arguments.peer_model,
+        dtypes=list(dict.fromkeys(arguments.dtype or DTYPES)),
+        models=arguments.model,
     )
     finished, failed = {}, []
     for name in arguments.names or BENCHMARKS:
@@ -89,9 +91,7 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME")
     add("--quick", action="store_true", help="tiny sizes: shows that a benchmark works, not how fast")
-    add(
-        "--rounds", type=int, help="how many times each side runs (default: 3; generation takes two in three)"
-    )
+    add("--rounds", type=int, help="how many times each side runs (default: 3; 16 streams take two in three)")
     add(
         "--peer-url",
         action="append",
@@ -99,10 +99,17 @@ def _parse() -> argparse.Namespace:
         type=labelled_url,
         metavar="[LABEL=]URL",
         help="add the OpenAI-compatible server "
-        "at this base URL, such as http://127.0.0.1:8080/v1, to embed-http, generate-http and labelling; "
-        "generate-http has targets for the labels llama.cpp-q8_0, llama.cpp-f16 and vllm-float32",
+        "at this base URL, such as http://127.0.0.1:8080/v1, to embed-http, generate-http, generate-long "
+        "and labelling; there are targets for labels that begin with llama.cpp-q8_0, llama.cpp-f16 and vllm",
     )
     add("--peer-model", metavar="NAME", help="that server's name for the model (default: its hub id)")
+    add(
+        "--dtype",
+        action="append",
+        choices=DTYPES,
+        help="busload's sides in embed-http, generate-http, generate-long and adapters (default: all)",
+    )
+    add("--model", action="append", default=[], help="one of stock's models, such as gpt2 (default: all)")
     add("--results", type=Path, metavar="FILE", help="the results (default: build/benchmarks/results.json)")
     add(
         "--images",

@@ -10,13 +10,11 @@ import psutil
 
 from benchmarks.checks import WrongAnswer
 from benchmarks.figures import Table
-from benchmarks.machine import float_dtypes
-from benchmarks.ours import start_worker
+from benchmarks.ours import dtype_flag, start_worker
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths
 from benchmarks.texts import GENERATOR
 from busload import AsyncClient
-from busload.workers.engines.hardware.devices import FLOAT_DTYPES
 from tests.support.adapters import save_adapter
 from tests.support.processes import Process, Stack
 
@@ -35,17 +33,17 @@ def run(plan: Plan) -> list[Table]:
         save_adapter(plan.folder / name, GENERATOR, seed, strength=0.3, r=RANK, lora_alpha=RANK)
         for seed, name in enumerate(NAMES)
     ]
-    return [table for dtype in float_dtypes() for table in _measure(plan, folders, dtype)]
+    return [table for dtype in plan.dtypes for table in _measure(plan, folders, dtype)]
 
 
 def _measure(plan: Plan, folders: Sequence[str], dtype: str) -> list[Table]:
     source, logs = Prompts(), plan.folder / dtype
     logs.mkdir()
     with Stack(logs) as stack:
-        start = partial(start_worker, stack, generate=GENERATOR, dtype=dtype)
+        start = partial(start_worker, stack, generate=GENERATOR, dtype=dtype_flag(dtype))
         plain = start()
         files = sum(Path(folder, "adapter_model.safetensors").stat().st_size for folder in folders)
-        weights = files * FLOAT_DTYPES[dtype].itemsize / 4  # the files are in float32
+        weights = files if dtype == "float32" else files / 2  # the files are in float32
         megabytes = {PLAIN: [(_own_bytes(stack.ready(plain)) + weights) / 1e6]}
         plain.stop()
         flags = [f"--adapter={name}={folder}" for name, folder in zip(NAMES, folders, strict=True)]
@@ -71,7 +69,7 @@ def _measure(plan: Plan, folders: Sequence[str], dtype: str) -> list[Table]:
         f"{PROMPT_TOKENS} tokens and answers {ANSWER_TOKENS}. In turn, changing the adapter costs nothing."
     )
     speed = Table.of(f"Sixteen requests over four adapters, {dtype}", "output tokens/s", samples, note)
-    speed.compare(TOGETHER, BASE, 0.75, style="percent")
+    speed.compare(TOGETHER, BASE, 0.85, style="percent")
     speed.compare(TOGETHER, IN_TURN, 2)
     note = "Resident and not a file's, once ready."
     memory = Table.of(f"Memory with four adapters, {dtype}", "MB", megabytes, note)

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 
 from benchmarks import texts
 from benchmarks.checks import WrongAnswer, check_vectors
-from benchmarks.embed_engine import passages_per_second
 from benchmarks.figures import Table
-from benchmarks.machine import default_dtype
+from benchmarks.in_process import passages_per_second
+from benchmarks.machine import fast_float
 from benchmarks.ours import start_worker
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
@@ -90,5 +90,5 @@ def _job_rate(stack: Stack, corpus: Corpus) -> float:
     if [documents[row["id"]][row["start"] : row["end"]] for row in rows] != chunks:
         raise WrongAnswer("the job's chunks are not those that the engine was given")
     vectors = np.array([row["embedding"] for row in rows], np.float32)
-    check_vectors("the job", zip(chunks, vectors, strict=True), default_dtype())
+    check_vectors("the job", zip(chunks, vectors, strict=True), fast_float())
     return len(chunks) / seconds

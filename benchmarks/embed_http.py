@@ -10,8 +10,8 @@ from benchmarks.checks import LOWEST_COSINE, check_vectors
 from benchmarks.endpoint import accepts, embeddings, vectors_in
 from benchmarks.figures import Table, Target
 from benchmarks.load import Round, closed_loop, open_loop, percentile_ms
-from benchmarks.machine import default_dtype, dtype_note, float_dtypes
-from benchmarks.ours import start_gateway, start_worker
+from benchmarks.machine import fast_float, float_dtypes, has_vnni
+from benchmarks.ours import start_gateway, start_workers
 from benchmarks.peers import infinity
 from benchmarks.peers.infinity import DEFAULTS, candidates
 from benchmarks.plan import Plan, sweep
@@ -90,13 +90,16 @@ def run(plan: Plan) -> list[Table]:
         dtype: candidates(dtype, plan.size(BATCH_SIZES, (4, 8))) for dtype in (*float_dtypes(), "int8")
     }
     with Stack(plan.folder) as stack:
-        workers = [start_worker(stack, embed=EMBEDDER, name=dtype, dtype=dtype) for dtype in settings]
+        workers = start_workers(stack, plan.dtypes, embed=EMBEDDER)
         _, url = start_gateway(stack)
         served = infinity.serve(stack, EMBEDDER, [DEFAULTS, *chain(*settings.values())])
         for worker in workers:
             stack.ready(worker)
         peers = {setting: Server(*where, setting.dtype, setting) for setting, where in served.items()}
-        sides = {ours(dtype): Server(url, dtype, dtype) for dtype in settings}
+        sides = {
+            ours(dtype): Server(url, dtype, fast_float() if dtype == "default" else dtype, dtype)
+            for dtype in plan.dtypes
+        }
         named = _named_peers(plan)
         sides |= {STOCK: peers[DEFAULTS], **named}
         tables = []
@@ -107,10 +110,10 @@ def run(plan: Plan) -> list[Table]:
                 best, note = sweep(f"Infinity {dtype} setting for {workload}", trials)
                 sides[tuned(dtype)] = peers[best]
                 notes.append(note)
-            tables.append(_throughput(plan, workload, sides, dtype_note(), *notes))
+            tables.append(_throughput(plan, workload, sides, *notes))
         # What is left is on queries, which Infinity was tuned for last.
         rival = _fastest_float(tables[-1])
-        sides = {side: sides[side] for side in (*map(ours, settings), rival, *named)}
+        sides = {side: sides[side] for side in (*map(ours, plan.dtypes), rival, *named)}
         return [*tables, _idle(plan, sides, rival), _under_load(plan, sides, 0.7 * tables[-1][rival].median)]
 
 
@@ -134,15 +137,19 @@ def _throughput(plan: Plan, workload: str, sides: dict[str, Server], *notes: str
     cosine = {name: side.cosine[workload] for name, side in sides.items()}
     for row in table.rows:
         row.note = f"{sides[row.side].setting}; lowest cosine {cosine[row.side]:.5f}"
-    default, int8 = ours(default_dtype()), ours("int8")
-    table.compare(default, STOCK, WORKLOADS[workload].over_defaults)
-    table.compare(default, _fastest_float(table), WORKLOADS[workload].over_tuned)
-    for other, bound in {ours("float32"): 1.75, tuned("float32"): 2.2, tuned("int8"): 1.5}.items():
-        table.compare(int8, other, bound)
+    default, int8 = ours("default"), ours("int8")
+    table.compare_with_peers(
+        [
+            (default, STOCK, WORKLOADS[workload].over_defaults),
+            (default, _fastest_float(table), WORKLOADS[workload].over_tuned),
+            (int8, tuned("float32"), 3.5 if has_vnni() else 2.3),
+            (int8, tuned("int8"), 1.5),
+        ]
+    )
     floors = {default: LOWEST_COSINE["bfloat16"], int8: LOWEST_INT8_COSINE}
-    for side, floor in floors.items():
+    for side in sorted(floors.keys() & sides.keys()):
         table.targets.append(
-            Target(claim=f"{side}, lowest cosine", value=cosine[side], bound=floor, style="plain")
+            Target(claim=f"{side}, lowest cosine", value=cosine[side], bound=floors[side], style="plain")
         )
     return table
 
@@ -152,7 +159,8 @@ def _idle(plan: Plan, sides: dict[str, Server], rival: str) -> Table:
         {name: partial(side.idle_p50, plan.seconds(1.2)) for name, side in sides.items()}
     )
     table = Table.of("Idle p50 for one query", "ms", samples)
-    table.compare(ours(default_dtype()), rival, 0.7, at_most=True)
+    if ours("default") in sides:
+        table.compare(ours("default"), rival, 0.7, at_most=True)
     return table
 
 

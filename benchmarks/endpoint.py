@@ -2,10 +2,11 @@
 
 import asyncio
 import base64
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import httptools
@@ -22,6 +23,13 @@ class Refused(BusloadError):
     code = "refused"
 
 
+class Part(NamedTuple):
+    """A piece of a reply's body, and when it came."""
+
+    data: bytes
+    time: float
+
+
 @dataclass(frozen=True)
 class Endpoint:
     url: str
@@ -29,6 +37,14 @@ class Endpoint:
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Send[Any, bytes]]:
+        async def send(request: Any) -> bytes:
+            return b"".join(part.data for part in await send_timed(request))
+
+        async with self.connect_timed() as send_timed:
+            yield send
+
+    @asynccontextmanager
+    async def connect_timed(self) -> AsyncIterator[Send[Any, list[Part]]]:
         """Keeps connections alive, and opens another whenever all are busy."""
         url = urlsplit(self.url)
         secure = url.scheme == "https"
@@ -47,13 +63,14 @@ class Endpoint:
             opened.append(made)
             return made
 
-        async def send(request: Any) -> bytes:
+        async def send(request: Any) -> list[Part]:
             body, line = orjson.dumps(self.body(request)), await connection()
-            status, reply = await line.ask(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
+            status, parts = await line.ask(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
             idle.append(line)
             if status != 200:
+                reply = b"".join(part.data for part in parts)
                 raise Refused(f"{self.url} answered {status}: {reply[:300].decode(errors='replace')}")
-            return reply
+            return parts
 
         try:
             yield send
@@ -82,6 +99,10 @@ def embeddings(base_url: str, model: str) -> Endpoint:
 
 def vector_in(reply: bytes) -> Vector:
     (entry,) = orjson.loads(reply)["data"]
+    return decode_vector(entry)
+
+
+def decode_vector(entry: dict[str, Any]) -> Vector:
     if isinstance(entry["embedding"], str):
         return np.frombuffer(base64.b64decode(entry["embedding"]), "<f4")
     return np.array(entry["embedding"], np.float32)  # some servers ignore encoding_format
@@ -94,10 +115,10 @@ def vectors_in(measured: Round[str, bytes]) -> list[tuple[str, Vector]]:
 class _Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
-        self._parts: list[bytes] = []
-        self._reply: asyncio.Future[tuple[int, bytes]] | None = None
+        self._parts: list[Part] = []
+        self._reply: asyncio.Future[tuple[int, list[Part]]] | None = None
 
-    def ask(self, message: bytes) -> asyncio.Future[tuple[int, bytes]]:
+    def ask(self, message: bytes) -> asyncio.Future[tuple[int, list[Part]]]:
         self._parts, self._reply = [], asyncio.get_running_loop().create_future()
         self.transport.write(message)
         return self._reply
@@ -109,13 +130,13 @@ class _Connection(asyncio.Protocol):
         self._parser.feed_data(data)
 
     def on_body(self, part: bytes) -> None:
-        self._parts.append(part)
+        self._parts.append(Part(part, time.perf_counter()))
 
     def on_message_complete(self) -> None:
         if not self._parser.should_keep_alive():
             self.transport.close()
         if self._reply and not self._reply.done():
-            self._reply.set_result((self._parser.get_status_code(), b"".join(self._parts)))
+            self._reply.set_result((self._parser.get_status_code(), self._parts))
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._reply and not self._reply.done():

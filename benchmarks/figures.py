@@ -1,5 +1,6 @@
 """What a benchmark gives back, and the file in which results are kept."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -59,6 +60,15 @@ class Table(BaseModel):
         self.targets.append(
             Target(claim=f"{ours} against {theirs}", value=ratio, bound=bound, at_most=at_most, style=style)
         )
+
+    def compare_with_peers(self, targets: Iterable[tuple[str, str, float]]) -> None:
+        """Each is our side, how a peer's label begins, and the least ratio to the best such peer."""
+        for ours, label, bound in targets:
+            peers = [row for row in self.rows if row.side.startswith(label)]
+            if peers and any(row.side == ours for row in self.rows):
+                self.compare(ours, max(peers, key=lambda row: row.median).side, bound)
+            else:
+                self.notes.append(f"The target of {bound}× for {ours} against {label} is untested.")
 
 
 class Result(BaseModel):

@@ -1,4 +1,4 @@
-"""Generation over HTTP, streamed: busload in float and in int8, against any OpenAI-compatible servers."""
+"""Generation over HTTP, streamed: busload in each dtype, against any OpenAI-compatible servers."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,23 +7,23 @@ from typing import Any
 
 import orjson
 
+from benchmarks.bandwidth import lone_step
 from benchmarks.checks import WrongAnswer
 from benchmarks.endpoint import Endpoint, accepts
 from benchmarks.figures import Table
 from benchmarks.greedy import Answer, check_greedy
 from benchmarks.load import closed_loop
-from benchmarks.machine import float_dtypes
-from benchmarks.ours import start_gateway, start_worker
+from benchmarks.ours import start_gateway, start_workers
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths, repeated_share
 from benchmarks.texts import GENERATOR, LICENCES, MANUAL, tokenizer
 from tests.support.processes import Stack
 
-FLOAT32, INT8 = "busload float32", "busload int8"
+DEFAULT, INT8 = "busload default", "busload int8"
 # By the number of streams: our side, the peer's label, and the least ratio.
 TARGETS = {
-    AT_A_TIME: [(INT8, "llama.cpp-q8_0", 2), (INT8, "vllm-float32", 1.8)],
-    1: [(INT8, "llama.cpp-q8_0", 1), (FLOAT32, "llama.cpp-f16", 0.9)],
+    AT_A_TIME: [(INT8, "llama.cpp-q8_0", 3), (DEFAULT, "llama.cpp-f16", 1.9), (DEFAULT, "vllm", 1.5)],
+    1: [(INT8, "llama.cpp-q8_0", 1.8), (DEFAULT, "llama.cpp-f16", 1.4)],
 }
 MEAN_LENGTHS = 110, 43  # of a prompt and of an answer, in `Prompts.take`
 
@@ -32,23 +32,31 @@ METHOD = "Greedy and streamed. Every side gets the same new prompts, and reading
 
 def run(plan: Plan) -> list[Table]:
     sources = {corpus: Prompts(corpus, seed=None) for corpus in (MANUAL, LICENCES)}
-    dtypes = (*float_dtypes(), "int8")
     with Stack(plan.folder) as stack:
-        workers = [start_worker(stack, generate=GENERATOR, name=each, dtype=each) for each in dtypes]
-        _, url = start_gateway(stack)
-        for worker in workers:
-            stack.ready(worker)
-        sides = {f"busload {dtype}": completions(url, dtype) for dtype in dtypes}
-        for label, url in plan.peers.items():
-            if accepts(peer := completions(url, plan.peer_model or GENERATOR), sources[MANUAL].one(4, 1)):
-                sides[label] = peer
+        sides = serve(plan, stack, sources[MANUAL])
         for side, endpoint in sides.items():  # to warm it up
             _play(side, endpoint, sources[MANUAL].take(plan.size(AT_A_TIME, 2), 0.1), AT_A_TIME, [])
-        return [
+        tables = [
             _compare(plan, sides, streams, source, corpus)
             for streams in TARGETS
             for corpus, source in sources.items()
         ]
+        # The model was published in 16 bits, and is kept so in any float dtype.
+        served = {f"busload {dtype}": (dtype, 1 if dtype == "int8" else 2) for dtype in plan.dtypes}
+        return [*tables, lone_step(plan, GENERATOR, GENERATOR, stack.url, served)]
+
+
+def serve(plan: Plan, stack: Stack, source: Prompts) -> dict[str, Endpoint]:
+    """Start busload's sides, and add the peers that take such requests."""
+    workers = start_workers(stack, plan.dtypes, generate=GENERATOR)
+    _, url = start_gateway(stack)
+    for worker in workers:
+        stack.ready(worker)
+    sides = {f"busload {dtype}": completions(url, dtype) for dtype in plan.dtypes}
+    for label, url in plan.peers.items():
+        if accepts(peer := completions(url, plan.peer_model or GENERATOR), source.one(4, 1)):
+            sides[label] = peer
+    return sides
 
 
 def completions(base_url: str, model: str) -> Endpoint:
@@ -63,16 +71,30 @@ def completions(base_url: str, model: str) -> Endpoint:
 
 def read_stream(side: str, prompt: Prompt, reply: bytes) -> Answer:
     """A stream's answer, provided that the server read and wrote as many tokens as every other side."""
-    events: list[dict[str, Any]] = [
-        orjson.loads(line[5:]) for line in reply.splitlines() if line.startswith(b"data:") and b"{" in line
-    ]
+    events = _events(reply)
     if not events or not (usage := events[-1].get("usage")):
         raise WrongAnswer(f"{side}'s stream did not end with its usage: {reply[-300:]!r}")
     check_lengths(side, [prompt], [usage["completion_tokens"]])
     if usage["prompt_tokens"] != len(prompt.tokens):
         raise WrongAnswer(f"{side} read {usage['prompt_tokens']} tokens in a prompt of {len(prompt.tokens)}")
-    text = "".join(choice["text"] for event in events for choice in event["choices"])
-    return Answer(prompt.tokens, tuple(tokenizer(GENERATOR).encode(text).ids))
+    return Answer(prompt.tokens, tuple(tokenizer(GENERATOR).encode(text_in(reply)).ids))
+
+
+def text_in(reply: bytes) -> str:
+    return "".join(choice["text"] for event in _events(reply) for choice in event["choices"])
+
+
+def judge(table: Table, answers: dict[str, list[Answer]]) -> None:
+    """Check each side's answers, and note in its row how they fared."""
+    for row in table.rows:
+        same, checked = check_greedy(row.side, answers[row.side], exact=row.side.endswith("float32"))
+        repeated = repeated_share(answers[row.side])
+        row.note = f"{same} of {checked} tokens are float32's choice; {repeated:.0%} repeat earlier text"
+
+
+def _events(reply: bytes) -> list[dict[str, Any]]:
+    lines = reply.splitlines()
+    return [orjson.loads(line[5:]) for line in lines if line.startswith(b"data:") and b"{" in line]
 
 
 def _rounds(plan: Plan, source: Prompts, streams: int) -> list[list[Prompt]]:
@@ -95,21 +117,8 @@ def _compare(plan: Plan, sides: dict[str, Endpoint], streams: int, source: Promp
         {side: partial(play, side, iter(rounds)) for side in sides}
     )
     table = Table.of(f"{streams} at a time, {corpus}", "output tokens/s", samples, METHOD)
-    for row in table.rows:
-        same, checked = check_greedy(row.side, answers[row.side], exact=row.side.endswith("float32"))
-        repeated = repeated_share(answers[row.side])
-        row.note = f"{same} of {checked} tokens are float32's choice; {repeated:.0%} repeat earlier text"
-    for ours, peer, bound in TARGETS[streams]:
-        if {ours, peer} <= sides.keys():
-            table.compare(ours, peer, bound)
-        else:
-            table.notes.append(f"No peer is labelled {peer}, so the target of {bound}× it is untested.")
-    peers = [row for row in table.rows if row.side in plan.peers]
-    for row in table.rows:
-        if row.side not in plan.peers and (
-            ahead := [peer.side for peer in peers if peer.median > row.median]
-        ):
-            table.notes.append(f"Ahead of {row.side}: {', '.join(ahead)}.")
+    judge(table, answers)
+    table.compare_with_peers(TARGETS[streams])
     return table
 
 

@@ -5,11 +5,11 @@ the answer's own earlier tokens, would transformers in float32 have chosen it?
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from benchmarks.checks import WrongAnswer
 from benchmarks.texts import GENERATOR
@@ -24,26 +24,34 @@ class Answer(NamedTuple):
     tokens: tuple[int, ...]
 
 
-def check_greedy(side: str, answers: Sequence[Answer], *, exact: bool) -> tuple[int, int]:
+def check_greedy(
+    side: str, answers: Sequence[Answer], *, exact: bool, model: str = GENERATOR
+) -> tuple[int, int]:
     """How many tokens are float32's choice, and how many were judged, in answers spread over the list."""
     sample = answers[:: max(1, len(answers) // ANSWERS)][:ANSWERS]
-    verdicts = [same for prompt, tokens in sample for same in _verdicts(prompt, tokens[:TOKENS])]
+    verdicts = [same for prompt, tokens in sample for same in _verdicts(model, prompt, tokens[:TOKENS])]
     if not verdicts or sum(verdicts) < (LEAST_EXACT if exact else LEAST_ROUNDED) * len(verdicts):
         raise WrongAnswer(f"only {sum(verdicts)} of {len(verdicts)} tokens from {side} are float32's choice")
     return sum(verdicts), len(verdicts)
 
 
 @cache
-def _verdicts(prompt: tuple[int, ...], tokens: tuple[int, ...]) -> list[bool]:
+def _verdicts(name: str, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> list[bool]:
     """Up to where the model would stop: told not to, llama.cpp avoids the end token, and others hide it."""
-    model = _reference()
+    model = load_generator(name, "float32")
     with torch.inference_mode():
-        logits = model(torch.tensor([prompt + tokens]), logits_to_keep=len(tokens) + 1).logits
+        if model.config.is_encoder_decoder:
+            answer = torch.tensor([[model.config.decoder_start_token_id, *tokens]])
+            logits = model(torch.tensor([prompt]), decoder_input_ids=answer).logits
+        else:
+            logits = model(torch.tensor([prompt + tokens]), logits_to_keep=len(tokens) + 1).logits
     chosen = logits[0, :-1].argmax(-1).tolist()
     end = [*chosen, model.config.eos_token_id].index(model.config.eos_token_id)
     return [token == best for token, best in zip(tokens[:end], chosen, strict=False)]
 
 
-@cache
-def _reference() -> Any:
-    return AutoModelForCausalLM.from_pretrained(GENERATOR, dtype="float32").eval()
+@lru_cache(maxsize=2)  # one model, in both dtypes
+def load_generator(name: str, dtype: str) -> Any:
+    two_part = AutoConfig.from_pretrained(name).is_encoder_decoder
+    auto = AutoModelForSeq2SeqLM if two_part else AutoModelForCausalLM
+    return auto.from_pretrained(name, dtype=dtype).eval()

@@ -9,10 +9,10 @@ import numpy as np
 
 from benchmarks import texts
 from benchmarks.checks import Vector, WrongAnswer, check_vectors
-from benchmarks.embed_engine import passages_per_second
 from benchmarks.figures import Table
+from benchmarks.in_process import passages_per_second
 from benchmarks.load import Round, open_loop, percentile_ms
-from benchmarks.machine import default_dtype
+from benchmarks.machine import fast_float
 from benchmarks.ours import Queue, start_worker
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
@@ -67,7 +67,7 @@ class Jobs:
         seconds, vectors = job.result(), np.load(output)
         if len(vectors) != self._rows:
             raise WrongAnswer(f"the job wrote {len(vectors)} vectors for {self._rows} rows")
-        check_vectors("the job", zip(passages, vectors, strict=True), default_dtype())
+        check_vectors("the job", zip(passages, vectors, strict=True), fast_float())
         return Turn(self._rows / seconds, _checked(live) if live else ())
 
 
@@ -111,5 +111,5 @@ def run(plan: Plan) -> list[Table]:
 
 
 def _checked(measured: Round[str, Vector]) -> tuple[float, ...]:
-    check_vectors("busload", measured.answers, default_dtype())
+    check_vectors("busload", measured.answers, fast_float())
     return tuple(measured.latencies)

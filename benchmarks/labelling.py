@@ -14,10 +14,9 @@ from benchmarks.checks import WrongAnswer
 from benchmarks.endpoint import Endpoint, Refused
 from benchmarks.figures import Table
 from benchmarks.load import closed_loop
-from benchmarks.machine import default_dtype, dtype_note
 from benchmarks.ours import start_worker
 from benchmarks.plan import Plan, progress
-from benchmarks.texts import GENERATOR, paragraphs
+from benchmarks.texts import GENERATOR, manual_words
 from busload import generate_file
 from busload.producers.jobs.work.forms import LabelForm
 from tests.support.processes import Stack
@@ -81,28 +80,21 @@ def _table(rates: dict[str, list[float]], labels: dict[str, list[str]], size: in
         "instruction that every side has seen. busload's is a whole job, from a file to a file, and gives "
         "probabilities; a peer is asked only for labels."
     )
-    table = Table.of(f"Labelling, {default_dtype()}", "rows/s", rates, method, dtype_note())
-    peers = [side for side in rates if side != OURS]
-    for peer in peers:
+    table = Table.of("Labelling", "rows/s", rates, method)
+    for peer in rates.keys() - {OURS}:
         same = sum(theirs == ours for theirs, ours in zip(labels[peer], labels[OURS], strict=True))
         table[peer].note = f"{same} of {len(labels[OURS])} labels equal busload's"
-    if peers:
-        table.compare(OURS, max(peers, key=lambda peer: table[peer].median), 1.3)
-        table.notes.append("The target is for a peer at the same precision, which this cannot check.")
-    else:
-        table.notes.append(
-            "No peer ran, so the target of 1.3 times the best one is untested; see --peer-url."
-        )
+    table.compare_with_peers([(OURS, "vllm", 1.5), (OURS, "llama.cpp-f16", 1.3)])
     return table
 
 
 def _rows() -> Iterator[str]:
     """Runs of words, each length in turn. They differ in every run, as a peer's cache outlives one."""
-    rng, words = random.Random(), " ".join(paragraphs()).split()
+    rng, pool = random.Random(), manual_words()
     while True:
         for length in rng.sample(WORDS, len(WORDS)):
-            start = rng.randrange(len(words) - length)
-            yield f"{rng.randrange(1000, 10_000)}: {' '.join(words[start : start + length])}"
+            start = rng.randrange(len(pool) - length)
+            yield f"{rng.randrange(1000, 10_000)}: {' '.join(pool[start : start + length])}"
 
 
 def _job(stack: Stack, numbers: Iterator[int], rows: Sequence[str]) -> tuple[float, list[str]]:

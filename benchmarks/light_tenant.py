@@ -9,7 +9,7 @@ from benchmarks import texts
 from benchmarks.checks import Vector, check_cheap, check_vectors
 from benchmarks.figures import Table
 from benchmarks.load import Round, open_loop, percentile_ms
-from benchmarks.machine import default_dtype
+from benchmarks.machine import fast_float
 from benchmarks.ours import Queue, paused, start_worker, tokens_served
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
@@ -42,7 +42,7 @@ CASES = (
         title="MiniLM",
         model=EMBEDDER,
         start=lambda stack: start_worker(stack, embed=EMBEDDER, **FLAGS),
-        check=lambda answers: check_vectors("busload", answers, default_dtype()),
+        check=lambda answers: check_vectors("busload", answers, fast_float()),
         queries_a_second=10,
         seconds=6,
     ),

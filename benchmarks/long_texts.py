@@ -15,7 +15,7 @@ from benchmarks import texts
 from benchmarks.checks import WrongAnswer, check_vectors
 from benchmarks.figures import Table, Target
 from benchmarks.load import open_loop, percentile_ms
-from benchmarks.machine import default_dtype
+from benchmarks.machine import fast_float
 from benchmarks.ours import Queue, start_worker
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
@@ -110,5 +110,5 @@ def _turn(
         finally:
             over.set()
     sending.result()
-    check_vectors("busload", live.answers, default_dtype())
+    check_vectors("busload", live.answers, fast_float())
     return Turn(live.latencies, watching.result())

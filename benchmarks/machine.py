@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-_PACKAGES = ("torch", "transformers", "sentence-transformers", "onnxruntime", "celery", "fastapi")
+_PACKAGES = ("torch", "transformers", "sentence-transformers", "numba", "celery", "fastapi")
 _FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16")
 
 
@@ -19,7 +19,7 @@ def cores() -> int:
 
 
 def hardware() -> str:
-    facts = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    facts = _cpu_facts()
     name = re.search(r"model name\s*: (.*)", facts)
     features = ", ".join(feature for feature in _FEATURES if feature in facts.split())
     cpu = (name[1] if name else platform.machine()) + (f" ({features})" if features else "")
@@ -39,30 +39,28 @@ def versions() -> dict[str, str]:
     }
 
 
-def default_dtype() -> str:
-    """What a worker picks on this CPU: bfloat16 where that is fast, else float32."""
-    import torch
+def fast_float() -> str:
+    """bfloat16 where this CPU has it. busload's default may then use it, and is held to its tolerances."""
+    return "bfloat16" if {"avx512_bf16", "amx_bf16"} & set(_cpu_facts().split()) else "float32"
 
-    from busload.workers.engines.hardware.devices import dtype_name, pick_dtype
 
-    return dtype_name(pick_dtype(None, torch.device("cpu")))
+def has_vnni() -> bool:
+    return "vnni" in _cpu_facts()
 
 
 def float_dtypes() -> list[str]:
-    """float32, and then the default if that is another."""
-    return list(dict.fromkeys(("float32", default_dtype())))
-
-
-def dtype_note() -> str:
-    if default_dtype() == "bfloat16":
-        return "This CPU has fast bfloat16, which is busload's default on it."
-    return "This CPU has no fast bfloat16, so float32 is compared with float32."
+    """Those that might be a peer's best."""
+    return list(dict.fromkeys(("float32", fast_float())))
 
 
 def cpu_seconds(pid: int) -> float:
     """User and system time of a process and of its live children."""
     parent = psutil.Process(pid)
     return sum(sum(process.cpu_times()[:2]) for process in (parent, *parent.children(recursive=True)))
+
+
+def _cpu_facts() -> str:
+    return Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
 
 
 def _commit() -> str:

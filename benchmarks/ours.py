@@ -29,7 +29,7 @@ FULL_SIZE_VECTORS = {"CHEAP_DIMENSIONS": str(DIMENSIONS)}
 _TAIL = 1024
 
 
-def start_worker(stack: Stack, *arguments: str, **flags: str) -> Process:
+def start_worker(stack: Stack, *arguments: str, **flags: str | None) -> Process:
     """A worker on the CPU, where the peers are too. `stack.ready` waits for it.
 
     Busy workers find each other under HF_HOME and divide the cores. Sides that take turns must not, so each
@@ -37,6 +37,16 @@ def start_worker(stack: Stack, *arguments: str, **flags: str) -> Process:
     """
     env = {"HF_HOME": str(stack.folder / f"home-{len(stack.processes)}"), "HF_HUB_CACHE": HF_HUB_CACHE}
     return stack.worker(*arguments, device="cpu", wait=False, env=env, **flags)
+
+
+def dtype_flag(dtype: str) -> str | None:
+    """The value of `--dtype` for one of `Plan.dtypes`."""
+    return None if dtype == "default" else dtype
+
+
+def start_workers(stack: Stack, dtypes: Sequence[str], **model: str) -> list[Process]:
+    """One for each dtype, which serves the model under that name."""
+    return [start_worker(stack, name=dtype, dtype=dtype_flag(dtype), **model) for dtype in dtypes]
 
 
 def start_gateway(stack: Stack) -> tuple[Process, str]:
@@ -81,10 +91,14 @@ class Queue:
             yield send
 
     @asynccontextmanager
-    async def generate(self) -> AsyncIterator[Send[Prompt, Stream]]:
+    async def generate(self, temperature: float = 0) -> AsyncIterator[Send[Prompt, Stream]]:
         async def send(prompt: Prompt) -> Stream:
             handle = await client.generate(
-                prompt.text, model=self.model, max_tokens=prompt.answer_tokens, temperature=0, ignore_eos=True
+                prompt.text,
+                model=self.model,
+                max_tokens=prompt.answer_tokens,
+                temperature=temperature,
+                ignore_eos=True,
             )
             tokens, times = [], []
             async for chunk in handle.stream():

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +11,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 BUILD = Path(__file__).parents[1] / "build" / "benchmarks"
+DTYPES = ("default", "float32", "int8")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Plan:
     quick: bool = False  # only show that the benchmark works
     peers: Mapping[str, str] = field(default_factory=dict)  # base URLs, by label
     peer_model: str | None = None
+    dtypes: Sequence[str] = DTYPES  # busload's sides, where a benchmark has one for each
+    models: Sequence[str] = ()  # of `stock`; none means all
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full

@@ -31,16 +31,6 @@ class Prompt:
     answer_tokens: int
 
 
-@dataclass(frozen=True)
-class Timed:
-    seconds: float
-    answers: list[list[int]]  # in the order of the prompts
-
-    @property
-    def rate(self) -> float:
-        return sum(map(len, self.answers)) / self.seconds
-
-
 class Prompts:
     """A stream in which no two prompts begin with the same token, so none can use another's cached prefix.
 

@@ -1,6 +1,7 @@
 """The list of benchmarks, and how one is run."""
 
 import shutil
+import signal
 import time
 from datetime import UTC, datetime
 from importlib import import_module
@@ -12,14 +13,12 @@ from benchmarks.plan import Plan
 
 # name: (summary, the peers that it installs). Each is a module with a function `run(plan) -> list[Table]`.
 BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "stock": ("Every kind through Python, HTTP and a job, against the stock library", ()),
     "embed-http": ("Embedding over HTTP, against Infinity", ("infinity",)),
-    "embed-offline": ("Embedding through the queue, against sentence-transformers", ()),
-    "embed-engine": ("The embedding engine, against the GEMM ceiling", ()),
     "int8-accuracy": ("How close int8's vectors stay to float32's, on varied text", ()),
     "rerank": ("Rerank over HTTP, beside Infinity", ("infinity",)),
-    "generate": ("Generation through the queue, against transformers and CTranslate2", ("ctranslate2",)),
     "generate-http": ("Generation over HTTP, in float and in int8, against llama.cpp and vLLM", ()),
-    "generate-engine": ("The generation engine, against its weight GEMMs", ()),
+    "generate-long": ("A prompt of 4,000 tokens over HTTP, against llama.cpp", ()),
     "generate-host": ("The host's time for a decode step, with kernels that cost nothing", ()),
     "generate-prefix": ("Time to the first token with a shared prefix", ()),
     "drafts": ("Generation with drafts from the prompt, against generation without", ()),
@@ -44,6 +43,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def measure(name: str, plan: Plan) -> Result:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     versions = machine.versions()
     for peer in BENCHMARKS[name][1]:
         versions[peer] = venvs.version(peer)

@@ -9,7 +9,7 @@ import random
 import re
 from collections.abc import Callable, Iterator
 from functools import cache
-from importlib.metadata import distribution
+from importlib.metadata import files
 from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
@@ -45,6 +45,12 @@ def paragraphs(corpus: str = MANUAL) -> list[str]:
     return [text for tokens, text in counted if 10 <= tokens <= 256]
 
 
+@cache
+def manual_words() -> list[str]:
+    """The manual's paragraphs, end to end."""
+    return " ".join(paragraphs()).split()
+
+
 def passages(corpus: str = MANUAL) -> Iterator[str]:
     """Paragraphs, with words swapped once they have been used, which keeps their length in tokens.
 
@@ -64,14 +70,14 @@ def passages(corpus: str = MANUAL) -> Iterator[str]:
 
 def queries() -> Iterator[str]:
     """Runs of words of 5 to 20 tokens, each length equally often."""
-    rng, words = random.Random(2), " ".join(paragraphs()).split()
+    rng, pool = random.Random(2), manual_words()
     seen: set[str] = set()
     for wanted in itertools.cycle(rng.sample(range(5, 21), 16)):
         text = ""
         while not text or text.lower() in seen:
             # The first word comes from elsewhere, or the shortest queries would soon run out.
-            start = rng.randrange(len(words) - wanted)
-            text = _run_of(wanted, [rng.choice(words), *words[start : start + wanted]])
+            start = rng.randrange(len(pool) - wanted)
+            text = _run_of(wanted, [rng.choice(pool), *pool[start : start + wanted]])
         seen.add(text.lower())
         yield text
 
@@ -105,8 +111,7 @@ def _first(make: Callable[[], Iterator[str]], count: int) -> list[str]:
 def _pages(corpus: str) -> list[str]:
     if corpus == MANUAL:
         return list(topics.values())
-    notices = distribution("onnxruntime").locate_file("onnxruntime/ThirdPartyNotices.txt")
-    return [notices.read_text(encoding="utf-8")]
+    return [file.read_text() for file in files("pyarrow") or () if file.name == "LICENSE.txt"]
 
 
 def _run_of(tokens: int, words: list[str]) -> str:

@@ -11,12 +11,11 @@ from benchmarks import report, texts
 from benchmarks.__main__ import labelled_url
 from benchmarks.charts import draw, publish
 from benchmarks.checks import WrongAnswer, check_cheap, lowest_cosine
-from benchmarks.contest import Contest
 from benchmarks.figures import Result, Results, Table
 from benchmarks.load import closed_loop, open_loop
 from benchmarks.ours import FULL_SIZE_VECTORS, Queue
 from benchmarks.plan import Plan
-from benchmarks.prompts import Prompts, Timed, repeated_share
+from benchmarks.prompts import Prompts, repeated_share
 
 
 def connected(send):
@@ -91,20 +90,6 @@ def test_one_vector_that_is_off_or_missing_fails(wrong):
         lowest_cosine("side", np.array(wrong, np.float32), right, 0.999)
 
 
-def test_a_generation_that_is_cut_short_or_differs_fails():
-    def says(token, short=0):
-        return lambda prompts: Timed(1, [[token] * (prompt.answer_tokens - short) for prompt in prompts])
-
-    contest = Contest([Prompts().take(4)])
-    for name, generate in {"reference": says(7), "same": says(7), "other": says(8)}.items():
-        contest.side(name, generate)()
-    assert contest.agreement("same", "reference", exact=True) == (4, 4)
-    with pytest.raises(WrongAnswer, match="only 0 of 4"):
-        contest.agreement("other", "reference", exact=True)
-    with pytest.raises(WrongAnswer, match="were asked for"):
-        contest.side("short", says(7, short=1))()
-
-
 def test_a_stall_counts_against_every_request_that_was_due_during_it():
     async def send(number):
         time.sleep(0.3 if number == 0 else 0)  # noqa: ASYNC251
@@ -124,6 +109,18 @@ def test_the_sides_take_turns_in_both_orders(tmp_path):
 def test_a_target_is_judged_on_medians_and_a_miss_is_printed():
     assert "missed" not in report.summary({"x": result_of([1, 20, 21], [10, 10, 99])})
     assert "missed" in report.summary({"x": result_of([19, 19.9, 99], [10, 10, 10])})
+
+
+def test_a_target_is_against_the_best_peer_with_its_label():
+    table = Table.of("Speed", "items/s", {"busload": [12], "vllm-a": [3], "vllm-b": [4], "other": [6]})
+    table.compare_with_peers([("busload", "vllm", 2)])
+    assert [target.value for target in table.targets] == [3]
+
+
+def test_a_target_whose_peer_did_not_run_is_called_untested():
+    table = Table.of("Speed", "items/s", {"busload": [12]})
+    table.compare_with_peers([("busload", "vllm", 2)])
+    assert not table.targets and "untested" in table.notes[0]
 
 
 def test_a_new_result_replaces_only_its_own_and_can_be_drawn(tmp_path):
