@@ -1,4 +1,4 @@
-"""`busload up` with BUSLOAD_* variables, on a Redis where an earlier run served other models and weights."""
+"""`busload up` with its workers' settings, on a Redis where an earlier run served other weights."""
 
 import pytest
 
@@ -25,6 +25,7 @@ def up(tmp_path_factory):
                 "BUSLOAD_TRUNCATE": "1",
                 "BUSLOAD_ALLOW_EVICTION": "1",
             },
+            dtype="float16",
             port=free_port(),
             flower_port=free_port(),
             data_dir=folder / "data",
@@ -58,3 +59,7 @@ def test_prompts_reach_the_embedding_worker_whole(embed, name, whole):
 
 def test_truncate_reaches_it_too(embed):
     assert embed("a " * 100).items[0].truncated
+
+
+def test_dtype_reaches_the_worker(up):
+    assert any(", float16, " in worker.engine for worker in up.stack.survey().workers.values())

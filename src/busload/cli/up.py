@@ -33,6 +33,7 @@ def _flag(kind: AnyKind) -> Any:
 @with_flags({name: _flag(kind) for name, kind in KINDS.items()})
 def up(
     workers: Annotated[int, typer.Option(min=1, help="Workers for each model.")] = 1,
+    dtype: Annotated[str | None, typer.Option(help="As for the worker, and for every model.")] = None,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's port.")] = 8000,
     flower_port: Annotated[int, typer.Option(min=1, max=65535, help="Flower's port.")] = 5555,
     data_dir: Annotated[
@@ -76,8 +77,10 @@ def up(
             # The first model of a kind to register becomes its default, so they must do so in order.
             while stack.unregistered(kind) and stack.starting() and not interrupts:
                 time.sleep(0.05)
+            flags = [f"--dtype={dtype}"] if dtype else []
+            flags += adapter_flags if kind == "generate" else []
             for _ in range(workers):
-                stack.start_worker(kind, source, *(adapter_flags if kind == "generate" else ()))
+                stack.start_worker(kind, source, *flags)
         while stack.starting() and not interrupts:
             time.sleep(0.2)
             stack.revive()

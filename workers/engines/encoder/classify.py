@@ -12,7 +12,7 @@ from busload.errors import ItemError, ModelLoadError
 from busload.kinds.classify import ClassifyBody, Label
 from busload.workers.engines.encoder.activations import score, with_activation
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
-from busload.workers.engines.encoder.classifier import ClassifierHead, is_classifier
+from busload.workers.engines.encoder.heads import ClassifierHead, is_classifier
 from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.trial import EncoderSpec

@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Normalize, Router
 from sentence_transformers.sentence_transformer.modules import Pooling
-from torch import Tensor, nn
+from torch import nn
 
 from busload.errors import InvalidRequest, ItemError
 from busload.kinds.embed import EmbedBody, unit
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
+from busload.workers.engines.encoder.heads import EMBEDDING, PoolingHead
 from busload.workers.engines.encoder.model import Encoder
-from busload.workers.engines.encoder.paths.row import PackedRow
 from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.tokens import Tokenized
 from busload.workers.engines.encoder.trial import EncoderSpec
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
-
-_OUTPUT = "sentence_embedding"
 
 
 def load(options: EngineOptions) -> BatchEngine:
@@ -44,7 +42,7 @@ class EmbedEngine:
     def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
         model, self._normalises = _open(checkpoint, options)
         spec = EncoderSpec(
-            _OUTPUT, texts_per_item=(1,), load=lambda again: _open(checkpoint, again)[0], head=_PoolingHead
+            EMBEDDING, texts_per_item=(1,), load=lambda again: _open(checkpoint, again)[0], head=PoolingHead
         )
         poolings = [module for module in model.modules() if isinstance(module, Pooling)]
         self._encoder = Encoder(model, spec, checkpoint, options)
@@ -101,30 +99,6 @@ def _ends(layers: Any) -> list[nn.Sequential]:
 
 
 def _normalises(module: nn.Module) -> bool:
-    return isinstance(module, Normalize) and module.module_input_name == module.module_output_name == _OUTPUT
-
-
-class _PoolingHead:
-    """The model's own modules from its pooling on. They accept a packed row as it is."""
-
-    def __init__(self, model: SentenceTransformer) -> None:
-        _, pooling, *self._after = model
-        if type(pooling) is not Pooling:
-            raise NotImplementedError(f"{type(pooling).__name__} cannot read a packed row")
-        self._pooling = pooling
-        self.reads_first_token_only = bool(pooling.pooling_mode == "cls" and pooling.include_prompt)
-
-    def __call__(self, states: Tensor, row: PackedRow, first: Tokenized) -> Tensor:
-        features: dict[str, Any] = {_OUTPUT: states}
-        if not self.reads_first_token_only:
-            layout = {
-                "cu_seq_lens_q": row.bounds,
-                "seq_idx": row.owners[None],
-                "prompt_length": first.prompt_length,
-            }
-            features = self._pooling({"token_embeddings": states[None], **layout})
-        features |= {"modality": "text", **first.prompt.arguments}  # for a router
-        for module in self._after:
-            features = module(features)
-        vectors: Tensor = features[_OUTPUT]
-        return vectors
+    return (
+        isinstance(module, Normalize) and module.module_input_name == module.module_output_name == EMBEDDING
+    )

@@ -11,9 +11,9 @@ from busload.errors import InvalidRequest, ItemError
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.clipping import Clipper, Source
 from busload.workers.engines.encoder.limits import longest_input
-from busload.workers.engines.encoder.paths.on_torch import EncoderOutput
+from busload.workers.engines.encoder.paths import EncoderOutput
 from busload.workers.engines.encoder.prompts import Prompts
-from busload.workers.engines.encoder.rungs import EncoderRungs, in_float16, precision_of
+from busload.workers.engines.encoder.rungs import EncoderRungs
 from busload.workers.engines.encoder.tokens import DirectTokenizer, EncoderTokenizer, Tokenized
 from busload.workers.engines.encoder.trial import EncoderSpec, Probe, Trial
 from busload.workers.engines.hardware.cores import CoreShare
@@ -71,7 +71,7 @@ class Encoder:
             revision=self._checkpoint.commit,
             max_tokens=self._limit,
             dimensions=dimensions,
-            dtype=precision_of(self._ladder.rung),
+            dtype=self._ladder.dtype,
             ladder=self._ladder,
             tokenizer=self._packed_tokenizer,
         )
@@ -119,6 +119,7 @@ class Encoder:
 
     def close(self) -> None:
         self._ladder.close()
+        del self._tokenizer, self._clipper  # the model's own preprocessing holds the model
 
     def _cutting_from(self, direction: str | None) -> tuple[Clipper | None, EncoderTokenizer]:
         if direction in (None, self._direction):
@@ -139,12 +140,12 @@ class Encoder:
 
     def _leave_float16(self) -> bool:
         """A caller's text can overflow where the probes did not. Returns whether the dtype is now wider."""
-        if not (self._may_leave_float16 and in_float16(self._ladder.rung)):
+        if not (self._may_leave_float16 and self._ladder.dtype == "float16"):
             return False
         self._may_leave_float16 = False
         # If nothing wider fits, the text fails alone. An exit would only pass it on to end the next worker.
         self._ladder.demote()
-        has_left = not in_float16(self._ladder.rung)
+        has_left = self._ladder.dtype != "float16"
         outcome = "it now runs" if has_left else "no wider dtype works here, so it still runs"
         log.warning("%s overflowed float16; %s as %s", self._options.model, outcome, self._ladder.description)
         return has_left

@@ -14,7 +14,7 @@ from sentence_transformers.util import batch_to_device
 from torch import Tensor, nn
 
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
-from busload.workers.engines.encoder.classifier import is_classifier
+from busload.workers.engines.encoder.heads import is_classifier
 from busload.workers.engines.encoder.prompts import Prompt, tasks_of
 from busload.workers.engines.encoder.tokens import StockTokenizer
 from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes, pick_device
@@ -108,13 +108,8 @@ def _widen_head(model: BaseModel) -> None:
         return
     stock: Any = model.transformers_model
     if is_classifier(type(stock).__name__) and stock.base_model is not stock:
-        places = [(stock, name) for name, child in stock.named_children() if child is not stock.base_model]
-        if getattr(stock.base_model, "pooler", None):
-            places.append((stock.base_model, "pooler"))
-        for parent, name in places:
-            if isinstance(getattr(parent, name), nn.Linear):  # a faster layer may take its place, unhooked
-                setattr(parent, name, nn.Sequential(getattr(parent, name)))
-            head.append(getattr(parent, name))
+        head += [child for child in stock.children() if child is not stock.base_model]
+        head += [child for name, child in stock.base_model.named_children() if name == "pooler"]
     for module in head:
         module.float().register_forward_pre_hook(lambda _, inputs: tuple(map(_widened, inputs)))
 

@@ -11,7 +11,7 @@ from busload.errors import InvalidRequest, ItemError, ModelLoadError
 from busload.kinds.rerank import RerankBody
 from busload.workers.engines.encoder.activations import score, with_activation
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
-from busload.workers.engines.encoder.classifier import ClassifierHead
+from busload.workers.engines.encoder.heads import ClassifierHead
 from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.trial import EncoderSpec

@@ -1,34 +1,49 @@
-"""An encoder's ladder: each way to run it, fastest first, in each precision that it may take."""
+"""An encoder's ladder: each way to run it, fastest first, in each dtype that it may take."""
 
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from sentence_transformers.base.model import BaseModel
-from torch import nn
+from torch import Tensor
 
-from busload.workers.engines.encoder.paths.on_torch import EncoderPath, PackedPath, PaddedPath
-from busload.workers.engines.encoder.paths.row import Head
+from busload.workers.engines.encoder.packed import PackedBatch
+from busload.workers.engines.encoder.paths import (
+    EncoderPath,
+    Layers,
+    OurLayers,
+    PackedPath,
+    PaddedPath,
+    StockLayers,
+)
 from busload.workers.engines.encoder.prompts import NO_PROMPT
-from busload.workers.engines.encoder.tokens import DirectTokenizer
+from busload.workers.engines.encoder.tokens import DirectTokenizer, Tokenized
 from busload.workers.engines.encoder.trial import EncoderSpec, Trial
 from busload.workers.engines.hardware.cores import CoreShare
-from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes, has_onnx
-from busload.workers.engines.hardware.linear import speed_up_linears
+from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes
 from busload.workers.engines.ladder import Checked, Rung
+from busload.workers.engines.models.bert import is_bert
+from busload.workers.engines.models.layers import LayerMaker, sample_inputs
+from busload.workers.engines.models.stock import swap_linears, widen
+from busload.workers.engines.ops.backends import open_ops
+from busload.workers.engines.ops.checks import bare, check_attention
+from busload.workers.engines.ops.cpu.int8 import SENTENCES
+from busload.workers.engines.ops.interface import Ops
 from busload.workers.engines.protocol import EngineOptions
 
 # How far a path may stray from the stock forward pass, relative to the size of an answer.
-_TOLERANCE = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.05, "int8": 0.3}
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05, torch.int8: 0.3}
 
-MakePath = Callable[[BaseModel], EncoderPath]
+MakePath = Callable[[torch.dtype], EncoderPath]
 
 
 class EncoderRungs:
-    """Holds the stock model only until a rung passes. A later rung loads it again, as `options` say."""
+    """A rung that changes the stock model takes it. A later one loads it again, as `options` say."""
 
     def __init__(
         self, model: BaseModel, spec: EncoderSpec, trial: Trial, options: EngineOptions, cores: CoreShare
@@ -39,108 +54,120 @@ class EncoderRungs:
         self._tokenizer = trial.tokenizer
         self._probes = trial.probes
         self._device = model.device
-        if options.dtype == "int8":
-            self._precisions = ["int8"]
-        else:
-            dtypes = encoder_dtypes(options.dtype, model.device)
-            loaded = next(model.parameters()).dtype
-            self._precisions = [dtype_name(dtype) for dtype in dtypes[dtypes.index(loaded) :]]
+        dtypes = encoder_dtypes(options.dtype, model.device)
+        loaded = dtypes.index(next(model.parameters()).dtype)
+        self._dtypes = [torch.int8] if options.dtype == "int8" else dtypes[loaded:]
         self._first_model = weakref.ref(model)
-        self._stock: _StockModel | None = _StockModel(model, self._precisions[0])
+        self._held = {self._dtypes[0]: model}  # one at most
+        self._unchecked = ExitStack()  # closes the backend of a path that is never finished
 
     def __iter__(self) -> Iterator[Rung[EncoderPath]]:
-        for precision in self._precisions:
-            for name, make in self._ways(precision):
-                yield Rung(f"{name}, {precision}", partial(self._build, make, precision), dtype=precision)
+        for dtype in self._dtypes:
+            for way, make in self._ways():
+                name = f"{way}, {dtype_name(dtype)}"
+                yield Rung(name, partial(self._build, name, make, dtype), dtype=dtype_name(dtype))
 
-    def _ways(self, precision: str) -> Iterator[tuple[str, MakePath]]:
-        on_cpu = self._device.type == "cpu"
-        if on_cpu and precision in ("float32", "int8") and has_onnx():
-            yield "packed on ONNX Runtime", partial(self._onnx, int8=precision == "int8")
-        if precision == "int8":  # any other path would have another fingerprint
+    def _ways(self) -> Iterator[tuple[str, MakePath]]:
+        yield "packed, our layers", self._our_layers
+        if self._options.dtype == "int8":  # any other path would have another fingerprint
             return
-        on_torch: dict[str, MakePath] = {
-            "packed": lambda model: PackedPath(*self._packable_parts(model)),
-            "padded": partial(self._padded, pad=True),
-            # In some models, such as ConvBERT, padding leaks into the answer.
-            "equal lengths only": partial(self._padded, pad=False),
-        }
-        for name, make in on_torch.items():
-            if on_cpu:
-                yield f"{name} with oneDNN layers", partial(_with_onednn, make)
-            yield name, make
+        yield "packed, stock layers", self._stock_layers
+        if self._device.type == "cpu":
+            yield "padded, our linear layers", self._our_linears
+        yield "padded", lambda dtype: self._padded(self._model(dtype), pad=True)
+        # In some models, such as ConvBERT, padding leaks into the answer.
+        yield "equal lengths only", lambda dtype: self._padded(self._model(dtype), pad=False)
 
-    def _build(self, make: MakePath, precision: str) -> Checked[EncoderPath]:
-        if self._stock is None or self._stock.precision != precision:
-            self._drop_weights()
-            self._stock = _StockModel(self._spec.load(replace(self._options, dtype=precision)), precision)
-        path = make(self._stock.restored())
-        distance = self._probes.check(path)
-        # The stock model's answers have the first precision's rounding in them.
-        tolerance = max(_TOLERANCE[precision], _TOLERANCE[self._precisions[0]])
-        if distance <= tolerance:
-            self._stock = None
-        return Checked(path, f"{path.name}, {precision}, {self._device}", distance, tolerance)
+    @torch.no_grad()
+    def _build(self, name: str, make: MakePath, dtype: torch.dtype) -> Checked[EncoderPath]:
+        with self._unchecked:
+            path = make(dtype)
+            distance = self._probes.check(path)
+            self._unchecked.pop_all()
+        # The stock model's answers have the first dtype's rounding in them.
+        tolerance = max(_TOLERANCE[dtype], _TOLERANCE[self._dtypes[0]])
+        return Checked(path, f"{name}, {self._device}", distance, tolerance)
 
-    def _drop_weights(self) -> None:
-        """There may be no room for two models. The first lives on if a tokenizer uses its preprocessing."""
-        if (first := self._first_model()) is not None:
-            first.to("meta")
-        if self._stock:
-            self._stock = None
-            gc.collect()
+    def _our_layers(self, dtype: torch.dtype) -> EncoderPath:
+        model = self._model(dtype)
+        backbone, head = self._packable_backbone(model), self._spec.head(model)
+        if not is_bert(backbone):
+            raise NotImplementedError("it is not a stock model of the BERT family")
+        if hasattr(backbone, "peft_config"):
+            raise NotImplementedError("it is an adapter, which has not been merged into its base")
+        ops = self._move_to_backend(dtype)
+        samples = self._linear_inputs(model, SENTENCES) if dtype == torch.int8 else None
+        layers = OurLayers(LayerMaker(ops, backbone, samples=samples), backbone)
+        _check_kernels(ops, layers, dtype)
+        return PackedPath(ops, layers, head)
 
-    def _onnx(self, model: BaseModel, *, int8: bool) -> EncoderPath:
-        from busload.workers.engines.encoder.paths.on_onnx import OnnxPath
+    def _stock_layers(self, dtype: torch.dtype) -> EncoderPath:
+        model = self._model(dtype)
+        backbone, head = self._packable_backbone(model), self._spec.head(model)
+        if not backbone.is_backend_compatible():
+            raise NotImplementedError(f"{type(backbone).__name__} has attention of its own")
+        ops = self._move_to_backend(dtype)
+        if self._device.type == "cpu":
+            self._swap_linears(ops, model)
+        layers = StockLayers(ops, backbone, PackedBatch(self._items(SENTENCES[:1])))
+        _check_kernels(ops, layers, dtype)
+        return PackedPath(ops, layers, head)
 
-        return OnnxPath(*self._packable_parts(model), partial(self._rehearse, model) if int8 else None)
+    def _our_linears(self, dtype: torch.dtype) -> EncoderPath:
+        model = self._model(dtype)
+        if model.transformers_model is None:
+            raise NotImplementedError("it has no transformer")
+        ops = self._move_to_backend(dtype)
+        self._swap_linears(ops, model)
+        return self._padded(model, pad=True, ops=ops)
 
-    def _rehearse(self, model: BaseModel, texts: Sequence[str]) -> None:
+    def _padded(self, model: BaseModel, *, pad: bool, ops: Ops | None = None) -> EncoderPath:
+        return PaddedPath(model, self._spec.output, self._tokenizer, self._cores, pad=pad, ops=ops)
+
+    def _packable_backbone(self, model: BaseModel) -> Any:
+        if not isinstance(self._tokenizer, DirectTokenizer):
+            raise NotImplementedError("the model has preprocessing of its own")
+        return _backbone(model)
+
+    def _swap_linears(self, ops: Ops, model: BaseModel) -> None:
+        called = self._linear_inputs(model, SENTENCES[:1])
+        names = [name for name in called if not name.startswith("pooler")]  # the head stays in float32
+        swap_linears(LayerMaker(ops, _backbone(model)), _backbone(model), names)
+        widen(model)
+
+    def _linear_inputs(self, model: BaseModel, texts: Sequence[str]) -> dict[str, Tensor]:
+        path = self._padded(model, pad=False)
+        return sample_inputs(_backbone(model), partial(path.answer, self._items(texts)))
+
+    def _items(self, texts: Sequence[str]) -> list[Tokenized]:
         """A model that takes pairs gets each text with another."""
         pairs = zip(reversed(texts), texts, strict=True)
         sources = [pair[-max(self._spec.texts_per_item) :] for pair in pairs]
-        self._padded(model, pad=False).answer(self._tokenizer.tokenize(sources, NO_PROMPT))
+        return self._tokenizer.tokenize(sources, NO_PROMPT)
 
-    def _padded(self, model: BaseModel, *, pad: bool) -> EncoderPath:
-        return PaddedPath(model, self._spec.output, self._tokenizer, self._cores, pad=pad)
+    def _model(self, dtype: torch.dtype) -> BaseModel:
+        if dtype not in self._held:
+            # There may be no room for two. The first lives on if a tokenizer uses its preprocessing.
+            if (first := self._first_model()) is not None:
+                first.to("meta")
+            self._held.clear()
+            gc.collect()
+            self._held[dtype] = self._spec.load(replace(self._options, dtype=dtype_name(dtype)))
+        return self._held[dtype]
 
-    def _packable_parts(self, model: BaseModel) -> tuple[Any, Head, CoreShare]:
-        if not isinstance(self._tokenizer, DirectTokenizer):
-            raise NotImplementedError("the model has preprocessing of its own")
-        transformer: Any = model.transformers_model
-        return transformer.base_model, self._spec.head(model), self._cores
-
-
-def precision_of(rung: str) -> str:
-    return rung.rpartition(", ")[2]
-
-
-def in_float16(rung: str) -> bool:
-    return precision_of(rung) == "float16"
-
-
-def _with_onednn(make: MakePath, model: BaseModel) -> EncoderPath:
-    path = make(model)
-    if not speed_up_linears(model, rows=(16, 256)):
-        raise NotImplementedError("torch's own layers are as fast here")
-    return path
+    def _move_to_backend(self, dtype: torch.dtype) -> Ops:
+        """From here on, the model is no longer the stock one."""
+        ops = open_ops(self._device, dtype, self._cores)
+        self._unchecked.callback(ops.close)
+        self._held.clear()
+        return ops
 
 
-class _StockModel:
-    """A model, and what it takes to undo a rung's changes to it."""
+def _backbone(model: BaseModel) -> Any:
+    transformer: Any = model.transformers_model
+    return transformer.base_model
 
-    def __init__(self, model: BaseModel, precision: str) -> None:
-        self.precision = precision
-        self._model = model
-        self._layers: list[tuple[nn.Module, str, nn.Module]] = [
-            (parent, *child) for parent in model.modules() for child in parent.named_children()
-        ]
-        self._backbone: Any = getattr(model.transformers_model, "base_model", None)
-        self._attention = self._backbone and self._backbone.config._attn_implementation
 
-    def restored(self) -> BaseModel:
-        for parent, name, layer in self._layers:
-            setattr(parent, name, layer)
-        if self._backbone and self._backbone.config._attn_implementation != self._attention:
-            self._backbone.set_attn_implementation(self._attention)
-        return self._model
+def _check_kernels(ops: Ops, layers: Layers, dtype: torch.dtype) -> None:
+    for spec in dict.fromkeys(map(bare, layers.attention_specs)):
+        check_attention(ops, spec, dtype, cached=False)

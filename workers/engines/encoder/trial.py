@@ -14,9 +14,9 @@ from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import Transformer
 
 from busload.workers.engines.encoder.clipping import Clipper, Source
+from busload.workers.engines.encoder.heads import Head
 from busload.workers.engines.encoder.limits import longest_input, shortest_limit
-from busload.workers.engines.encoder.paths.on_torch import EncoderPath, PaddedPath
-from busload.workers.engines.encoder.paths.row import Head
+from busload.workers.engines.encoder.paths import EncoderPath, PaddedPath
 from busload.workers.engines.encoder.prompts import Prompt, Prompts
 from busload.workers.engines.encoder.published import tokenizer_spec
 from busload.workers.engines.encoder.tokens import (
@@ -52,7 +52,7 @@ class EncoderSpec:
     output: str  # the feature that holds the answers
     texts_per_item: tuple[int, ...]  # 1 for a text, 2 for a pair, or both
     load: Callable[[EngineOptions], BaseModel]
-    head: Callable[[Any], Head]  # raises NotImplementedError if the model's head cannot read a packed row
+    head: Callable[[Any], Head]
 
 
 class Probe(NamedTuple):

@@ -1,13 +1,11 @@
 """Which device and dtype a model runs in, and how much memory it has there."""
 
-import importlib.util
-
 import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
 
-from busload.errors import ConfigurationError, install_hint
+from busload.errors import ConfigurationError
 from busload.workers.engines.hardware import cgroup
 from busload.workers.engines.hardware.gpus import claim_gpu
 
@@ -17,8 +15,6 @@ FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16":
 def pick_device(requested: str | None, dtype: str | None = None) -> torch.device:
     """The device asked for, else CUDA when present, else the CPU. A bare `cuda` is the least used GPU."""
     if dtype == "int8":
-        if not has_onnx():
-            raise ConfigurationError(f"--dtype int8 needs ONNX Runtime; {install_hint('worker')}")
         if requested not in (None, "auto", "cpu"):
             raise ConfigurationError("--dtype int8 runs on the CPU only; drop either it or --device")
         return torch.device("cpu")
@@ -65,10 +61,6 @@ def encoder_dtypes(requested: str | None, device: torch.device) -> list[torch.dt
     if device.type != "cuda" or requested not in (None, "auto"):
         return [usual]
     return [torch.float16, torch.float32 if usual == torch.float16 else usual]
-
-
-def has_onnx() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime"))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,0 +1,163 @@
+"""The ways to run an encoder: packed, which is fast, and padded, which suits any model."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sentence_transformers.base.model import BaseModel
+from sentence_transformers.util import batch_to_device
+from torch import Tensor
+
+from busload.batching.packing import padded_groups
+from busload.workers.engines.encoder.heads import Head
+from busload.workers.engines.encoder.packed import Numbers, PackedBatch
+from busload.workers.engines.encoder.tokens import EncoderTokenizer, Tokenized
+from busload.workers.engines.hardware.cores import CoreShare
+from busload.workers.engines.hardware.devices import upload
+from busload.workers.engines.models.bert import Bert
+from busload.workers.engines.models.layers import LayerMaker
+from busload.workers.engines.models.stock import AttentionBridge
+from busload.workers.engines.ops.interface import AttentionSpec, Ops, Plan
+
+# The padding that is cheaper to compute than one more model call, in tokens.
+_PADDING_ALLOWANCE = {"cpu": 32, "cuda": 2048}
+
+
+class EncoderOutput(NamedTuple):
+    rows: NDArray[np.float32]  # one for each item
+    padding: int = 0
+
+
+class EncoderPath(Protocol):
+    allowance: int  # the most padding that one more item can add to a batch
+
+    def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput: ...
+
+    def close(self) -> None: ...
+
+
+class Layers(Protocol):
+    """A transformer without its head."""
+
+    attention_specs: Sequence[AttentionSpec]
+
+    def __call__(self, batch: PackedBatch, plan: Plan, wanted: Numbers | None) -> Tensor:
+        """The last hidden states of the tokens `wanted`, or else of all."""
+
+
+class OurLayers:
+    """Our BERT, as one call."""
+
+    def __init__(self, make: LayerMaker, backbone: Any) -> None:
+        self._pad_id = _pad_id(backbone)
+        bert = Bert(make, backbone)
+        self.attention_specs: Sequence[AttentionSpec] = [bert.attention_spec]
+        self._forward = make.ops.record(bert)
+
+    def __call__(self, batch: PackedBatch, plan: Plan, wanted: Numbers | None) -> Tensor:
+        return self._forward(batch.ids, batch.positions(self._pad_id), batch.type_ids, plan, wanted)
+
+
+class StockLayers:
+    """The model's own class, which is given the backend's attention."""
+
+    def __init__(self, ops: Ops, backbone: Any, sample: PackedBatch) -> None:
+        self._backbone = backbone
+        self._device = ops.device
+        self._pad_id = _pad_id(backbone)
+        self._bridge = AttentionBridge(ops, backbone, partial(self._forward, sample))
+        self.attention_specs: Sequence[AttentionSpec] = self._bridge.specs
+
+    def __call__(self, batch: PackedBatch, plan: Plan, wanted: Numbers | None) -> Tensor:
+        with self._bridge.over(plan):
+            states = self._forward(batch)
+        return states if wanted is None else states[upload(wanted, self._device)]
+
+    def _forward(self, batch: PackedBatch) -> Tensor:
+        columns = {"input_ids": batch.ids, "position_ids": batch.positions(self._pad_id)}
+        if batch.is_typed:
+            columns["token_type_ids"] = batch.type_ids
+        inputs = {name: upload(column[None], self._device) for name, column in columns.items()}
+        states: Tensor = self._backbone(**inputs, use_cache=False).last_hidden_state[0]
+        return states
+
+
+class PackedPath:
+    allowance = 0
+
+    def __init__(self, ops: Ops, layers: Layers, head: Head) -> None:
+        self._ops = ops
+        self._layers = layers
+        self._head = head
+
+    @torch.inference_mode()
+    def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
+        # Little is left for torch, and its idle threads would spin on the cores that the kernels need.
+        if torch.get_num_threads() > 1:
+            torch.set_num_threads(1)
+        packed = PackedBatch(batch)
+        states = self._layers(packed, self._ops.plan(packed.segments), self._head.wanted(packed))
+        return EncoderOutput(_on_host(self._head(states, packed)))
+
+    def close(self) -> None:
+        self._ops.close()
+
+
+class PaddedPath:
+    """The model's own forward pass, on groups of similar length; without `pad`, of equal length.
+
+    `ops` is the backend that its linear layers were moved to, if they were.
+    """
+
+    def __init__(
+        self,
+        model: BaseModel,
+        output: str,
+        tokenizer: EncoderTokenizer,
+        cores: CoreShare,
+        *,
+        pad: bool,
+        ops: Ops | None = None,
+    ) -> None:
+        self._model = model
+        self._output = output
+        self._tokenizer = tokenizer
+        self._cores = cores
+        self._ops = ops
+        self._device = model.device
+        self.allowance = _PADDING_ALLOWANCE[self._device.type] if pad else 0
+
+    @torch.inference_mode()
+    def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
+        self._cores.adjust()
+        groups = self._groups(batch)
+        inputs = [batch_to_device(self._tokenizer.pad([batch[i] for i in g]), self._device) for g in groups]
+        computed = sum(features["input_ids"].numel() for features in inputs)
+        forward = partial(self._model, **batch[0].prompt.arguments)
+        outputs = [forward(inputs.pop(0))[self._output].reshape(len(group), -1) for group in groups]
+        rows = _on_host(torch.cat(outputs))[np.argsort(list(chain.from_iterable(groups)))]
+        return EncoderOutput(rows, padding=computed - sum(len(item.ids) for item in batch))
+
+    def close(self) -> None:
+        if self._ops:
+            self._ops.close()
+
+    def _groups(self, batch: Sequence[Tokenized]) -> list[list[int]]:
+        """An item that brings its own features runs alone."""
+        rest = [index for index, item in enumerate(batch) if not item.features]
+        groups = padded_groups([len(batch[index].ids) for index in rest], self.allowance)
+        alone = [[index] for index, item in enumerate(batch) if item.features]
+        return [[rest[place] for place in group] for group in groups] + alone
+
+
+def _pad_id(backbone: Any) -> int | None:
+    return getattr(getattr(backbone, "embeddings", None), "padding_idx", None)
+
+
+def _on_host(answers: Tensor) -> NDArray[np.float32]:
+    """On a GPU, this is the one place where a batch waits for the device."""
+    return answers.float().cpu().numpy()
