@@ -1,12 +1,9 @@
 """Texts, tiny random models and short cuts for the tests of the embedding and rerank engines."""
 
-import contextlib
 import functools
-import sys
 from pydoc_data.topics import topics
 
 import numpy as np
-import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Transformer
@@ -21,6 +18,8 @@ from busload.workers.engines.protocol import EngineOptions
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 E5 = "intfloat/e5-small-v2"
+OUR_LAYERS, STOCK_LAYERS = "packed, our layers", "packed, stock layers"
+OUR_LINEARS, PADDED, UNPADDED = "padded, our linear layers", "padded", "equal lengths only"
 TINY_LIMIT = 40
 TINY_TEXTS = ["a b c", "d", "e f g h a b c d e f g h a b c d e", "c b a", "a <pad> b c", "b " * 60]
 
@@ -31,22 +30,17 @@ def passages(count):
     return prose[:count]
 
 
-def load(model, *, engine=embed, onnx=True, **options):
-    """An engine, by default in float32 on one core, as it loads with or without ONNX Runtime installed."""
+def load(model, *, engine=embed, path="", **options):
+    """An engine, by default in float32 on one core. With `path`, as it is once audits have led it there."""
     # It cuts long texts, as the stock library does.
     defaults = {"device": "cpu", "dtype": "float32", "threads": 1, "truncate": True}
-    with contextlib.nullcontext() if onnx else _hidden("onnxruntime"):
-        return engine.load(EngineOptions(str(model), **{**defaults, **options}))
+    loaded = engine.load(EngineOptions(str(model), **{**defaults, **options}))
+    while path and loaded.info.ladder.rung != f"{path}, {loaded.info.dtype}":
+        loaded.info.ladder.descend()
+    return loaded
 
 
 shared = functools.cache(load)
-
-
-@contextlib.contextmanager
-def _hidden(module):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, module, None)
-        yield
 
 
 def vectors(engine, texts, **fields):

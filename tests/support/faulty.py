@@ -1,20 +1,10 @@
-"""Stand-in kernels with faults. `python -m tests.support.faulty ARGUMENTS` is `busload` on an encoder's.
+"""Stand-in kernels and devices with faults."""
 
-There, the file "bad-kernel" in CHEAP_FOLDER breaks packed attention, and "bad-device" breaks every path.
-"""
-
-import os
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from busload.batching import audits
-from busload.workers.engines.encoder.paths import attention
-from busload.workers.engines.hardware import linear
-
-_attend_by_runs = attention.attend_by_runs
 
 
 def audit_every_batch(patch):
@@ -54,16 +44,6 @@ class PagedKernel:
         return torch.cat(outputs)
 
 
-def packed_kernel(is_wrong):
-    """The encoders' attention, which gives each token its neighbour's output whenever `is_wrong(row)`."""
-
-    def attend(query, key, value, row, scale, reach):
-        output = _attend_by_runs(query, key, value, row, scale, reach)
-        return -output.roll(1, 0) if is_wrong(row) else output
-
-    return attend
-
-
 def break_every_model(is_broken):
     """As a failing device would. Returns the hook's handle."""
 
@@ -71,15 +51,3 @@ def break_every_model(is_broken):
         return output.flip(-1) if isinstance(module, torch.nn.Embedding) and is_broken() else None
 
     return torch.nn.modules.module.register_module_forward_hook(hook)
-
-
-if __name__ == "__main__":
-    from busload.cli import main
-
-    folder = Path(os.environ["CHEAP_FOLDER"])
-    sys.modules["onnxruntime"] = None
-    linear.onednn_wins = lambda *_: False
-    attention.attend_by_runs = packed_kernel(lambda row: (folder / "bad-kernel").exists())
-    break_every_model((folder / "bad-device").exists)
-    audit_every_batch(setattr)
-    main()

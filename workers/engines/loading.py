@@ -45,10 +45,10 @@ def loading(options: EngineOptions) -> Iterator[None]:
             message = f"{options.model} cannot run in int8, because {error.findings[-1].reason}"
             raise ConfigurationError(f"{message}; drop --dtype int8") from error
         raise ModelLoadError(f"cannot load {options.model}: {failure_reason(error, options)}") from error
-    _return_freed_memory()
+    return_freed_memory()
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """glibc would keep what the stock model and the checks took, which can be more than what stays."""
     with contextlib.suppress(AttributeError, OSError):  # any other C library
         ctypes.CDLL(None).malloc_trim(0)

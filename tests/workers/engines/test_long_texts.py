@@ -175,7 +175,7 @@ def test_an_engine_keeps_the_end_that_sentence_transformers_keeps(tmp_path, monk
     config.write_text(json.dumps(json.loads(config.read_text()) | {"truncation_side": side}))
     if not direct:
         monkeypatch.setattr(tokens.DirectTokenizer, "_learn_template", None)
-    engine = encoders.load(folder, onnx=False)
+    engine = encoders.load(folder)
     assert engine.info.description.startswith("packed" if direct else "padded")
 
     halves = ["a b " * count + "c d e " * count for count in (30, 5000)]
@@ -194,7 +194,7 @@ def test_the_probes_at_load_catch_a_part_that_keeps_the_wrong_end(tmp_path, monk
     monkeypatch.setattr(part, "_keeps_end", property(lambda _: True, lambda *_: None), raising=False)
     caplog.set_level("INFO", trial.log.name)
     folder = encoders.save_tiny_embedder(tmp_path)
-    engine = encoders.load(folder, onnx=False)
+    engine = encoders.load(folder)
     assert f"runs without {'clipping' if part is Clipper else 'direct'}" in caplog.text
     text = "a b " * 500 + "c d " * 500
     np.testing.assert_allclose(

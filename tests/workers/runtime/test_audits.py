@@ -15,7 +15,9 @@ from tests.support.waiting import wait_until
 def test_a_worker_retreats_from_a_bad_kernel_and_exits_from_a_bad_device(stack, client, tmp_path):
     model = save_tiny_embedder(tmp_path)
     flags = ["--embed", model, "--name", "tiny", "--dtype", "float32", "--device", "cpu", "--metrics-port", 0]
-    worker = stack.ready(stack.spawn([sys.executable, "-m", "tests.support.faulty", "worker", *flags]))
+    worker = stack.ready(
+        stack.spawn([sys.executable, "-m", "tests.support.faulty_encoder", "worker", *flags])
+    )
     assert Scrape(worker.metrics_url)("audits_total") == 0
     healthy = client.embed(TINY_TEXTS, truncate=True).result(60)
 
@@ -29,7 +31,7 @@ def test_a_worker_retreats_from_a_bad_kernel_and_exits_from_a_bad_device(stack, 
     assert worker.log.count("failed an audit") == 1
     wait_until(lambda: any(each.failed_audits for each in stack.survey().workers.values()))
     (seen,) = json.loads(stack.run("status", "--json").stdout)["models"][0]["workers"]
-    assert (seen["failed_audits"], seen["engine"]) == (1, "padded, float32, cpu")
+    assert (seen["failed_audits"], seen["engine"]) == (1, "padded, our linear layers, float32, cpu")
     assert f"Failed audits on {worker.node}: 1." in stack.run("status").stdout
 
     (stack.folder / "bad-device").touch()

@@ -3,6 +3,7 @@ import logging
 import re
 
 import pytest
+import torch
 import typer
 from transformers import AutoModelForSequenceClassification
 from typer.testing import CliRunner
@@ -11,12 +12,20 @@ from busload.cli import doctor
 from busload.errors import ConfigurationError
 from busload.store import scripts
 from busload.store.connection import fitness
-from busload.workers.engines.encoder.paths import attention
+from busload.workers.engines.encoder.paths import StockLayers
 from busload.workers.engines.generation import rungs
 from busload.workers.engines.generation.attention import varlen
-from busload.workers.engines.hardware import linear
-from tests.support.encoders import load, save_tiny_embedder, save_tiny_transformer
-from tests.support.faulty import PagedKernel, packed_kernel
+from tests.support.encoders import (
+    OUR_LAYERS,
+    OUR_LINEARS,
+    PADDED,
+    STOCK_LAYERS,
+    UNPADDED,
+    load,
+    save_tiny_embedder,
+    save_tiny_transformer,
+)
+from tests.support.faulty import PagedKernel
 from tests.support.generation import GROUPED, save_tiny_model
 from tests.support.waiting import free_port
 
@@ -24,9 +33,8 @@ ON_A_CPU = ("--device", "cpu", "--dtype", "float32", "--threads", 1)
 
 
 @pytest.fixture
-def run(monkeypatch, request):
+def run(request):
     request.addfinalizer(lambda: logging.getLogger("busload.workers.engines").setLevel(logging.NOTSET))
-    monkeypatch.setattr(linear, "onednn_wins", lambda *_: False)
     app = typer.Typer()
     app.command()(doctor.doctor)
     return lambda *flags: CliRunner().invoke(app, list(map(str, flags)), catch_exceptions=False)
@@ -51,7 +59,7 @@ def test_a_healthy_machine_has_every_path_checked_and_timed_with_no_redis(diagno
     assert {"python", "busload", "torch", "transformers"} <= report["machine"]["versions"].keys()
     assert report["machine"]["devices"][0].startswith("cpu")
     passed = [path for path in report["model"]["paths"] if path["outcome"] == "passed"]
-    names = ["packed on ONNX Runtime", "packed", "padded", "equal lengths only"]
+    names = [OUR_LAYERS, STOCK_LAYERS, OUR_LINEARS, PADDED, UNPADDED]
     assert [path["name"] for path in passed] == [f"{name}, float32" for name in names]
     assert all(path["per_second"] > 0 and path["distance"] < 1e-3 for path in passed)
 
@@ -61,16 +69,16 @@ def test_a_cross_encoder_is_timed_on_every_path_too(diagnosed, tmp_path, flag):
     model = save_tiny_transformer(tmp_path, "bert", auto=AutoModelForSequenceClassification, num_labels=1)
     status, report = diagnosed(flag, model, *ON_A_CPU)
     assert (status, report["problems"]) == (0, [])
-    assert sum(bool(path["per_second"]) for path in report["model"]["paths"]) == 4
+    assert sum(bool(path["per_second"]) for path in report["model"]["paths"]) == 5
 
 
 @pytest.mark.slow
 def test_a_wrong_path_is_found_even_below_the_one_that_a_worker_takes(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(attention, "attend_by_runs", packed_kernel(lambda row: max(row.lengths) > 1000))
+    monkeypatch.setattr(StockLayers, "__call__", lambda self, batch, *_: torch.ones(len(batch.ids), 32))
     done = run("--embed", save_tiny_embedder(tmp_path), *ON_A_CPU)
     assert done.exit_code == 3
-    assert re.search(r"packed, float32 +wrong .* differ from plain attention", done.stdout)
-    assert "as: packed on ONNX Runtime" in done.stdout
+    assert re.search(r"stock layers, float32 +wrong .* differ from the stock forward pass", done.stdout)
+    assert f"as: {OUR_LAYERS}" in done.stdout
     assert "Verdict: degraded" in done.stdout
 
 

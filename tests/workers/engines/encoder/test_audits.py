@@ -14,12 +14,16 @@ from busload.kinds.classify import ClassifyBody
 from busload.kinds.embed import EmbedBody
 from busload.kinds.rerank import RerankBody
 from busload.workers.engines.encoder import classify, embed, precision, rerank, rungs
-from busload.workers.engines.encoder.paths import attention
 from busload.workers.engines.encoder.tokens import DirectTokenizer
 from busload.workers.engines.hardware import devices
 from busload.workers.engines.ladder import NoSafePath
+from busload.workers.engines.ops.reference import TorchOps
 from tests.support.encoders import (
     MINILM,
+    OUR_LAYERS,
+    OUR_LINEARS,
+    PADDED,
+    STOCK_LAYERS,
     TINY_TEXTS,
     load,
     passages,
@@ -28,7 +32,8 @@ from tests.support.encoders import (
     stock_model,
     vectors,
 )
-from tests.support.faulty import audit_every_batch, break_every_model, packed_kernel
+from tests.support.faulty import audit_every_batch, break_every_model
+from tests.support.faulty_encoder import break_attention
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 BODIES = {
@@ -56,6 +61,7 @@ def scorer(tmp_path_factory):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(rungs, "open_ops", lambda device, dtype, cores: TorchOps(device, dtype))
     for module in (precision, rungs):
         monkeypatch.setattr(
             module,
@@ -72,31 +78,31 @@ def answers(engine, kind, texts=TINY_TEXTS):
 @pytest.mark.parametrize(
     "is_wrong",
     [
-        lambda row: max(row.lengths) > 1000,
-        lambda row: len(row.lengths) == 2,
-        lambda row: len(row.lengths) > 32,
+        lambda lengths: max(lengths) > 1000,
+        lambda lengths: len(lengths) == 2,
+        lambda lengths: len(lengths) > 32,
     ],
     ids=["past 1,000 tokens", "with 2 items", "with many"],
 )
 def test_a_kernel_that_is_wrong_only_at_some_shapes_is_caught_at_load(embedder, monkeypatch, is_wrong):
-    monkeypatch.setattr(attention, "attend_by_runs", packed_kernel(is_wrong))
-    assert load(embedder, onnx=False).info.description == "padded, float32, cpu"
+    break_attention(monkeypatch.setattr, is_wrong)
+    assert load(embedder).info.description == f"{OUR_LINEARS}, float32, cpu"
 
 
 @pytest.mark.parametrize("kind", BODIES, ids=lambda kind: kind.__name__.rpartition(".")[2])
 def test_a_batch_that_fails_its_audit_is_redone_on_a_safer_path(embedder, scorer, monkeypatch, caplog, kind):
     broken = False
-    monkeypatch.setattr(attention, "attend_by_runs", packed_kernel(lambda row: broken))
-    engine = load(embedder if kind is embed else scorer, engine=kind, onnx=False)
+    break_attention(monkeypatch.setattr, lambda lengths: broken)
+    engine = load(embedder if kind is embed else scorer, engine=kind)
     right = answers(engine, kind)
-    assert engine.info.current_description() == "packed, float32, cpu"
+    assert engine.info.current_description() == f"{OUR_LAYERS}, float32, cpu"
     broken = True
     with caplog.at_level(logging.INFO, "busload"):
         caplog.clear()
         np.testing.assert_allclose(answers(engine, kind), right, atol=1e-4)
-    assert engine.info.current_description() == "padded, float32, cpu"
+    assert engine.info.current_description() == f"{OUR_LINEARS}, float32, cpu"
     assert engine.info.ladder.audits == {"passed": 2, "failed": 1}
-    assert ["failed an audit" in line for line in caplog.messages] == [True]
+    assert sum("failed an audit" in line for line in caplog.messages) == 1
 
 
 def test_the_probe_takes_the_prompt_of_a_batch_whose_pooling_skips_it(tmp_path):
@@ -108,8 +114,11 @@ def test_the_probe_takes_the_prompt_of_a_batch_whose_pooling_skips_it(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_with_no_safe_path_left_no_answer_is_given(embedder, dtype):
+def test_with_no_safe_path_left_no_answer_is_given(embedder, monkeypatch, dtype):
+    broken = False
+    break_attention(monkeypatch.setattr, lambda lengths: broken)
     engine = load(embedder, dtype=dtype)
+    broken = True
     with break_every_model(lambda: True), pytest.raises(NoSafePath, match="failed an audit"):
         answers(engine, embed)
 
@@ -127,11 +136,11 @@ def test_a_gpu_tries_float16_first_unless_a_dtype_is_named(monkeypatch, capabili
 
 
 def test_float16_is_taken_only_by_a_model_that_has_room_in_it(embedder, tmp_path, as_on_a_gpu):
-    assert load(embedder, dtype=None).info.description == "packed, float16, cpu"
+    assert load(embedder, dtype=None).info.description == f"{OUR_LAYERS}, float16, cpu"
     model = stock_model(embedder)
     model.transformers_model.encoder.layer[0].output.dense.bias.data[0] = 30_000
     model.save(str(tmp_path), create_model_card=False)
-    assert load(tmp_path, dtype=None).info.description == "packed, bfloat16, cpu"
+    assert load(tmp_path, dtype=None).info.description == f"{OUR_LAYERS}, bfloat16, cpu"
 
 
 @pytest.fixture
@@ -145,9 +154,9 @@ def overflowing(embedder, tmp_path, as_on_a_gpu):
 
 def test_a_text_that_overflows_float16_is_answered_in_a_wider_dtype(overflowing, tmp_path):
     engine = load(tmp_path, dtype=None)
-    assert engine.info.description == "packed, float16, cpu"
+    assert engine.info.description == f"{OUR_LAYERS}, float16, cpu"
     np.testing.assert_allclose(vectors(engine, ["a h", "b"]), overflowing.encode(["a h", "b"]), atol=0.15)
-    assert engine.info.current_description() == "packed, bfloat16, cpu"
+    assert engine.info.current_description() == f"{OUR_LAYERS}, bfloat16, cpu"
 
 
 def test_where_no_wider_dtype_fits_an_overflow_spoils_only_its_own_text(overflowing, tmp_path, monkeypatch):
@@ -162,12 +171,12 @@ def test_where_no_wider_dtype_fits_an_overflow_spoils_only_its_own_text(overflow
     for _ in range(2):
         assert np.isfinite(vectors(engine, ["a h", "b"])).all(1).tolist() == [False, True]
         tried.append(len(engine.info.ladder.findings))
-    assert engine.info.current_description() == "packed, float16, cpu"
+    assert engine.info.current_description() == f"{OUR_LAYERS}, float16, cpu"
     assert tried[0] == tried[1]
 
 
 def test_a_setting_that_fails_only_after_loading_ends_the_worker_and_not_each_request(embedder, monkeypatch):
-    engine = load(embedder, onnx=False)
+    engine = load(embedder, path=STOCK_LAYERS)
     monkeypatch.setattr(embed, "load_model", Mock(side_effect=ConfigurationError("there is no cuda:0")))
     with break_every_model(lambda: True), pytest.raises(NoSafePath, match="there is no cuda:0"):
         answers(engine, embed)
@@ -184,16 +193,14 @@ def test_a_model_that_does_its_own_preprocessing_is_not_held_twice(embedder, mon
     np.testing.assert_allclose(answers(engine, embed), right, atol=1e-4)
 
 
-@pytest.mark.parametrize("path", ["packed", "padded"])
+@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS, OUR_LINEARS, PADDED])
 def test_in_half_precision_a_head_keeps_apart_scores_that_would_tie(scorer, tmp_path, path):
     model = AutoModelForSequenceClassification.from_pretrained(scorer)
     model.classifier.bias.data += 9  # where bfloat16 moves in steps of 0.06
     model.classifier.weight.data *= 0.01
     save_tiny_transformer(tmp_path, "bert")
     model.save_pretrained(tmp_path)
-    engine = load(tmp_path, engine=rerank, dtype="bfloat16")
-    while not engine.info.current_description().startswith(path):
-        engine.info.ladder.descend()
+    engine = load(tmp_path, engine=rerank, dtype="bfloat16", path=path)
     engine._activation = torch.nn.Identity()
     logits = answers(engine, rerank, TINY_TEXTS[:3])
     assert len(set(logits)) == 3

@@ -24,6 +24,9 @@ from busload.workers.engines.encoder import classify, embed, rerank
 from busload.workers.engines.ladder import NoSafePath
 from tests.support.encoders import (
     MINILM,
+    OUR_LAYERS,
+    PADDED,
+    STOCK_LAYERS,
     load,
     save_tiny_embedder,
     save_tiny_transformer,
@@ -136,7 +139,7 @@ def test_a_quantisation_that_needs_a_server_says_so(embedder):
 def test_weights_that_cannot_change_a_vector_may_be_absent_or_left_over(embedder, change):
     expected = stock_model(embedder).encode(TEXTS)
     rewrite(embedder, change)
-    np.testing.assert_allclose(vectors(load(embedder, onnx=False), TEXTS), expected, atol=1e-5)
+    np.testing.assert_allclose(vectors(load(embedder), TEXTS), expected, atol=1e-5)
 
 
 def test_a_masked_language_model_embeds_without_its_head(tmp_path):
@@ -190,9 +193,9 @@ def overwrite_in_place(folder):
             file.write(torch.rand((path.stat().st_size - start) // 4).numpy().tobytes())
 
 
-@pytest.mark.parametrize("onnx", [True, False])
-def test_a_loaded_model_does_not_depend_on_its_files(embedder, onnx):
-    engine = load(embedder, onnx=onnx)
+@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS, PADDED])
+def test_a_loaded_model_does_not_depend_on_its_files(embedder, path):
+    engine = load(embedder, path=path)
     before = vectors(engine, TEXTS)
     overwrite_in_place(embedder)
     np.testing.assert_array_equal(vectors(engine, TEXTS), before)

@@ -6,7 +6,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 from busload.errors import ModelLoadError
 from busload.kinds.classify import Classify, ClassifyBody
 from busload.workers.engines.encoder import classify
-from tests.support.encoders import TINY_TEXTS, load, passages, save_tiny_transformer
+from tests.support.encoders import OUR_LAYERS, STOCK_LAYERS, TINY_TEXTS, load, passages, save_tiny_transformer
 
 INPUT = [
     *passages(2),
@@ -38,17 +38,16 @@ def save_tiny_classifier(folder, model_type, **settings):
     return save_tiny_transformer(folder, model_type, auto=AutoModelForSequenceClassification, **settings)
 
 
-@pytest.mark.parametrize(("onnx", "path"), [(True, "packed on ONNX Runtime"), (False, "packed")])
-def test_texts_and_pairs_in_one_batch_get_the_pipelines_scores(onnx, path):
-    engine = load(Classify.default_model, engine=classify, onnx=onnx)
-    assert engine.info.description == f"{path}, float32, cpu"
+@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS])
+def test_texts_and_pairs_in_one_batch_get_the_pipelines_scores(path):
+    engine = load(Classify.default_model, engine=classify, path=path)
     assert_scores_equal(engine, INPUT, expected())
 
 
 @pytest.mark.gpu
 def test_a_gpu_classifies_packed_texts():
     engine = load(Classify.default_model, engine=classify, device="cuda", dtype="float16")
-    assert engine.info.description.startswith("packed, float16, cuda")
+    assert engine.info.description.startswith(f"{OUR_LAYERS}, float16, cuda")
     assert_scores_equal(engine, INPUT, expected(), tolerance=0.02)
 
 
@@ -89,5 +88,5 @@ def test_a_language_model_is_refused():
 @pytest.mark.slow
 def test_int8_scores_stay_near_the_pipelines():
     engine = load(Classify.default_model, engine=classify, dtype="int8")
-    assert engine.info.description == "packed on ONNX Runtime, int8, cpu"
+    assert engine.info.description == f"{OUR_LAYERS}, int8, cpu"
     assert_scores_equal(engine, INPUT, expected(), tolerance=0.05)

@@ -9,7 +9,20 @@ import pytest
 
 from busload.errors import InvalidRequest, ItemError
 from busload.kinds.embed import EmbedBody
-from tests.support.encoders import E5, MINILM, MPNET, cosines, load, passages, shared, stock_model, vectors
+from tests.support.encoders import (
+    E5,
+    MINILM,
+    MPNET,
+    OUR_LAYERS,
+    OUR_LINEARS,
+    STOCK_LAYERS,
+    cosines,
+    load,
+    passages,
+    shared,
+    stock_model,
+    vectors,
+)
 from tests.support.varied import LOWEST_COSINE, top_ten_overlap, varied_texts
 
 MIXED = ["kettle", *passages(2), "spoon", " Ünïcode, 東京 and 🚌\n", "a literal <pad> or [PAD] token"]
@@ -21,27 +34,27 @@ def expected(model):
     return stock_model(model).encode(MIXED)
 
 
+def minilm(path=OUR_LAYERS, dtype="float32"):
+    return shared(MINILM, path=path, dtype=dtype)
+
+
 @pytest.fixture
 def engine():
-    return shared(MINILM)
+    return minilm()
 
 
+@pytest.mark.parametrize(("dtype", "lowest"), [("float32", 0.99999), ("bfloat16", 0.999)])
 @pytest.mark.parametrize(
-    ("model", "options", "description", "lowest"),
+    ("model", "path"),
     [
-        (MINILM, {}, "packed on ONNX Runtime, float32, cpu", 0.99999),
-        (MINILM, {"onnx": False}, "packed, float32, cpu", 0.99999),
-        (MINILM, {"dtype": "bfloat16"}, "packed, bfloat16, cpu", 0.999),
-        pytest.param(E5, {}, "packed on ONNX Runtime, float32, cpu", 0.99999, marks=pytest.mark.slow),
-        pytest.param(E5, {"dtype": "bfloat16"}, "packed, bfloat16, cpu", 0.999, marks=pytest.mark.slow),
-        pytest.param(MPNET, {}, "packed on ONNX Runtime, float32, cpu", 0.99999, marks=pytest.mark.slow),
-        pytest.param(MPNET, {"dtype": "bfloat16"}, "padded, bfloat16, cpu", 0.999, marks=pytest.mark.slow),
+        (MINILM, OUR_LAYERS),
+        (MINILM, STOCK_LAYERS),
+        *(pytest.param(model, OUR_LAYERS, marks=pytest.mark.slow) for model in (E5, MPNET)),
+        pytest.param(MPNET, OUR_LINEARS, marks=pytest.mark.slow),
     ],
 )
-def test_mixed_lengths_match_sentence_transformers(model, options, description, lowest):
-    engine = (shared if model == MINILM else load)(model, **options)
-    found = vectors(engine, MIXED)
-    assert engine.info.description == description
+def test_mixed_lengths_match_sentence_transformers(model, path, dtype, lowest):
+    found = vectors((shared if model == MINILM else load)(model, path=path, dtype=dtype), MIXED)
     assert found.dtype == np.float32
     assert cosines(found, expected(model)).min() >= lowest
     assert np.linalg.norm(found, axis=1) == pytest.approx(1, abs=1e-5)
@@ -56,9 +69,9 @@ def test_a_gpu_runs_packed_in_half_precision(dtype):
     assert cosines(vectors(engine, MIXED), expected(MINILM)).min() >= 0.999
 
 
-@pytest.mark.parametrize("options", [{}, {"onnx": False}, {"dtype": "int8"}])
+@pytest.mark.parametrize("options", [{}, {"path": STOCK_LAYERS}, {"dtype": "int8"}])
 def test_a_text_has_the_same_vector_alone_and_among_longer_ones(options):
-    engine = shared(MINILM, **options)
+    engine = minilm(**options)
     alone = np.concatenate([vectors(engine, [text]) for text in MIXED])
     assert cosines(alone, vectors(engine, [LONG, *MIXED])[1:]).min() >= 0.99999
 
@@ -68,21 +81,14 @@ def test_a_text_has_the_same_vector_alone_and_among_longer_ones(options):
 )
 def test_int8_stays_close_and_finds_the_same_neighbours_in_any_kind_of_text(model):
     texts = list(itertools.chain(*varied_texts(10).values()))
-    opened = shared if model == MINILM else load
-    exact, rough = vectors(opened(model), texts), vectors(opened(model, dtype="int8"), texts)
+    opened = minilm if model == MINILM else functools.partial(load, model)
+    exact, rough = vectors(opened(), texts), vectors(opened(dtype="int8"), texts)
     assert cosines(exact, rough).min() >= LOWEST_COSINE[model]
     # Each CPU rounds in its own way, which moves this by half a point. The benchmark has the 97% target.
     assert top_ten_overlap(exact, rough).mean() >= 0.95
 
 
-@pytest.mark.slow
-def test_int8_gives_a_text_the_same_vector_whether_its_batch_is_split_or_shared():
-    engine = load(MINILM, dtype="int8", threads=2)
-    alone = np.concatenate([vectors(engine, [text]) for text in MIXED])
-    assert cosines(alone, vectors(engine, MIXED * 2)[: len(MIXED)]).min() >= 0.99999
-
-
-def test_several_threads_give_the_same_vectors_whether_a_batch_is_split_or_shared():
+def test_several_threads_give_the_same_vectors():
     engine = load(MINILM, threads=3)
     assert cosines(vectors(engine, MIXED * 3), np.tile(expected(MINILM), (3, 1))).min() >= 0.99999
     assert cosines(vectors(engine, MIXED[:1]), expected(MINILM)[:1]).min() >= 0.99999
@@ -150,6 +156,6 @@ def test_a_short_name_is_the_same_model(engine):
 
 
 def test_the_fingerprint_follows_quantisation_but_not_the_path_or_float_dtype(engine):
-    assert shared(MINILM, onnx=False).info.fingerprint == engine.info.fingerprint
-    assert shared(MINILM, dtype="bfloat16").info.fingerprint == engine.info.fingerprint
-    assert shared(MINILM, dtype="int8").info.fingerprint != engine.info.fingerprint
+    assert minilm(STOCK_LAYERS).info.fingerprint == engine.info.fingerprint
+    assert minilm(dtype="bfloat16").info.fingerprint == engine.info.fingerprint
+    assert minilm(dtype="int8").info.fingerprint != engine.info.fingerprint

@@ -2,10 +2,10 @@
 
 import logging
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Dense, Normalize
 from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding
@@ -14,12 +14,16 @@ from tokenizers import Tokenizer
 from busload.errors import ConfigurationError, ModelLoadError
 from busload.kinds.embed import EmbedBody
 from busload.producers.tokenizer import ServedTokenizer
-from busload.workers.engines.encoder.paths import attention
-from busload.workers.engines.encoder.rungs import EncoderRungs
-from busload.workers.engines.hardware import linear
+from busload.workers.engines.encoder import rungs
+from busload.workers.engines.ops.reference import TorchOps
 from tests.support.encoders import (
+    OUR_LAYERS,
+    OUR_LINEARS,
+    PADDED,
+    STOCK_LAYERS,
     TINY_LIMIT,
     TINY_TEXTS,
+    UNPADDED,
     cosines,
     load,
     save_tiny_embedder,
@@ -27,14 +31,14 @@ from tests.support.encoders import (
     stock_model,
     vectors,
 )
+from tests.support.faulty_encoder import break_attention
 
-ONNX = "packed on ONNX Runtime"
 MODERNBERT = {"local_attention": 8, "cls_token_id": 0, "sep_token_id": 2}
 QWEN = {"num_key_value_heads": 2, "head_dim": 8}
 
 
 def assert_matches_stock(engine, folder, path, **fields):
-    assert engine.info.description == f"{path}, float32, cpu"
+    assert engine.info.current_description() == f"{path}, float32, cpu"
     expected = stock_model(folder).encode(TINY_TEXTS, batch_size=1, **fields)
     np.testing.assert_allclose(vectors(engine, TINY_TEXTS, **fields), expected, atol=1e-4)
     published, short = ServedTokenizer(engine.info.tokenizer), TINY_TEXTS[:-1]
@@ -43,25 +47,33 @@ def assert_matches_stock(engine, folder, path, **fields):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "with_onnx", "without"),
+    ("model_type", "settings", "paths"),
     [
-        ("bert", {}, ONNX, "packed"),
-        ("bert", {"hidden_act": "relu"}, "packed", "packed"),
-        ("xlm-roberta", {"max_position_embeddings": 8194}, ONNX, "packed"),
-        ("distilbert", {"hidden_dim": 64}, ONNX, "packed"),
-        ("electra", {"embedding_size": 16}, ONNX, "packed"),
-        ("mpnet", {}, ONNX, "padded"),
-        ("modernbert", MODERNBERT, "packed", "packed"),
-        ("qwen3", QWEN, "packed", "packed"),
-        ("convbert", {"embedding_size": 32}, "equal lengths only", "equal lengths only"),
+        ("bert", {}, [OUR_LAYERS, STOCK_LAYERS, OUR_LINEARS, PADDED, UNPADDED]),
+        ("bert", {"hidden_act": "mish"}, [STOCK_LAYERS]),
+        ("bert", {"is_decoder": True}, [STOCK_LAYERS]),
+        ("xlm-roberta", {"max_position_embeddings": 8194}, [OUR_LAYERS, STOCK_LAYERS]),
+        ("distilbert", {"hidden_dim": 64}, [OUR_LAYERS, STOCK_LAYERS]),
+        ("electra", {"embedding_size": 16}, [OUR_LAYERS, STOCK_LAYERS]),
+        ("mpnet", {}, [OUR_LAYERS, OUR_LINEARS]),
+        ("modernbert", MODERNBERT, [STOCK_LAYERS]),
+        ("qwen3", QWEN, [STOCK_LAYERS]),
+        ("t5", {"d_kv": 8, "d_ff": 64}, [OUR_LINEARS]),
+        ("convbert", {"embedding_size": 32}, [UNPADDED]),
     ],
 )
-def test_each_architecture_takes_the_fastest_path_that_is_right(
-    tmp_path, model_type, settings, with_onnx, without
-):
+def test_each_architecture_takes_its_right_paths_fastest_first(tmp_path, model_type, settings, paths):
     folder = save_tiny_embedder(tmp_path, model_type, **settings)
-    assert_matches_stock(load(folder), folder, with_onnx)
-    assert_matches_stock(load(folder, onnx=False), folder, without)
+    engine = load(folder)
+    assert_matches_stock(engine, folder, paths[0])
+    for path in paths[1:]:
+        engine.info.ladder.descend()
+        assert_matches_stock(engine, folder, path)
+
+
+def test_a_path_that_does_not_apply_is_no_warning(tmp_path, caplog):
+    load(save_tiny_embedder(tmp_path, "t5", d_kv=8, d_ff=64))
+    assert not [record for record in caplog.records if record.name.startswith("busload")]
 
 
 @pytest.mark.parametrize(
@@ -87,17 +99,16 @@ def test_the_models_own_pooling_and_dense_layer_apply(tmp_path, mode):
     folder = save_tiny_embedder(tmp_path, pooling=pooling, after=after)
     engine = load(folder)
     assert engine.info.dimensions == 12
-    assert_matches_stock(engine, folder, ONNX)
-    assert_matches_stock(load(folder, onnx=False), folder, "packed")
+    assert_matches_stock(engine, folder, OUR_LAYERS)
 
 
-@pytest.mark.parametrize(("model_type", "onnx", "path"), [("bert", True, ONNX), ("mpnet", False, "padded")])
+@pytest.mark.parametrize("path", [OUR_LAYERS, PADDED])
 @pytest.mark.parametrize("pooled", [True, False])
-def test_prompts_apply_and_split_batches_only_if_pooling_skips_them(tmp_path, model_type, onnx, path, pooled):
+def test_prompts_apply_and_split_batches_only_if_pooling_skips_them(tmp_path, path, pooled):
     prompts = {"prompts": {"query": "a b c ", "document": "h "}, "default_prompt_name": "document"}
     pooling = Pooling(32, include_prompt=pooled)
-    folder = save_tiny_embedder(tmp_path, model_type, pooling=pooling, prompts=prompts)
-    engine = load(folder, onnx=onnx)
+    folder = save_tiny_embedder(tmp_path, pooling=pooling, prompts=prompts)
+    engine = load(folder, path=path)
     assert_matches_stock(engine, folder, path)
     assert_matches_stock(engine, folder, path, prompt_name="query")
     (query,), (plain,) = (engine.prepare(EmbedBody(input="d", prompt_name=name)) for name in ("query", None))
@@ -121,33 +132,36 @@ def test_a_model_without_a_transformer_runs(tmp_path):
     rust = Tokenizer.from_file(str(save_tiny_transformer(tmp_path / "bare", "bert") / "tokenizer.json"))
     model = SentenceTransformer(modules=[StaticEmbedding(rust, embedding_dim=8)], device="cpu")
     model.save(str(tmp_path / "static"), create_model_card=False)
-    assert_matches_stock(load(tmp_path / "static"), tmp_path / "static", "padded")
+    assert_matches_stock(load(tmp_path / "static"), tmp_path / "static", PADDED)
 
 
 def test_a_model_with_a_chat_template_keeps_its_own_preprocessing(tmp_path):
     folder = save_tiny_transformer(tmp_path, "qwen3", **QWEN)
     (folder / "chat_template.jinja").write_text("{% for m in messages %}h g {{ m.content }}{% endfor %}")
     engine = load(folder)
-    assert_matches_stock(engine, folder, "padded")
+    assert_matches_stock(engine, folder, OUR_LINEARS)
     (long,) = engine.prepare(EmbedBody(input="a " * 100, truncate=False))
     assert f"102 tokens and the model takes {TINY_LIMIT}" in long.message
 
 
 def test_a_fast_path_that_answers_wrongly_is_dropped_with_the_reason(tmp_path, monkeypatch, caplog):
     folder = save_tiny_embedder(tmp_path)
-    monkeypatch.setattr(attention, "attend_by_runs", lambda query, key, value, *_: value)
+    break_attention(monkeypatch.setattr, lambda lengths: True)
     with caplog.at_level(logging.WARNING):
-        engine = load(folder, onnx=False)
-    assert "as packed, float32: on a batch of 1 with up to 1100 tokens, its kernel's" in caplog.text
-    assert_matches_stock(engine, folder, "padded")
+        engine = load(folder)
+    assert "our layers, float32: on a batch of 1 with up to 1100 tokens, its kernel's" in caplog.text
+    assert_matches_stock(engine, folder, OUR_LINEARS)
     assert engine.run(engine.prepare(EmbedBody(input=["a", "a b c"]))).padding == 2
 
 
 def test_linear_layers_that_break_the_model_are_put_back(tmp_path, monkeypatch):
+    class Broken(TorchOps):
+        def linear(self, spec):
+            return super().linear(replace(spec, weight=-spec.weight))
+
     folder = save_tiny_embedder(tmp_path)
-    monkeypatch.setattr(linear, "onednn_wins", lambda *_: True)
-    monkeypatch.setattr(linear.OneDnnLinear, "forward", lambda self, rows: torch.empty(0))
-    assert_matches_stock(load(folder, onnx=False), folder, "packed")
+    monkeypatch.setattr(rungs, "open_ops", lambda device, dtype, cores: Broken(device, dtype))
+    assert_matches_stock(load(folder), folder, PADDED)
 
 
 def test_a_folders_fingerprint_follows_its_content_and_not_its_place(tmp_path):
@@ -170,10 +184,12 @@ def test_explicit_budgets_win(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "advice"),
-    [({}, "drop --dtype int8"), ({"onnx": False}, r"\[worker\] extra"), ({"device": "cuda"}, "CPU only")],
+    [({}, "drop --dtype int8"), ({"device": "cuda"}, "CPU only")],
 )
 def test_int8_is_refused_at_once_and_never_quietly_replaced(tmp_path, monkeypatch, options, advice):
-    monkeypatch.setattr(EncoderRungs, "_rehearse", lambda *_: pytest.fail("a large model would take minutes"))
+    monkeypatch.setattr(
+        rungs.EncoderRungs, "_linear_inputs", lambda *_: pytest.fail("a large model would take minutes")
+    )
     with pytest.raises(ConfigurationError, match=advice):
         load(save_tiny_embedder(tmp_path, "qwen3", **QWEN), dtype="int8", **options)
 

@@ -7,7 +7,15 @@ from sentence_transformers.base.modules import Dense, Router
 from busload.errors import InvalidRequest
 from busload.kinds.embed import EmbedBody
 from busload.producers.tokenizer import ServedTokenizer
-from tests.support.encoders import TINY_TEXTS, load, save_tiny_embedder, shared, stock_model, vectors
+from tests.support.encoders import (
+    OUR_LAYERS,
+    TINY_TEXTS,
+    load,
+    save_tiny_embedder,
+    shared,
+    stock_model,
+    vectors,
+)
 
 GIVEN = {"query": "a b "}
 
@@ -77,7 +85,7 @@ def test_a_name_takes_a_routers_route(routed, name):
 
 
 def test_a_last_router_keeps_the_fastest_path(routed):
-    assert shared(routed).info.description.startswith("packed on ONNX Runtime")
+    assert shared(routed).info.description.startswith(OUR_LAYERS)
 
 
 def test_two_routes_never_share_a_batch(routed):

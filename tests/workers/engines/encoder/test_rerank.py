@@ -8,7 +8,16 @@ from busload.errors import InvalidRequest, ModelLoadError
 from busload.kinds.rerank import RerankBody
 from busload.workers.engines.encoder import rerank
 from tests.support.cheap import sigmoid
-from tests.support.encoders import TINY_TEXTS, load, passages, save_tiny_transformer, shared
+from tests.support.encoders import (
+    OUR_LAYERS,
+    OUR_LINEARS,
+    STOCK_LAYERS,
+    TINY_TEXTS,
+    load,
+    passages,
+    save_tiny_transformer,
+    shared,
+)
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How do I check that a condition holds?"
@@ -42,15 +51,15 @@ def engine():
 @pytest.mark.parametrize(
     ("options", "description", "tolerance"),
     [
-        ({}, "packed on ONNX Runtime, float32, cpu", 1e-4),
-        ({"onnx": False}, "packed, float32, cpu", 1e-4),
-        ({"dtype": "int8"}, "packed on ONNX Runtime, int8, cpu", 0.2),
+        ({}, f"{OUR_LAYERS}, float32, cpu", 1e-4),
+        ({"path": STOCK_LAYERS}, f"{STOCK_LAYERS}, float32, cpu", 1e-4),
+        ({"dtype": "int8"}, f"{OUR_LAYERS}, int8, cpu", 0.2),
     ],
 )
 def test_scores_equal_the_cross_encoders(options, description, tolerance):
     engine = shared(MODEL, engine=rerank, **options)
     found = scores(engine, QUERY, DOCUMENTS)
-    assert engine.info.description == description
+    assert engine.info.current_description() == description
     assert {type(score) for score in found} == {float}
     assert found == pytest.approx(expected(), abs=tolerance)
 
@@ -58,18 +67,18 @@ def test_scores_equal_the_cross_encoders(options, description, tolerance):
 @pytest.mark.gpu
 def test_a_gpu_scores_packed_pairs():
     engine = load(MODEL, engine=rerank, device="cuda", dtype="float16")
-    assert engine.info.description.startswith("packed, float16, cuda")
+    assert engine.info.description.startswith(f"{OUR_LAYERS}, float16, cuda")
     assert scores(engine, QUERY, DOCUMENTS) == pytest.approx(expected(), abs=0.1)
 
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "path"),
     [
-        ("xlm-roberta", {}, "packed on ONNX Runtime"),
-        ("distilbert", {"hidden_dim": 64}, "packed on ONNX Runtime"),
-        ("modernbert", {"classifier_pooling": "cls"}, "packed"),
-        ("modernbert", {"classifier_pooling": "mean"}, "padded"),
-        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}, "padded"),
+        ("xlm-roberta", {}, OUR_LAYERS),
+        ("distilbert", {"hidden_dim": 64}, OUR_LAYERS),
+        ("modernbert", {"classifier_pooling": "cls"}, STOCK_LAYERS),
+        ("modernbert", {"classifier_pooling": "mean"}, OUR_LINEARS),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 8}, OUR_LINEARS),
     ],
 )
 def test_other_classifiers_keep_their_own_head_and_activation(tmp_path, model_type, settings, path):
@@ -113,7 +122,7 @@ def test_a_model_with_several_labels_is_refused(tmp_path):
 
 def test_one_batch_gives_each_request_its_own_activation_and_never_a_sigmoid_twice(tmp_path):
     folder = save_tiny_reranker(tmp_path, "bert")  # with no activation named, a model's own is the sigmoid
-    engine = load(folder, engine=rerank, onnx=False)
+    engine = load(folder, engine=rerank)
     bodies = [RerankBody(query="a", documents=["b c"], activation=name) for name in (None, "sigmoid", "none")]
     items = [engine.prepare(body)[0] for body in bodies]
     own, squashed, logit = engine.run(items).values

@@ -1,0 +1,72 @@
+"""What an encoder takes from its machine, and gives back."""
+
+import gc
+import threading
+
+import psutil
+import pytest
+import torch
+from sentence_transformers.base.modules import Normalize
+
+from busload.workers.engines.encoder.heads import PoolingHead
+from busload.workers.engines.encoder.model import gpu_token_budget
+from busload.workers.engines.encoder.packed import PackedBatch
+from busload.workers.engines.encoder.prompts import NO_PROMPT
+from busload.workers.engines.encoder.tokens import Tokenized
+from busload.workers.engines.loading import return_freed_memory
+from tests.support.encoders import (
+    OUR_LAYERS,
+    OUR_LINEARS,
+    PADDED,
+    STOCK_LAYERS,
+    TINY_TEXTS,
+    load,
+    save_tiny_embedder,
+    stock_model,
+    vectors,
+)
+
+WEIGHT_BYTES = 2**25  # of the model below, in its embeddings alone and in its layers alone
+
+
+@pytest.fixture(scope="module")
+def heavy(tmp_path_factory):
+    sizes = {"vocab_size": WEIGHT_BYTES // (4 * 32), "intermediate_size": 2**12, "num_hidden_layers": 32}
+    return save_tiny_embedder(tmp_path_factory.mktemp("heavy"), initializer_range=0.02, **sizes)
+
+
+def resident_bytes():
+    gc.collect()
+    return_freed_memory()
+    return psutil.Process().memory_info().rss
+
+
+@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS, OUR_LINEARS, PADDED])
+def test_a_closed_engine_holds_no_weights(heavy, path):
+    engine = load(heavy, path=path)
+    before = resident_bytes()
+    engine.close()
+    assert before - resident_bytes() > 1.8 * WEIGHT_BYTES
+
+
+@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS, OUR_LINEARS])
+def test_a_closed_engine_holds_no_thread(tmp_path, path):
+    before = set(threading.enumerate())
+    engine = load(save_tiny_embedder(tmp_path), path=path, threads=2)
+    vectors(engine, TINY_TEXTS)
+    assert set(threading.enumerate()) - before
+    engine.close()
+    assert not set(threading.enumerate()) - before
+
+
+@pytest.mark.parametrize(("gibibytes", "tokens"), [(0, 1024), (3, 8192), (70, 32768)])
+def test_the_token_budget_grows_with_the_gpus_free_memory(gibibytes, tokens):
+    assert gpu_token_budget(gibibytes * 2**30, state_bytes=2048) == tokens
+
+
+@torch.inference_mode()
+def test_pooling_reads_no_value_back_from_the_device(tmp_path):
+    # A meta tensor has no values, so a host sync would raise.
+    model = stock_model(save_tiny_embedder(tmp_path, after=[Normalize()])).to("meta")
+    batch = PackedBatch([Tokenized(("",), NO_PROMPT, [0] * length, [], length, 0) for length in (9, 4)])
+    assert PoolingHead(model)(torch.empty(13, 32, device="meta"), batch).shape == (2, 32)
