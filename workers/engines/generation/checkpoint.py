@@ -1,20 +1,23 @@
 """A language model's tokenizer and limits, and a way to load its weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
-from busload.errors import ConfigurationError, ModelLoadError
+from busload.errors import ModelLoadError
 from busload.workers.engines.generation.adapters.adapter import Adapter, is_adapter
 from busload.workers.engines.generation.adapters.bases import unrounded
 from busload.workers.engines.generation.adapters.tokenizer import adapters_tokenizer, reading
 from busload.workers.engines.generation.chat.format import ChatFormat
 from busload.workers.engines.hardware.devices import dtype_name, pick_device, pick_dtype
 from busload.workers.engines.loading import failure_reason
+from busload.workers.engines.ops.interface import NO_ADAPTER
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, fingerprint
 from busload.workers.engines.purpose import require_kind
 from busload.workers.engines.snapshot import Snapshot, find_file
@@ -47,14 +50,18 @@ class ModelCheckpoint:
     def for_adapter(self, name: str) -> "ModelCheckpoint":
         return self.readers.get(name, self)
 
+    def adapter_numbers(self, names: Iterable[str]) -> NDArray[np.int64] | None:
+        """Their places in `adapters`, or None if no name is an adapter's. "" may be one's."""
+        numbers = [self._numbers.get(name, NO_ADAPTER) for name in names] if self.adapters else []
+        return np.array(numbers) if max(numbers, default=NO_ADAPTER) != NO_ADAPTER else None
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {adapter.name: number for number, adapter in enumerate(self.adapters)}
+
     @property
     def end_tokens(self) -> frozenset[int]:
         return self.chat.end_tokens
-
-    @property
-    def is_an_adapter(self) -> bool:
-        """Whether the model that was asked for is itself one. `options` then load its base."""
-        return any(not adapter.name for adapter in self.adapters)
 
     @property
     def is_int8(self) -> bool:
@@ -80,12 +87,14 @@ class ModelCheckpoint:
         """The stock model, afresh."""
         return _load_model(self.snapshot, self.config, self.device, self.dtype)
 
-    def info(self, path: str, max_batch_size: int, max_batch_tokens: int, precision: str = "") -> EngineInfo:
+    def info(
+        self, path: str, max_batch_size: int, max_batch_tokens: int, dtype: torch.dtype | None = None
+    ) -> EngineInfo:
         return EngineInfo(
             fingerprint=self.fingerprint,
             max_batch_size=max_batch_size,
             max_batch_tokens=max_batch_tokens,
-            description=f"{path}, {precision or dtype_name(self.dtype)}, {self.device}",
+            description=f"{path}, {dtype_name(dtype or self.dtype)}, {self.device}",
             device=str(self.device),
             revision=self.revision,
             max_tokens=self.context,
@@ -95,10 +104,6 @@ class ModelCheckpoint:
 
 def open_checkpoint(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
     """The checkpoint, and its stock model."""
-    if options.dtype == "int8" and (options.adapters or is_adapter(options)):
-        raise ConfigurationError(
-            "adapters do not run in int8; drop --dtype int8, or serve a copy of the base with one merged in"
-        )
     if is_adapter(options):
         return _open_on_its_base(Adapter.open("", options))
     # Before the base, which may take minutes.

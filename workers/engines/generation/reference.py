@@ -1,6 +1,7 @@
 """The stock model's logits for two probe texts, which check every path at load and audit it afterwards."""
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from busload.workers.engines.generation.adapters.stacked import one_by_one
+from busload.batching.scheduler.sequences import SequenceState
+from busload.workers.engines.generation.adapters.adapter import one_by_one
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.hardware.reference import affordable_tokens
 
-# The distance between two rows of logits, as a part of their spread.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
-INT8_TOLERANCE = 0.3  # for a path that is broken; its accuracy has a finer check
+# The distance between two rows of logits, as a part of their spread. int8's accuracy has a finer check.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15, torch.int8: 0.3}
 DECODED = 3  # the last tokens of each text, which a check feeds one by one
 
 _PROBE = (
@@ -63,6 +64,10 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 class ProbeText:
     tokens: list[int]
     logits: dict[int, Tensor]  # by the length of the beginning that they follow
+    adapter: str
+
+    def sequence(self, blocks: Iterable[int]) -> SequenceState:
+        return SequenceState(-1, 0, self.tokens, blocks=list(blocks), adapter=self.adapter)
 
 
 class StockReference:
@@ -80,13 +85,13 @@ class StockReference:
         places = np.linspace(2, length, _SPREAD, dtype=int).tolist()
         self.adapted: dict[str, ProbeText] = {}
         for name in one_by_one(checkpoint.adapters, model):
-            self.adapted[name] = _answered(model, short, [])
+            self.adapted[name] = _answered(model, short, [], name)
             if not name:
                 self.long = _answered(model, (opening + rest)[:length], [*places, self.audit_length])
         self.short = self.adapted[""]
 
 
-def _answered(model: Any, tokens: list[int], ends: list[int]) -> ProbeText:
+def _answered(model: Any, tokens: list[int], ends: list[int], adapter: str = "") -> ProbeText:
     ends = sorted({*ends, *range(len(tokens) - DECODED, len(tokens) + 1)})
     ids = torch.tensor([tokens], device=model.device)
     places = torch.tensor(ends, device=model.device) - 1
@@ -94,4 +99,4 @@ def _answered(model: Any, tokens: list[int], ends: list[int]) -> ProbeText:
         logits = model(ids, use_cache=False, logits_to_keep=places).logits[0]
     else:
         logits = model(ids, use_cache=False).logits[0, places]
-    return ProbeText(tokens, dict(zip(ends, logits, strict=True)))
+    return ProbeText(tokens, dict(zip(ends, logits, strict=True)), adapter)

@@ -47,13 +47,15 @@ def swap_linears(
     return adapters
 
 
-def widen(model: nn.Module) -> None:
-    """Run the rest of a model on a CPU in float32, which is faster, if most of it has been swapped."""
+def widen(model: nn.Module) -> bool:
+    """If most of a model has been swapped, run the rest in float32, which a CPU does faster, and say so."""
     swapped = [layer for layer in model.modules() if isinstance(layer, _Linear)]
-    if sum(weight.numel() for weight in model.parameters()) < sum(layer.weight.numel() for layer in swapped):
-        model.float()
-        for layer in swapped:  # a model may cast its rows to the dtype of `.weight`
-            layer.weight = torch.tensor(torch.nan).expand_as(layer.weight)
+    if sum(weight.numel() for weight in model.parameters()) > sum(layer.weight.numel() for layer in swapped):
+        return False
+    model.float()
+    for layer in swapped:  # a model may cast its rows to the dtype of `.weight`
+        layer.weight = torch.tensor(torch.nan).expand_as(layer.weight)
+    return True
 
 
 class _Linear(nn.Module):

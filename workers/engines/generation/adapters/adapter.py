@@ -5,10 +5,9 @@ import hashlib
 import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -23,6 +22,7 @@ from busload.workers.engines.generation.adapters import bases
 from busload.workers.engines.generation.adapters.config import CONFIG_FILE, MERGE_IT, BadAdapter, LoraConfig
 from busload.workers.engines.generation.adapters.layers import LayerNames, reads_text
 from busload.workers.engines.loading import failure_reason
+from busload.workers.engines.ops.interface import LowRank
 from busload.workers.engines.protocol import EngineOptions, fingerprint
 from busload.workers.engines.snapshot import find_file
 
@@ -34,13 +34,6 @@ _MODEL_FILES = [
 ]
 _PREFIX = "base_model.model."
 _LORA_WEIGHT = re.compile(r"(?P<layer>.+)\.lora_[AB]\.weight")
-
-
-class LowRank(NamedTuple):
-    """What an adapter adds to a layer's output is `rows @ down.T @ up`. Each has a row for each rank."""
-
-    down: Tensor
-    up: Tensor  # scaled
 
 
 @dataclass(frozen=True)
@@ -147,6 +140,30 @@ class Adapter:
         if not all(matrix.isfinite().all() for matrix in change):
             raise BadAdapter(f"its weights for {name} are NaN or infinite in {like.dtype}")
         return change
+
+
+def one_by_one(adapters: Sequence[Adapter], stock: nn.Module) -> Iterator[str]:
+    """Yield each name that is served, "" first, while the stock model has that adapter alone."""
+    if all(adapter.name for adapter in adapters):
+        yield ""
+    for adapter in adapters:
+        with contextlib.ExitStack() as restore:
+            for name, change in adapter.read(stock).items():
+                restore.callback(stock.set_submodule, name, layer := stock.get_submodule(name))
+                stock.set_submodule(name, _Adapted(layer, change))
+            yield adapter.name
+
+
+class _Adapted(nn.Module):
+    """LoRA as it is defined, for the checks to compare a backend's with."""
+
+    def __init__(self, layer: nn.Module, change: LowRank) -> None:
+        super().__init__()
+        self.layer, self.weight, self.bias, self.change = layer, layer.weight, layer.bias, change
+
+    def forward(self, rows: Tensor) -> Tensor:
+        output: Tensor = self.layer(rows) + rows @ self.change.down.T @ self.change.up
+        return output
 
 
 def is_adapter(options: EngineOptions) -> bool:

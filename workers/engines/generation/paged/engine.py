@@ -23,7 +23,7 @@ from busload.workers.engines.generation.paged.memory import allocate_cache
 from busload.workers.engines.generation.paged.probe import ResidentProbe
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.penalties import Penalties
-from busload.workers.engines.generation.reference import Audit
+from busload.workers.engines.generation.reference import StockReference
 from busload.workers.engines.generation.sampling import Samples, sample
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import upload
@@ -39,24 +39,22 @@ class PagedEngine:
         self,
         checkpoint: ModelCheckpoint,
         runner: ModelRunner,
+        reference: StockReference,
         cores: CoreShare,
-        probe: ResidentProbe | None = None,
+        dtype: torch.dtype,
     ) -> None:
         options = checkpoint.options
         usual_size, usual_tokens = _usual_limits(checkpoint.device)
         size = options.max_batch_size or usual_size
         tokens = options.max_batch_tokens or usual_tokens
         drafts = _draft_budget(checkpoint.device, size)
-        probe_blocks = probe.blocks if probe else 0
-        self._cache = allocate_cache(checkpoint, runner, size, tokens, probe_blocks)
-        if runner.graphs:
-            # Forced tokens take rows of their own, and an audit's probe may ride beside a full step.
-            capture_graphs(checkpoint, runner, self._cache, min(max(2 * size, drafts.rows), tokens + 1))
-        if probe:
-            probe.move_in(runner, self._cache)
-        self._probe = probe
-        self.audit = probe.audit if probe else Audit(0)
-        self._pool = BlockPool(self._cache.blocks - probe_blocks, self._cache.block_size)
+        self._probe = probe = ResidentProbe(reference, runner)
+        self._cache = allocate_cache(checkpoint, runner, size, tokens, probe.blocks)
+        # Forced tokens take rows of their own, and an audit's probe may ride beside a full step.
+        capture_graphs(checkpoint, runner, self._cache, min(max(2 * size, drafts.rows), tokens + 1))
+        probe.move_in(self._cache)
+        self.audit = probe.audit
+        self._pool = BlockPool(self._cache.blocks - probe.blocks, runner.ops.block_size)
         self.capacity = self._pool.count * self._pool.block_size
         self._scheduler = Scheduler(self._pool, size, tokens, options.lower_rank_share, drafts)
         self._checkpoint = checkpoint
@@ -67,9 +65,8 @@ class PagedEngine:
         self._overlaps = _runs_beside_the_host(checkpoint.device)
         self._unreported: list[int] = []  # the answers whose newest token has no text yet
         self._steps_since_shortage = 0
-        graphs = ", CUDA graphs" if runner.graphs else ""
-        path = f"paged ({runner.attention.name} attention{graphs}, KV cache of {self.capacity} tokens)"
-        self.info = checkpoint.info(path, size, tokens, runner.precision)
+        path = f"paged ({runner.name}, {runner.ops.name}, KV cache of {self.capacity} tokens)"
+        self.info = checkpoint.info(path, size, tokens, dtype)
 
     def add(self, sequence: int, item: Item, rank: Rank, progress: SavedProgress) -> Delta | None:
         answer = Answer(sequence, item.payload, self._checkpoint.for_adapter(item.adapter), progress)
@@ -95,7 +92,9 @@ class PagedEngine:
         return 1 - self._pool.free / self._pool.count
 
     def close(self) -> None:
-        del self._runner, self._cache
+        self._runner.ops.close()
+        self._answers.clear()
+        del self._runner, self._probe, self._cache, self._penalties
 
     @torch.inference_mode()
     def step(self) -> Step:
@@ -106,11 +105,16 @@ class PagedEngine:
             chunks = list(plan.chunks.values())
             if self.audit.requested and len(chunks) == self.info.max_batch_size > 1:
                 chunks.pop()  # the probe takes its place for this step
+            # Neighbouring rows share the work of an adapter, and of attention over contexts of like length.
+            chunks.sort(key=lambda chunk: (chunk.sequence.adapter, not chunk.is_decode, chunk.end))
             self._run(chunks, step)
         return step
 
     def _run(self, chunks: list[TokenChunk], step: Step) -> None:
-        self._cores.adjust()
+        if self._runner.needs_torch_threads:
+            self._cores.adjust()
+        elif torch.get_num_threads() > 1:  # idle, they would spin on the cores that the kernels need
+            torch.set_num_threads(1)
         try:
             due, samples = self._launch(chunks)
         except Exception as error:
@@ -132,8 +136,8 @@ class PagedEngine:
 
     def _launch(self, chunks: list[TokenChunk]) -> tuple[list[TokenChunk], Samples | None]:
         """Queue the device's work. Returns the chunks that are due tokens, and a token for each output."""
-        if self._probe and self.audit.requested:
-            logits = self._probe.ride(self._runner, self._cache, chunks)
+        if self.audit.requested:
+            logits = self._probe.ride(self._cache, chunks)
         else:
             logits = self._runner.run(self._cache, chunks)
         due = [chunk for chunk in chunks if chunk.is_last]

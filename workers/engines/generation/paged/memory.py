@@ -9,14 +9,15 @@ from busload.errors import ConfigurationError
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines.failures import is_out_of_memory
 from busload.workers.engines.generation.answer import Answer
-from busload.workers.engines.generation.attention.cache import KVCache, token_bytes
-from busload.workers.engines.generation.attention.gather import MOST_GATHERED
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.penalties import Penalties
 from busload.workers.engines.generation.prompts import Prompt
 from busload.workers.engines.generation.sampling import sample
 from busload.workers.engines.hardware.devices import free_memory
+from busload.workers.engines.ops.cuda.attention import MOST_GATHERED
+from busload.workers.engines.ops.cuda.backend import CudaOps
+from busload.workers.engines.ops.interface import KVCache
 from busload.workers.engines.protocol import SavedProgress
 
 # Parts of the free memory.
@@ -26,17 +27,16 @@ _LEAST_GPU_SHARE = 0.5  # a step that runs out of memory can be halved, but a co
 
 
 def allocate_cache(
-    checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: int, tokens: int, extra_blocks: int = 0
+    checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: int, tokens: int, extra_blocks: int
 ) -> KVCache:
     """The cache for steps of at most so many sequences and tokens, and `extra_blocks` more."""
-    block_size = runner.attention.block_size
-    block_bytes = token_bytes(runner.layers, checkpoint.dtype) * block_size
+    block_bytes = runner.ops.block_bytes(runner.layers)
     asked = checkpoint.options.kv_cache_bytes
     free = free_memory(checkpoint.device)
     if asked is None:
         is_gpu = checkpoint.device.type == "cuda"
         room = _room_on_gpu(checkpoint, runner, sequences, tokens) if is_gpu else int(free * _CPU_SHARE)
-        all_at_full_length = sequences * -(-checkpoint.context // block_size)
+        all_at_full_length = sequences * runner.blocks_for(checkpoint.context)
         blocks = min(room // block_bytes, all_at_full_length)
     elif asked > free:
         raise ConfigurationError(
@@ -46,7 +46,7 @@ def allocate_cache(
         blocks = asked // block_bytes
     if blocks < 1:
         raise ConfigurationError(f"the KV cache needs at least {block_bytes:,} bytes; raise --kv-cache-bytes")
-    return KVCache(runner.layers, blocks + extra_blocks, block_size, checkpoint.dtype, checkpoint.device)
+    return runner.ops.cache(runner.layers, blocks + extra_blocks)
 
 
 def _room_on_gpu(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: int, tokens: int) -> int:
@@ -70,10 +70,10 @@ def _room_on_gpu(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: in
 @torch.inference_mode()
 def _run_largest_step(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: int, tokens: int) -> None:
     """Long prompts and a full batch, sampled in the costliest way. All its contexts lie in one block."""
-    attention = runner.attention
-    context = checkpoint.context if attention.grows_with_context else min(checkpoint.context, tokens)
-    cache = KVCache(runner.layers, 1, attention.block_size, checkpoint.dtype, checkpoint.device)
-    sequence = SequenceState(0, 0, [0] * context, blocks=[0] * -(-context // attention.block_size))
+    copies_contexts = not (isinstance(runner.ops, CudaOps) and runner.ops.flash)
+    context = checkpoint.context if copies_contexts else min(checkpoint.context, tokens)
+    cache = runner.ops.cache(runner.layers, 1)
+    sequence = SequenceState(0, 0, [0] * context, blocks=[0] * runner.blocks_for(context))
     chunks = []
     for others in reversed(range(sequences)):
         size = min(tokens - others, context)
@@ -82,4 +82,4 @@ def _run_largest_step(checkpoint: ModelCheckpoint, runner: ModelRunner, sequence
         tokens -= size
     body = GenerateBody(prompt=["."], top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=20)
     answers = [Answer(at, Prompt([0], body, 1, at), checkpoint, SavedProgress()) for at in range(sequences)]
-    sample(runner.run_eagerly(cache, chunks), answers, Penalties()).read()
+    sample(runner.run(cache, chunks), answers, Penalties()).read()

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from busload.batching.scheduler.sequences import SequenceState, TokenChunk
-from busload.workers.engines.generation.attention.cache import KVCache
+from busload.batching.scheduler.sequences import TokenChunk
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.reference import Audit, StockReference, distance
+from busload.workers.engines.ops.interface import KVCache
 
 _PREFILLED = 4  # of its tokens, in a step that has prompts
 
@@ -21,36 +21,36 @@ class ResidentProbe:
     whole, under one of them.
     """
 
-    def __init__(self, reference: StockReference, block_size: int) -> None:
+    def __init__(self, reference: StockReference, runner: ModelRunner) -> None:
+        self._runner = runner
         self._adapted = reference.adapted
         short = len(reference.short.tokens) if len(self._adapted) > 1 else 0
         self.audit = Audit(_PREFILLED + short)
-        self._long_blocks = -(-reference.audit_length // block_size)
-        self.blocks = self._long_blocks + -(-short // block_size)
+        self._long_blocks = runner.blocks_for(reference.audit_length)
+        self.blocks = self._long_blocks + runner.blocks_for(short)
         self._short_blocks: list[int] = []
         self._turns = itertools.count()
         self._end = reference.audit_length
         self._expected = reference.long.logits[self._end]
-        self._sequence = SequenceState(-1, 0, reference.long.tokens[: self._end])
+        self._sequence = reference.long.sequence(())
 
     @torch.inference_mode()
-    def move_in(self, runner: ModelRunner, cache: KVCache) -> None:
+    def move_in(self, cache: KVCache) -> None:
         """Fill the cache's last blocks, and leave the result of a first decode step in `audit`."""
         blocks = list(range(cache.blocks - self.blocks, cache.blocks))
         self._sequence.blocks, self._short_blocks = blocks[: self._long_blocks], blocks[self._long_blocks :]
-        runner.run_eagerly(cache, [TokenChunk(self._sequence, 0, self._end)])
-        self.ride(runner, cache, [])
+        self._runner.run(cache, [TokenChunk(self._sequence, 0, self._end)])
+        self.ride(cache, [])
 
-    def ride(self, runner: ModelRunner, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
+    def ride(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
         """The chunks' logits, from a step with the probe in it. A step that only decodes still does."""
         self.audit.requested = False
         tokens = 1 if all(chunk.is_decode for chunk in chunks) else _PREFILLED
         probes = {TokenChunk(self._sequence, self._end - tokens, self._end): self._expected}
         if names := sorted({chunk.sequence.adapter for chunk in chunks} - {""}):
-            name = names[next(self._turns) % len(names)]
-            text = self._adapted[name]
-            sequence = SequenceState(-2, 0, text.tokens, blocks=self._short_blocks, adapter=name)
-            probes[TokenChunk(sequence, 0, len(text.tokens))] = text.logits[len(text.tokens)]
-        logits = runner.run(cache, [*chunks, *probes])
+            text = self._adapted[names[next(self._turns) % len(names)]]
+            end = len(text.tokens)
+            probes[TokenChunk(text.sequence(self._short_blocks), 0, end)] = text.logits[end]
+        logits = self._runner.run(cache, [*chunks, *probes])
         self.audit.distance = distance(logits[-len(probes) :], torch.stack(list(probes.values())))
         return logits[: -len(probes)]

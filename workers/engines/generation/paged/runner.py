@@ -1,55 +1,74 @@
 """One model call of the paged path."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from busload.batching.scheduler.sequences import TokenChunk, output_rows
-from busload.workers.engines.generation.adapters.stacked import StackedAdapters
-from busload.workers.engines.generation.attention.cache import KVCache, LayerShape
-from busload.workers.engines.generation.attention.gather import PagedAttention
-from busload.workers.engines.generation.paged.graphs import DecodeGraphs
+from busload.batching.scheduler.sequences import TokenChunk, decode_rows
+from busload.workers.engines.generation.checkpoint import ModelCheckpoint
+from busload.workers.engines.models.layers import LayerMaker
+from busload.workers.engines.models.llama import Llama
+from busload.workers.engines.ops.cuda.backend import CudaOps
+from busload.workers.engines.ops.interface import AttentionSpec, Indices, KVCache, Plan, Segment
 
 
-@dataclass(eq=False)
-class ModelRunner:
-    """A way to run the model. Each fast feature is one argument, and is chosen apart from the others."""
+class Packed(NamedTuple):
+    """A step's tokens in one row."""
 
-    decoder: nn.Module  # `FusedLlama`, `StockDecoder` or `Int8Llama`
-    layers: list[LayerShape]
-    attention: type[PagedAttention]  # the kernel; `GroupedVarlenAttention` adds grouped-query decoding
-    graphs: bool = False  # whether decode-only steps are CUDA graphs, which takes a varlen attention
-    adapters: StackedAdapters = field(default_factory=StackedAdapters)  # attached to the decoder
-    precision: str = ""  # if it is not the checkpoint's dtype
-    _captured: DecodeGraphs | None = field(default=None, init=False, repr=False)
+    tokens: Indices
+    wanted: Indices  # the rows that logits are to follow
+    adapters: Indices | None  # each row's, unless the step has none
+    wanted_adapters: Indices | None
+
+
+class ModelRunner(ABC):
+    name: str
+    layers: Sequence[AttentionSpec]
+    needs_torch_threads = False
+
+    def __init__(self, checkpoint: ModelCheckpoint, make: LayerMaker, model: Any) -> None:
+        self.ops = make.ops
+        self._checkpoint = checkpoint
 
     def run(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
         """Compute the chunks, and return the float32 logits of each one's `outputs` in turn."""
-        is_adapted = self.adapters.any_of(chunk.sequence.adapter for chunk in chunks)
-        if self.graphs and not is_adapted and (captured := self.graphs_over(cache)).can_run(chunks):
-            return captured.run(chunks)
-        return self.run_eagerly(cache, chunks)
+        tokens: list[int] = []
+        wanted: list[int] = []
+        for chunk in chunks:
+            tokens += chunk.tokens
+            wanted += range(len(tokens) - chunk.outputs, len(tokens))
+        adapters = wanted_adapters = None
+        if (numbers := self._checkpoint.adapter_numbers(c.sequence.adapter for c in chunks)) is not None:
+            adapters = numbers.repeat([chunk.size for chunk in chunks])
+            wanted_adapters = adapters[wanted]
+        packed = Packed(np.array(tokens), np.array(wanted), adapters, wanted_adapters)
+        return self._logits(cache, chunks, packed).float()
 
-    def graphs_over(self, cache: KVCache, context: int | None = None) -> DecodeGraphs:
-        """A graph holds its cache's addresses, so another cache gets new ones."""
-        if self._captured is None or self._captured.cache is not cache:
-            capacity = cache.blocks * cache.block_size
-            longest = min(context or capacity, capacity)
-            self._captured = DecodeGraphs(self.decoder, self.attention, cache, longest)
-        return self._captured
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.ops.block_size)
 
-    def run_eagerly(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
-        # Attention takes neighbouring single tokens with contexts of like length in one call.
-        order = sorted(range(len(chunks)), key=lambda at: (not chunks[at].is_decode, chunks[at].end))
-        packed = [chunks[at] for at in order]
-        tokens = [token for chunk in packed for token in chunk.tokens]
-        positions = [position for chunk in packed for position in range(chunk.start, chunk.end)]
-        wanted = np.array(output_rows(chunks, order))
-        sizes = [chunk.size for chunk in packed]
-        uploaded = cache.upload(np.concatenate([tokens, positions, wanted]))
-        inputs = uploaded.split([len(tokens), len(tokens), len(wanted)])
-        with self.adapters.applied([chunk.sequence.adapter for chunk in packed], sizes, wanted):
-            logits: Tensor = self.decoder(*inputs, self.attention(cache, packed))
-        return logits.float()
+    @abstractmethod
+    def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor: ...
+
+    def _plan(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Plan:
+        if isinstance(self.ops, CudaOps):  # its graphs and its fastest kernel take only single tokens
+            chunks = decode_rows(chunks)
+        segments = [Segment(range(c.start, c.end), range(c.end), c.sequence.blocks) for c in chunks]
+        return self.ops.plan(segments, cache)
+
+
+class LlamaRunner(ModelRunner):
+    name = "our layers"
+
+    def __init__(self, checkpoint: ModelCheckpoint, make: LayerMaker, model: Any) -> None:
+        super().__init__(checkpoint, make, model)
+        llama = Llama(make, model, checkpoint.context)
+        self.layers = llama.attention_specs
+        self._forward = self.ops.record(llama)
+
+    def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor:
+        tokens, wanted, adapters, wanted_adapters = packed
+        return self._forward(tokens, self._plan(cache, chunks), wanted, adapters, wanted_adapters)

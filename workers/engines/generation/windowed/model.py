@@ -4,12 +4,11 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from busload.workers.engines.failures import is_fatal
-from busload.workers.engines.generation.adapters.stacked import one_by_one
+from busload.workers.engines.generation.adapters.adapter import one_by_one
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.reference import agree, distance, probe_texts
 from busload.workers.engines.generation.windowed.stepped import SteppedGenerate, keep_only_start_tokens
@@ -48,9 +47,7 @@ class PaddedModel:
         self.may_shrink = self._can_drop_rows()
 
     def generate(self, inputs: list[list[int]], adapters: list[str], steps: int) -> SteppedGenerate:
-        numbers = {adapter.name: number for number, adapter in enumerate(self._checkpoint.adapters)}
-        rows = np.array([numbers.get(name, -1) for name in adapters])
-        rows = rows if (rows >= 0).any() else None
+        rows = self._checkpoint.adapter_numbers(adapters)
         return SteppedGenerate(self._model, inputs, steps, self._row_adapters, rows)
 
     def probe_distance(self, adapters: Sequence[str] = ()) -> float:

@@ -1,16 +1,19 @@
-"""What int8 costs a model, measured on a text that the smoothing has not seen."""
+"""What int8 is fitted to, and what it costs a model on a text that it was not fitted to."""
 
 import logging
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import kl_div
 
 from busload.batching.scheduler.sequences import SequenceState, TokenChunk
-from busload.workers.engines.generation.attention.cache import KVCache
+from busload.workers.engines.generation.adapters.adapter import one_by_one
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner
+from busload.workers.engines.hardware.int8 import SENTENCES
 from busload.workers.engines.ladder import WrongAnswers
+from busload.workers.engines.models.layers import sample_inputs
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ lentils and a litre of stock, and let it simmer until they fall apart.
 """
 
 
-class LossCheck:
+class Int8Trial:
     """Compares int8 with the stock model, and so is made before that is taken apart.
 
     The loss is the rise in perplexity to expect on the stock model's own choices: e to the power of the mean
@@ -44,17 +47,28 @@ class LossCheck:
     """
 
     def __init__(self, checkpoint: ModelCheckpoint, model: Any) -> None:
-        self._checkpoint = checkpoint
-        self._tokens = checkpoint.encode(_TEXT)[: min(_TOKENS, checkpoint.context)]
-        self._expected = model(torch.tensor([self._tokens]), use_cache=False).logits[0].log_softmax(-1)
+        def logits(text: str) -> Tensor:
+            ids = checkpoint.encode(text)[: min(_TOKENS, checkpoint.context)]
+            rows: Tensor = model(torch.tensor([ids]), use_cache=False).logits[0]
+            return rows
 
-    def require_small(self, runner: ModelRunner) -> None:
+        self._checkpoint = checkpoint
+        self._samples = sample_inputs(model, lambda: [len(logits(sentence)) for sentence in SENTENCES])
+        for _ in one_by_one([adapter for adapter in checkpoint.adapters if not adapter.name], model):
+            self._expected = logits(_TEXT).log_softmax(-1)
+
+    def take_samples(self) -> dict[str, Tensor]:
+        samples, self._samples = self._samples, {}
+        return samples
+
+    def require_small_loss(self, runner: ModelRunner) -> None:
         """Raise `WrongAnswers` if int8 harms the model."""
-        checkpoint, (first, *rest) = self._checkpoint, self._tokens
-        cache = KVCache(runner.layers, 1, len(self._tokens), checkpoint.dtype, checkpoint.device)
+        checkpoint, length = self._checkpoint, len(self._expected)
+        first, *rest = checkpoint.encode(_TEXT)[:length]
+        blocks = list(range(runner.blocks_for(length)))
         # As a draft, each token gets a row of logits.
-        chunk = TokenChunk(SequenceState(0, 0, [first], blocks=[0]), 0, len(self._tokens), tuple(rest))
-        found = runner.run_eagerly(cache, [chunk]).log_softmax(-1)
+        chunk = TokenChunk(SequenceState(0, 0, [first], blocks=blocks), 0, length, tuple(rest))
+        found = runner.run(runner.ops.cache(runner.layers, len(blocks)), [chunk]).log_softmax(-1)
         loss = float(kl_div(found, self._expected, reduction="batchmean", log_target=True).expm1())
         if not loss <= _MOST_LOSS:
             raise WrongAnswers(f"its perplexity would rise by {loss:.1%}, and the limit is {_MOST_LOSS:.0%}")

@@ -1,1 +1,0 @@
-"""Attention over the paged KV cache, with a file for each kernel."""

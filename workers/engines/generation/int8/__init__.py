@@ -1,1 +1,0 @@
-"""The paged path in int8 on a CPU: a whole step as one ONNX graph."""

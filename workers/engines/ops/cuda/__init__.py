@@ -1,0 +1,1 @@
+"""The operators on a GPU: torch's own, FlashAttention, and CUDA graphs."""
