@@ -39,7 +39,7 @@ def is_bert(model: Any) -> bool:
 
 
 class Bert:
-    """Takes the stock model's layers out as it goes, so that the weights are never held twice."""
+    """Takes the stock model apart as it goes, so that the weights are never held twice."""
 
     def __init__(self, make: LayerMaker, model: Any) -> None:
         config, tables = model.config, model.embeddings
@@ -54,6 +54,7 @@ class Bert:
         has_types = hasattr(tables, "token_type_embeddings")
         self.types = make.embedding(tables.token_type_embeddings) if has_types else None
         self.norm = make.norm(tables.LayerNorm)
+        tables.to("meta")
         is_narrow = hasattr(model, "embeddings_project")  # as in a small ELECTRA
         self.project = make.linear(model.embeddings_project) if is_narrow else None
         self.layers = [

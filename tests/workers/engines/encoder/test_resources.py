@@ -51,8 +51,9 @@ def test_a_closed_engine_holds_no_weights(heavy, path):
 
 @pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS, OUR_LINEARS])
 def test_a_closed_engine_holds_no_thread(tmp_path, path):
+    folder = save_tiny_embedder(tmp_path)
     before = set(threading.enumerate())
-    engine = load(save_tiny_embedder(tmp_path), path=path, threads=2)
+    engine = load(folder, path=path, threads=2)
     vectors(engine, TINY_TEXTS)
     assert set(threading.enumerate()) - before
     engine.close()
