@@ -1,8 +1,9 @@
 """`busload doctor`'s examination: walk down a model's whole ladder, time each path, and reach a verdict."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal
 
@@ -41,6 +42,7 @@ class ModelReport(BaseModel):
     fingerprint: str | None = None
     error: str | None = None  # why no worker would
     paths: list[PathReport] = []
+    kernels: list[str] = []  # those that failed, and gave way to slower ones within a path
 
 
 class Diagnosis(BaseModel):
@@ -61,6 +63,7 @@ def diagnose(machine: Machine, model: ModelReport | None, redis: list[RedisCheck
         fatal += filter(None, [model.error])
         if wrong := [path.name for path in model.paths if path.outcome == "wrong"]:
             lesser.append(f"wrong answers came from: {'; '.join(wrong)}")
+        lesser += model.kernels
         if machine.driver and model.engine and not any(name.startswith("cuda") for name in machine.devices):
             lesser.append("there is an NVIDIA driver, but torch sees no GPU; compare their CUDA versions")
     verdict: Verdict = "broken" if fatal else "degraded" if lesser else "healthy"
@@ -68,6 +71,32 @@ def diagnose(machine: Machine, model: ModelReport | None, redis: list[RedisCheck
 
 
 def examine(kind: AnyKind, options: EngineOptions) -> ModelReport:
+    with _kernel_warnings() as warnings:
+        report = _walk_ladder(kind, options)
+    report.kernels = list(dict.fromkeys(warnings))
+    return report
+
+
+@contextlib.contextmanager
+def _kernel_warnings() -> Iterator[list[str]]:
+    """What the backends warn of meanwhile, in place of logging it."""
+    warnings: list[str] = []
+
+    class Keeper(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            warnings.append(record.getMessage())
+
+    backends = logging.getLogger("busload.workers.engines.ops")
+    backends.setLevel(logging.WARNING)
+    backends.handlers, backends.propagate = [Keeper()], False
+    try:
+        yield warnings
+    finally:
+        backends.setLevel(logging.NOTSET)
+        backends.handlers, backends.propagate = [], True
+
+
+def _walk_ladder(kind: AnyKind, options: EngineOptions) -> ModelReport:
     report = ModelReport(kind=kind.name, name=options.model, unit="tokens" if kind.streams else "items")
     try:
         engine = load_engine(kind, options)
