@@ -1,0 +1,155 @@
+"""`Ops` on a CPU. Its layers add kernels to a `Program`, and a recorded function runs that."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from busload.workers.engines.hardware.cores import CoreShare
+from busload.workers.engines.ops.cpu import rows, target
+from busload.workers.engines.ops.cpu.attention import CpuAttention
+from busload.workers.engines.ops.cpu.linear import CpuLinear
+from busload.workers.engines.ops.cpu.memory import Weights, Workspace, supported
+from busload.workers.engines.ops.cpu.onednn import LARGE, OneDnnProduct
+from busload.workers.engines.ops.cpu.pages import PAGE, Layout, PagedCache, PagedPlan, PlanVariables
+from busload.workers.engines.ops.cpu.program import Indices, Program, Rows
+from busload.workers.engines.ops.cpu.simd import POINTERS
+from busload.workers.engines.ops.cpu.threads import FLOATS, WORDS, ThreadPool
+from busload.workers.engines.ops.interface import AttentionSpec, LinearSpec, NormSpec, Segment
+
+log = logging.getLogger(__name__)
+
+_LIBRARY_WEIGHTS = 2**18  # in a smaller layer, leaving the table costs more than any library saves
+_LIBRARY_MARGIN = 1.25  # it must pay for its copy of the weights, and a near tie must not depend on luck
+
+
+class CpuOps:
+    """`dtype` is that of the weights, and of the cache, which int8 keeps in float16. Rows are float32."""
+
+    name = target.FORM
+    device = torch.device("cpu")
+    block_size = PAGE
+    gather = staticmethod(rows.gather)
+
+    def __init__(self, dtype: torch.dtype, cores: CoreShare | None = None) -> None:
+        self._dtype = dtype
+        self._cache_dtype = supported(torch.float16 if dtype == torch.int8 else dtype)
+        self._threads: Callable[[], int] = cores.claim if cores else lambda: 1
+        self._pool = ThreadPool(cores.most if cores else 1)
+        self._weights, self._workspace = Weights(), Workspace()
+
+    def embedding(self, table: Tensor) -> rows.CpuEmbedding:
+        return rows.CpuEmbedding(table, self._weights)
+
+    def norm(self, spec: NormSpec) -> rows.CpuNorm:
+        return rows.CpuNorm(spec, self._weights)
+
+    def linear(self, spec: LinearSpec) -> CpuLinear:
+        takes_library = spec.weight.numel() >= _LIBRARY_WEIGHTS and onednn_wins(self._dtype)
+        library = OneDnnProduct(spec.weight, self._dtype, self._threads) if takes_library else None
+        return CpuLinear(spec, self._dtype, self._weights, library)
+
+    def attention(self, spec: AttentionSpec) -> CpuAttention:
+        return CpuAttention(spec)
+
+    def block_bytes(self, layers: Sequence[AttentionSpec]) -> int:
+        return Layout.of(self._cache_dtype, layers).elements() * self._cache_dtype.itemsize
+
+    def cache(self, layers: Sequence[AttentionSpec], blocks: int) -> PagedCache:
+        return PagedCache(Layout.of(self._cache_dtype, layers), blocks)
+
+    def plan(self, segments: Sequence[Segment], cache: Any = None) -> PagedPlan:
+        return PagedPlan(segments, cache)
+
+    def record(self, forward: Callable[..., Rows]) -> Callable[..., Tensor]:
+        programs: dict[Hashable, Program] = {}
+
+        def run(*given: Any) -> Tensor:
+            inputs = [_dense(each) for each in given]
+            forms = tuple(map(_form, inputs))
+            if (program := programs.get(forms)) is None:
+                program = Program()
+                stand_ins = [_stand_in(program, each) for each in inputs]
+                result = forward(*stand_ins)
+                program.finish(rows.copy(result) if result in stand_ins else result)
+                programs[forms] = program
+            values = [value for each in inputs for value in _values(each)]
+            program.values[1 : 1 + len(values)] = values  # the inputs' variables were made first
+            return program.run(self._pool, self._threads(), self._workspace)
+
+        return run
+
+    def close(self) -> None:
+        self._pool.close()
+        self._weights, self._workspace = Weights(), Workspace()
+
+
+def _dense(given: Any) -> Any:
+    if isinstance(given, Tensor):
+        return given.to("cpu", torch.float32).contiguous()
+    return np.ascontiguousarray(given, np.int64).ravel() if isinstance(given, np.ndarray) else given
+
+
+def _form(given: Any) -> Hashable:
+    """What a recording depends on."""
+    if isinstance(given, PagedPlan):
+        return PagedPlan, given.cache and given.cache.layout
+    return None if given is None else (given.shape[1:], len(given) >= LARGE)
+
+
+def _stand_in(program: Program, given: Any) -> Rows | Indices | PlanVariables | None:
+    new = program.variable
+    match given:
+        case Tensor(shape=[count, width]):
+            return Rows(program, new(), width, new(FLOATS), count >= LARGE)
+        case np.ndarray():
+            return Indices(program, new(), new(WORDS), new(), new(), len(given) >= LARGE)
+        case PagedPlan(cache=cache):
+            layout = cache.layout if cache else None
+            memory = POINTERS[layout.dtype] if layout else FLOATS
+            return PlanVariables(layout, new(), new(), new(WORDS), new(memory), new(), new(), new())
+        case None:
+            return None
+    raise ValueError("a recorded function takes indices, rows of two dimensions, plans and None")
+
+
+def _values(given: Any) -> Sequence[int]:
+    """Of its stand-in's variables."""
+    match given:
+        case Tensor():
+            return len(given), given.data_ptr()
+        case np.ndarray():
+            numbers = given.tolist()
+            return len(numbers), given.ctypes.data, min(numbers, default=0), max(numbers, default=-1)
+        case PagedPlan():
+            return given.values
+    return ()
+
+
+@functools.cache
+def onednn_wins(dtype: torch.dtype) -> bool:
+    """Whether it gives our answers to a large step, and sooner. One thread's own time ignores other programs."""
+    if dtype not in (torch.float32, torch.bfloat16):
+        return False
+    ops, random = CpuOps(dtype), torch.Generator().manual_seed(0)
+    weight, sample = (torch.randn(count, 1024, generator=random).bfloat16() for count in (1024, 2 * LARGE))
+    try:
+        libraries = None, OneDnnProduct(weight, dtype, lambda: 1)
+        sides = [ops.record(CpuLinear(LinearSpec(weight), dtype, Weights(), each)) for each in libraries]
+        ours, theirs = (side(sample) for side in sides)
+    except (AttributeError, RuntimeError) as error:
+        log.debug("oneDNN cannot multiply in %s: %s", dtype, error)
+        return False
+    times = np.min([[_seconds(side, sample) for side in sides] for _ in range(5)], axis=0)
+    return bool((theirs - ours).norm() < 0.01 * ours.norm() and times[0] > _LIBRARY_MARGIN * times[1])
+
+
+def _seconds(function: Callable[[Tensor], Tensor], sample: Tensor) -> float:
+    started = time.thread_time()
+    function(sample)
+    return time.thread_time() - started

@@ -1,0 +1,62 @@
+"""Where a backend keeps its numbers, and in which dtype."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from busload.workers.engines.ops.cpu import target
+
+_LINE = 64
+_SLACK = 4 * target.LANES  # a kernel may load a whole vector at the end of an array, and ignore the rest
+_CHUNK = 2**26
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def allocate(size: int) -> Tensor:
+    """Bytes that take no memory until they are written. NumPy asks for huge pages, and torch does not."""
+    memory = np.empty(size + _LINE + _SLACK, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _LINE :][:size])
+
+
+def supported(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float16 and not target.FLOAT16 else dtype
+
+
+def narrowest(tensor: Tensor) -> torch.dtype:
+    """That holds it exactly. Most models are published in 16 bits, and a step mostly waits for its weights."""
+    parts = tensor.flatten(0, -2).split(256)  # which stay in the cache, and end the search early
+    for dtype in (torch.bfloat16, supported(torch.float16)):
+        if tensor.dtype == dtype or all(torch.equal(part.to(dtype).float(), part.float()) for part in parts):
+            return dtype
+    return torch.float32
+
+
+class Weights:
+    """Lays weights end to end, so that even small ones lie in huge pages."""
+
+    def __init__(self) -> None:
+        self._left = allocate(0)
+
+    def keep(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        size = tensor.numel() * dtype.itemsize
+        if size > len(self._left):
+            self._left = allocate(max(round_up(size, _LINE), _CHUNK))
+        place, self._left = self._left[:size], self._left[round_up(size, _LINE) :]
+        with torch.inference_mode():
+            return place.view(dtype).view(tensor.shape).copy_(tensor)
+
+
+class Workspace:
+    """The rows between operators, and the threads' scratch. All of a backend's programs share it."""
+
+    def __init__(self) -> None:
+        self._memory, self._size, self._address = allocate(0), 0, 0
+
+    def reserve(self, size: int) -> int:
+        if size > self._size:
+            self._memory = allocate(2 * size)
+            self._size, self._address = 2 * size, self._memory.data_ptr()
+        return self._address

@@ -1,0 +1,33 @@
+"""A large step's matrix products on oneDNN, which can use a CPU's matrix unit. It keeps a copy of the weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from busload.workers.engines.ops.cpu.program import Rows
+
+LARGE = 64  # rows
+
+
+class OneDnnProduct:
+    """The operators are private to torch, so they are tried, and timed, before any layer relies on them."""
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype, threads: Callable[[], int]) -> None:
+        self._outputs, self._dtype, self._threads = len(weight), dtype, threads
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), LARGE)
+
+    def __call__(self, rows: Rows, addend: Rows | None) -> Rows:
+        """The product, plus `addend`."""
+        sums = addend or rows.like(self._outputs)
+        rows.program.call_back(partial(self._multiply, Tensor.add_ if addend else Tensor.copy_), rows, sums)
+        return sums
+
+    def _multiply(self, put: Callable[[Tensor, Tensor], Tensor], rows: Tensor, sums: Tensor) -> None:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._threads())
+        try:
+            put(sums, torch.ops.mkldnn._linear_pointwise(rows.to(self._dtype), self._packed, None, "none", [], ""))
+        finally:
+            torch.set_num_threads(before)

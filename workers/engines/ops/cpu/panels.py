@@ -1,0 +1,51 @@
+"""The matrix product that every linear layer and adapter comes down to.
+
+A panel is the weights of `LANES` outputs, as one vector for each 32 bits of a row of inputs. So it is read
+once, from end to end, and each sum is added up in the same order however many rows there are.
+"""
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from busload.workers.engines.ops.cpu.compiler import kernel
+from busload.workers.engines.ops.cpu.simd import Pointer, Tile, add_products, load, prefetch, store_tile, zeros
+from busload.workers.engines.ops.cpu.target import LANES, TALL
+
+SHORT = 4
+_lone_tile, short_tile, tall_tile = zeros(1), zeros(SHORT), zeros(TALL)
+_AHEAD = 32 * LANES
+
+
+def in_panels(weight: Tensor, per_lane: int = 1) -> Tensor:
+    """From (outputs, inputs) to (panels, depth, LANES, per_lane), padded with zeros."""
+    padded = pad(weight, (0, -weight.shape[1] % per_lane, 0, -len(weight) % LANES))
+    return padded.unflatten(1, (-1, per_lane)).unflatten(0, (-1, LANES)).transpose(1, 2)
+
+
+@kernel
+def multiply(sums: Pointer, sums_stride: int, inputs: Pointer, stride: int, rows: int, panel: Pointer, depth: int) -> None:
+    """Writes a vector of sums for each row of inputs."""
+    tiles = -(-rows // TALL)
+    # Memory must never stand idle. Each of several tiles fetches its share of the next panel.
+    pace = -(-LANES // tiles)
+    for tile in range(tiles):
+        first, count = tile * TALL, min(TALL, rows - tile * TALL)
+        ahead = panel + (_AHEAD if tiles == 1 else depth * (LANES + tile * pace))
+        place, given = sums + first * sums_stride, inputs + first * stride
+        if count > SHORT:
+            store_tile(place, sums_stride, count, _product(tall_tile(), given, stride, count, panel, depth, ahead, pace))
+        elif count > 1:
+            store_tile(place, sums_stride, count, _product(short_tile(), given, stride, count, panel, depth, ahead, pace))
+        else:
+            store_tile(place, sums_stride, count, _product(_lone_tile(), given, stride, count, panel, depth, ahead, pace))
+
+
+@kernel
+def _product(
+    tile: Tile, inputs: Pointer, stride: int, count: int, panel: Pointer, depth: int, ahead: Pointer, pace: int
+) -> Tile:
+    for k in range(depth):
+        prefetch(ahead + k * pace)
+        prefetch(ahead + k * pace + pace // 2)
+        tile = add_products(tile, inputs, stride, count, k, load(panel + k * LANES))
+    return tile
