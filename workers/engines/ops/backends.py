@@ -3,9 +3,9 @@
 import torch
 
 from busload.workers.engines.hardware.cores import CoreShare
+from busload.workers.engines.ops.cpu.backend import CpuOps
 from busload.workers.engines.ops.cuda.backend import CudaOps
 from busload.workers.engines.ops.interface import Ops
-from busload.workers.engines.ops.reference import TorchOps
 
 
 def open_ops(device: torch.device, dtype: torch.dtype, cores: CoreShare, *, graphs: bool = True) -> Ops:
@@ -13,4 +13,4 @@ def open_ops(device: torch.device, dtype: torch.dtype, cores: CoreShare, *, grap
     if device.type == "cuda":
         flash = dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
         return CudaOps(device, dtype, flash=flash, graphs=graphs)
-    return TorchOps(device, dtype)
+    return CpuOps(dtype, cores)

@@ -54,7 +54,15 @@ class CpuAdapters:
         program.require_equal(adapters.count, rows.count)
         program.need_scratch(TALL * (LANES + self._ranks))
         arguments = _Adapt(
-            rows, rows.count, self._inputs, adapters, self._directory, self._panels, self._ranks, output, self._outputs
+            rows,
+            rows.count,
+            self._inputs,
+            adapters,
+            self._directory,
+            self._panels,
+            self._ranks,
+            output,
+            self._outputs,
         )
         program.launch(_adapt, arguments, rows.count, SHORT)
         return output
@@ -89,9 +97,13 @@ def _adapt_run(op: _Adapt, first: int, count: int, sums: Pointer) -> None:
     entry = op.directory + (op.adapters[first] - NO_ADAPTER) * (2 + 3 * panels)
     for panel in range(entry[1]):
         down = op.panels + entry[0] + panel * op.inputs * LANES
-        multiply(low + panel * LANES, op.ranks, op.rows + first * op.inputs, op.inputs, count, down, op.inputs)
+        multiply(
+            low + panel * LANES, op.ranks, op.rows + first * op.inputs, op.inputs, count, down, op.inputs
+        )
     for panel in range(panels):
         up, column = entry + 2 + 3 * panel, panel * LANES
         multiply(sums, LANES, low + up[1], op.ranks, count, op.panels + up[0], up[2])
         for row in range(count):
-            store_first(op.output + (first + row) * op.outputs + column, load(sums + row * LANES), op.outputs - column)
+            store_first(
+                op.output + (first + row) * op.outputs + column, load(sums + row * LANES), op.outputs - column
+            )

@@ -9,12 +9,38 @@ from torch.nn.functional import pad
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.maths import exp, tanh
 from busload.workers.engines.ops.cpu.memory import round_up
-from busload.workers.engines.ops.cpu.pages import BLOCK_TABLE, CONTEXT_END, CONTEXT_START, FIRST_ROW, PAGE, PIECE_WORDS, POSITION, ROWS, Layout, PlanVariables
+from busload.workers.engines.ops.cpu.pages import (
+    BLOCK_TABLE,
+    CONTEXT_END,
+    CONTEXT_START,
+    FIRST_ROW,
+    PAGE,
+    PIECE_WORDS,
+    POSITION,
+    ROWS,
+    Layout,
+    PlanVariables,
+)
 from busload.workers.engines.ops.cpu.panels import SHORT, short_tile, tall_tile
 from busload.workers.engines.ops.cpu.program import Rows
 from busload.workers.engines.ops.cpu.rows import inverse_rms
 from busload.workers.engines.ops.cpu.simd import (
-    Pointer, Tile, add_products, lane_numbers, largest, load, load_first, load_halves, prefetch, scatter, splat, store, store_first, store_tile, total, where_less,
+    Pointer,
+    Tile,
+    add_products,
+    lane_numbers,
+    largest,
+    load,
+    load_first,
+    load_halves,
+    prefetch,
+    scatter,
+    splat,
+    store,
+    store_first,
+    store_tile,
+    total,
+    where_less,
 )
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 from busload.workers.engines.ops.cpu.threads import Task
@@ -36,13 +62,17 @@ class CpuAttention:
         if spec.head_norms:
             self._gains = torch.stack([norm.gain.float().expand(spec.key_size) for norm in spec.head_norms])
         if spec.bias is not None:  # a vector that lies wholly past either end is read from the padding
-            self._bias = pad(spec.bias.float().expand(spec.heads, -1), (LANES, LANES), "replicate").contiguous()
+            self._bias = pad(
+                spec.bias.float().expand(spec.heads, -1), (LANES, LANES), "replicate"
+            ).contiguous()
 
     def store(self, rows: Rows, plan: PlanVariables) -> Rows:
         spec, program = self._spec, rows.program
         rows.require_shape(plan.rows, sum(spec.widths))
         if self._rope is not None:
-            program.require_less(plan.last_position, len(self._rope), "a position is past the model's context")
+            program.require_less(
+                plan.last_position, len(self._rope), "a position is past the model's context"
+            )
         if not plan.layout:
             rows.pages = program.allocate(plan.blocks, Layout.of(torch.float32, [spec]).elements())
         program.launch(_store, self._arguments(rows, plan, None), plan.pieces, 1, spec.kv_heads)
@@ -59,7 +89,9 @@ class CpuAttention:
     def _arguments(self, rows: Rows, plan: PlanVariables, output: Rows | None) -> "_Attention":
         spec = self._spec
         alone = Layout.of(torch.float32, [spec])
-        layout, layer, cache = (plan.layout, spec.layer, plan.cache) if plan.layout else (alone, 0, rows.pages)
+        layout, layer, cache = (
+            (plan.layout, spec.layer, plan.cache) if plan.layout else (alone, 0, rows.pages)
+        )
         if cache is None or layer < 0 or layout.layers[layer] != alone.layers[0]:
             raise ValueError("this layer's keys have no place in the cache")
         behind = spec.window - 1 if spec.window else _UNBOUNDED
@@ -101,7 +133,9 @@ class _Attention(NamedTuple):
 def _page(op: _Attention, piece: Pointer, head: int, position: int) -> Pointer:
     """The keys of the block that a position is in. Its values follow them."""
     block = op.plan[piece[BLOCK_TABLE] + position // PAGE]
-    return op.cache + (block * op.block_elements + op.layer_offset + head * PAGE * (op.key_size + op.value_size))
+    return op.cache + (
+        block * op.block_elements + op.layer_offset + head * PAGE * (op.key_size + op.value_size)
+    )
 
 
 @kernel
@@ -194,12 +228,24 @@ def _attend_tile(op: _Attention, piece: Pointer, head: int, first: int, count: i
     for at in range(0, op.value_size, LANES):
         weights = scores + -origin
         if count > SHORT:
-            store_tile(mixed, LANES, count, _mix(tall_tile(), op, piece, head, weights, stride, count, start, end, at))
+            store_tile(
+                mixed,
+                LANES,
+                count,
+                _mix(tall_tile(), op, piece, head, weights, stride, count, start, end, at),
+            )
         else:
-            store_tile(mixed, LANES, count, _mix(short_tile(), op, piece, head, weights, stride, count, start, end, at))
+            store_tile(
+                mixed,
+                LANES,
+                count,
+                _mix(short_tile(), op, piece, head, weights, stride, count, start, end, at),
+            )
         for nth in range(count):
             token, query = divmod(first + nth, group)
-            output = op.output + ((piece[FIRST_ROW] + token) * op.heads + head * group + query) * op.value_size
+            output = (
+                op.output + ((piece[FIRST_ROW] + token) * op.heads + head * group + query) * op.value_size
+            )
             store_first(output + at, load(mixed + nth * LANES) * scratch[nth], op.value_size - at)
 
 
@@ -252,7 +298,16 @@ def _softmax(scores: Pointer, length: int, start: int, end: int) -> float:
 
 @kernel
 def _mix(
-    tile: Tile, op: _Attention, piece: Pointer, head: int, weights: Pointer, stride: int, count: int, start: int, end: int, column: int
+    tile: Tile,
+    op: _Attention,
+    piece: Pointer,
+    head: int,
+    weights: Pointer,
+    stride: int,
+    count: int,
+    start: int,
+    end: int,
+    column: int,
 ) -> Tile:
     offset = PAGE * op.key_size + column
     for at in range(start - start % PAGE, end, PAGE):

@@ -10,7 +10,6 @@ import hashlib
 import logging
 import re
 import threading
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast

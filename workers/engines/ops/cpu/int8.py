@@ -67,7 +67,9 @@ def room(inputs: int) -> int:
 def quantise(weight: Tensor, samples: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Whole weights, what to multiply each input by, and each output's step and offset."""
     weight = weight.float()
-    scales = torch.ones(weight.shape[1]) if samples is None else (_peaks(samples.float()) / _peaks(weight)).sqrt()
+    scales = (
+        torch.ones(weight.shape[1]) if samples is None else (_peaks(samples.float()) / _peaks(weight)).sqrt()
+    )
     pairs = _paired(_rotated(weight * scales) / _BLOCK)
     steps = torch.maximum(pairs.abs().amax((0, 1)) / _LARGEST, pairs.sum(1).abs().amax(0) / _LARGEST_PAIR)
     pairs /= steps.clamp(min=_TINY)
@@ -85,7 +87,9 @@ def stage(source: Pointer, width: int, staged: Pointer, smoothing: Pointer, rota
     for at in range(0, width, _BLOCK):
         left = width - at
         low = hadamard(load_first(source + at, left) * load_first(smoothing + at, left))
-        high = hadamard(load_first(source + at + LANES, left - LANES) * load_first(smoothing + at + LANES, left - LANES))
+        high = hadamard(
+            load_first(source + at + LANES, left - LANES) * load_first(smoothing + at + LANES, left - LANES)
+        )
         store(rotated + at, low + high)
         store(rotated + at + LANES, low - high)
         size = absolute(low) + absolute(high)
@@ -104,7 +108,9 @@ def _peaks(rows: Tensor) -> Tensor:
 
 def _rotated(rows: Tensor) -> Tensor:
     """By a Hadamard matrix, whose square is `_BLOCK` times the identity."""
-    matrix = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * (_BLOCK.bit_length() - 1))
+    matrix = functools.reduce(
+        torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * (_BLOCK.bit_length() - 1)
+    )
     return (pad(rows, (0, -rows.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK)) @ matrix).flatten(1)
 
 

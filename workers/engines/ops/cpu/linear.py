@@ -3,8 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
 
 from busload.workers.engines.ops.cpu import int8, target
 from busload.workers.engines.ops.cpu.adapters import CpuAdapters
@@ -14,7 +12,16 @@ from busload.workers.engines.ops.cpu.memory import Weights, narrowest, round_up,
 from busload.workers.engines.ops.cpu.onednn import OneDnnProduct
 from busload.workers.engines.ops.cpu.panels import in_panels, multiply
 from busload.workers.engines.ops.cpu.program import Indices, Rows
-from busload.workers.engines.ops.cpu.simd import Pointer, Vector, from_integers, load, load_first, store, store_first, view
+from busload.workers.engines.ops.cpu.simd import (
+    Pointer,
+    Vector,
+    from_integers,
+    load,
+    load_first,
+    store,
+    store_first,
+    view,
+)
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 from busload.workers.engines.ops.cpu.threads import Task
 from busload.workers.engines.ops.interface import LinearSpec
@@ -28,7 +35,9 @@ _STAGED = _SUMS + 2 * _ROWS_A_TASK * LANES
 class CpuLinear:
     """Keeps its weights in panels: a gated layer's first half, and then its second."""
 
-    def __init__(self, spec: LinearSpec, dtype: torch.dtype, weights: Weights, library: OneDnnProduct | None) -> None:
+    def __init__(
+        self, spec: LinearSpec, dtype: torch.dtype, weights: Weights, library: OneDnnProduct | None
+    ) -> None:
         halves = 2 if spec.gated else 1
         self._inputs, self._outputs = spec.weight.shape[1], len(spec.weight) // halves
         self._activation, self._gated = ACTIVATIONS.index(spec.activation), spec.gated

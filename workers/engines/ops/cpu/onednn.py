@@ -28,6 +28,9 @@ class OneDnnProduct:
         before = torch.get_num_threads()
         torch.set_num_threads(self._threads())
         try:
-            put(sums, torch.ops.mkldnn._linear_pointwise(rows.to(self._dtype), self._packed, None, "none", [], ""))
+            put(
+                sums,
+                torch.ops.mkldnn._linear_pointwise(rows.to(self._dtype), self._packed, None, "none", [], ""),
+            )
         finally:
             torch.set_num_threads(before)

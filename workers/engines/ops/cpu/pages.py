@@ -5,7 +5,6 @@ A block holds `PAGE` tokens: for each layer and head, a page of keys and then a 
 """
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np

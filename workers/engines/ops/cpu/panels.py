@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from busload.workers.engines.ops.cpu.compiler import kernel
-from busload.workers.engines.ops.cpu.simd import Pointer, Tile, add_products, load, prefetch, store_tile, zeros
+from busload.workers.engines.ops.cpu.simd import (
+    Pointer,
+    Tile,
+    add_products,
+    load,
+    prefetch,
+    store_tile,
+    zeros,
+)
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 
 SHORT = 4
@@ -23,7 +31,9 @@ def in_panels(weight: Tensor, per_lane: int = 1) -> Tensor:
 
 
 @kernel
-def multiply(sums: Pointer, sums_stride: int, inputs: Pointer, stride: int, rows: int, panel: Pointer, depth: int) -> None:
+def multiply(
+    sums: Pointer, sums_stride: int, inputs: Pointer, stride: int, rows: int, panel: Pointer, depth: int
+) -> None:
     """Writes a vector of sums for each row of inputs."""
     tiles = -(-rows // TALL)
     # Memory must never stand idle. Each of several tiles fetches its share of the next panel.
@@ -33,16 +43,38 @@ def multiply(sums: Pointer, sums_stride: int, inputs: Pointer, stride: int, rows
         ahead = panel + (_AHEAD if tiles == 1 else depth * (LANES + tile * pace))
         place, given = sums + first * sums_stride, inputs + first * stride
         if count > SHORT:
-            store_tile(place, sums_stride, count, _product(tall_tile(), given, stride, count, panel, depth, ahead, pace))
+            store_tile(
+                place,
+                sums_stride,
+                count,
+                _product(tall_tile(), given, stride, count, panel, depth, ahead, pace),
+            )
         elif count > 1:
-            store_tile(place, sums_stride, count, _product(short_tile(), given, stride, count, panel, depth, ahead, pace))
+            store_tile(
+                place,
+                sums_stride,
+                count,
+                _product(short_tile(), given, stride, count, panel, depth, ahead, pace),
+            )
         else:
-            store_tile(place, sums_stride, count, _product(_lone_tile(), given, stride, count, panel, depth, ahead, pace))
+            store_tile(
+                place,
+                sums_stride,
+                count,
+                _product(_lone_tile(), given, stride, count, panel, depth, ahead, pace),
+            )
 
 
 @kernel
 def _product(
-    tile: Tile, inputs: Pointer, stride: int, count: int, panel: Pointer, depth: int, ahead: Pointer, pace: int
+    tile: Tile,
+    inputs: Pointer,
+    stride: int,
+    count: int,
+    panel: Pointer,
+    depth: int,
+    ahead: Pointer,
+    pace: int,
 ) -> Tile:
     for k in range(depth):
         prefetch(ahead + k * pace)

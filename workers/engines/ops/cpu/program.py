@@ -144,7 +144,10 @@ class Program:
 
     def _share_buffers(self) -> list[Rows]:
         """A buffer takes the place of one of its shape that is no longer read. Returns those that could not."""
-        used = [[each for each in step if isinstance(each, Rows) and each in self._buffers] for step in self._steps]
+        used = [
+            [each for each in step if isinstance(each, Rows) and each in self._buffers]
+            for step in self._steps
+        ]
         last_use = {rows: number for number, step in enumerate(used) for rows in step}
         free: dict[tuple[Variable, int], list[Variable]] = defaultdict(list)
         homes, placed = [], {self._result}

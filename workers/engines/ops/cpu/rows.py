@@ -33,7 +33,9 @@ def gather(rows: Rows, indices: Indices) -> Rows:
 
 def copy(rows: Rows) -> Rows:
     output = rows.like(rows.width)
-    arguments = _LookUp(rows, torch.empty(0, dtype=torch.int64), None, output, rows.width)  # at a null address
+    arguments = _LookUp(
+        rows, torch.empty(0, dtype=torch.int64), None, output, rows.width
+    )  # at a null address
     rows.program.launch(_look_up, arguments, rows.count, _ROWS_A_TASK)
     return output
 
@@ -42,7 +44,9 @@ def _look_up_rows(table: Tensor | Rows, width: int, indices: Indices, residual: 
     if residual:
         residual.require_shape(indices.count, width)
     output = indices.program.allocate(indices.count, width, indices.is_large)
-    output.program.launch(_look_up, _LookUp(table, indices, residual, output, width), output.count, _ROWS_A_TASK)
+    output.program.launch(
+        _look_up, _LookUp(table, indices, residual, output, width), output.count, _ROWS_A_TASK
+    )
     return output
 
 

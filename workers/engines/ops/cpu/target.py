@@ -5,7 +5,9 @@ from numba import config
 
 TRIPLE: str = binding.get_process_triple()
 NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
-FEATURES: str = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES: str = (
+    binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+)
 
 
 def _has(*features: str) -> bool:

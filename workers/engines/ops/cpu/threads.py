@@ -65,7 +65,9 @@ class ThreadPool:
         for number, bell in enumerate(self._bells, 1):
             bell.acquire()
             arguments = self._work, number, bell, closed
-            helpers.append(threading.Thread(target=_help, args=arguments, name="busload-kernels", daemon=True))
+            helpers.append(
+                threading.Thread(target=_help, args=arguments, name="busload-kernels", daemon=True)
+            )
             helpers[-1].start()
         self.close = weakref.finalize(self, _dismiss, helpers, self._bells, closed)
 
