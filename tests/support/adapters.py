@@ -45,6 +45,13 @@ def _adapted(model, adapter):
         return peft.PeftModel.from_pretrained(_base(model), adapter) if adapter else _base(model)
 
 
+def peft_logprobs(model, adapter, stream):
+    """What the model, with that adapter alone or with none, makes of the tokens that an answer has."""
+    with torch.no_grad():
+        logits = _adapted(model, adapter)(torch.tensor([stream.prompt_tokens + stream.tokens[:-1]])).logits
+    return logits[0, -len(stream.tokens) :].log_softmax(-1)[range(len(stream.tokens)), stream.tokens].tolist()
+
+
 def peft_tokens(model, adapter, prompt_tokens, max_tokens):
     """What greedy `generate()` gives for one prompt, with that adapter alone or with none."""
     adapted, ids = _adapted(model, adapter), torch.tensor([prompt_tokens])

@@ -1,10 +1,14 @@
 """Stand-in kernels and devices with faults."""
 
+import contextlib
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
 from busload.batching import audits
+from busload.workers.engines.generation.paged.runner import ModelRunner
+from tests.support.varlen import varlen_as_documented
 
 
 def audit_every_batch(patch):
@@ -24,24 +28,33 @@ class PagedKernel:
     grouped_only: bool = False
 
     def __call__(self, query, key, value, query_bounds, key_bounds, largest, longest, **options):
-        table, lengths, (left, right) = options["block_table"], options["seqused_k"], options["window_size"]
-        outputs = []
-        for rows, pages, length in zip(
-            query.split(query_bounds.diff().tolist()), table, lengths, strict=True
-        ):
-            behind = torch.arange(length - len(rows), length)[:, None] - torch.arange(length)
-            states = (rows, key[pages].flatten(0, 1)[:length], value[pages].flatten(0, 1)[:length])
-            output = torch.nn.functional.scaled_dot_product_attention(
-                *(state.transpose(0, 1) for state in states),
-                attn_mask=(behind >= 0) & (behind <= (length if left < 0 else left)),
-                scale=options["scale"],
-                enable_gqa=options["enable_gqa"],
-            )
-            outputs.append(output.transpose(0, 1))
-        would_split = self.splits and 1 < len(outputs) <= 8 and largest == 1 and lengths.max() > self.splits
-        if would_split and (right < 0 or not self.grouped_only):
-            outputs = [outputs[-1], *map(torch.zeros_like, outputs[1:])]
-        return torch.cat(outputs)
+        mixed = varlen_as_documented(query, key, value, query_bounds, key_bounds, largest, longest, **options)
+        would_split = (
+            self.splits and 1 < len(mixed) <= 8 and largest == 1 and key_bounds.diff().max() > self.splits
+        )
+        if would_split and (options["window_size"][1] < 0 or not self.grouped_only):
+            return torch.cat([mixed[-1:], torch.zeros_like(mixed[1:])])
+        return mixed
+
+
+@contextlib.contextmanager
+def inspecting_tokens(inspect):
+    """Calls `inspect`, which may raise, with the tokens of each call of a language model, on any rung."""
+    run = ModelRunner.run
+
+    def inspected(runner, cache, chunks):
+        inspect([token for chunk in chunks for token in chunk.tokens])
+        return run(runner, cache, chunks)
+
+    def hook(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            inspect(inputs[0].flatten().tolist())
+
+    with (
+        mock.patch.object(ModelRunner, "run", inspected),
+        torch.nn.modules.module.register_module_forward_pre_hook(hook),
+    ):
+        yield
 
 
 def break_every_model(is_broken):

@@ -1,9 +1,10 @@
 """The paged engine as it runs on a GPU, on a model of Qwen3-4B's shape whose kernels cost nothing."""
 
 import itertools
+import time
 from collections import Counter
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -13,13 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines.generation import prompts
-from busload.workers.engines.generation.attention.varlen import GroupedVarlenAttention
-from busload.workers.engines.generation.paged import graphs, memory
-from busload.workers.engines.generation.paged.decoder import StockDecoder, layer_shapes
-from busload.workers.engines.generation.paged.engine import PagedEngine
-from busload.workers.engines.generation.paged.llama import FusedLlama
-from busload.workers.engines.generation.paged.runner import ModelRunner
+from busload.workers.engines.generation.paged import engine, memory
+from busload.workers.engines.generation.paged.runner import LlamaRunner
+from busload.workers.engines.generation.paged.stock import StockRunner
+from busload.workers.engines.generation.reference import Audit
 from busload.workers.engines.hardware.cores import CoreShare
+from busload.workers.engines.models.layers import LayerMaker
+from busload.workers.engines.ops.cuda import backend, graphs
 from busload.workers.engines.protocol import SavedProgress
 
 QWEN3_4B = {
@@ -95,14 +96,25 @@ class FreeEngine:
         self.kernels = FreeKernels(small.vocabulary)
         with META:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        self.decoder = (FusedLlama if fused else StockDecoder)(model.eval().requires_grad_(False))
-        with self.kernels, torch.inference_mode():
-            runner = ModelRunner(
-                self.decoder, layer_shapes(self.decoder, config, META), GroupedVarlenAttention
-            )
-        with patch.object(memory, "free_memory", return_value=2**42):
-            self.engine = PagedEngine(checkpoint, runner, CoreShare(1))
-        runner.graphs = graphs  # only now, since the check at load would find no numbers to compare
+        ops = backend.CudaOps(META, torch.bfloat16, flash=True, graphs=False)
+        make = LayerMaker(ops, model.eval().requires_grad_(False))
+        with torch.inference_mode():
+            runner = (LlamaRunner if fused else StockRunner)(checkpoint, make, model)
+        self._run, runner.run = runner.run, self._timed_run
+        self.model_seconds = 0.0  # of this thread, in the last step's model call
+        probe = Mock(return_value=Mock(blocks=0, audit=Audit(0)))
+        with (
+            patch.object(memory, "free_memory", return_value=2**42),
+            patch.object(engine, "ResidentProbe", probe),
+        ):
+            self.engine = engine.PagedEngine(checkpoint, runner, None, CoreShare(1), torch.bfloat16)
+        ops.graphs = graphs  # only now, since the checks at load would find no numbers to compare
+
+    def _timed_run(self, cache, chunks):
+        began = time.thread_time()
+        logits = self._run(cache, chunks)
+        self.model_seconds = time.thread_time() - began
+        return logits
 
     def begin(self, sequences, context, **fields):
         """Replace the batch with one whose prompts have `context` tokens, and run until it only decodes."""
@@ -114,7 +126,12 @@ class FreeEngine:
         self._live = list(itertools.islice(self._numbers, sequences))
         for number in self._live:
             self.engine.add(number, replace(item, payload=prompt), 0, SavedProgress())
-        with patch.object(graphs, "CudaRecorder", _FreeRecorder):
+        self.engine._cache.graphs.clear()  # the first graph is the largest
+        with (
+            patch.object(backend, "check_attention"),
+            patch.object(graphs, "CudaRecorder", _FreeRecorder),
+            patch.object(graphs, "_require_same"),
+        ):
             while not (step := self.step()).tokens == len(step.sequences) == sequences:
                 pass
             self.step()

@@ -74,6 +74,24 @@ def stock_logits(model, tokens):
         return _stock(model)(torch.tensor([tokens])).logits[0]
 
 
+def stock_logprobs(model, stream):
+    """What the stock model makes of the tokens that an answer has."""
+    logits = stock_logits(model, stream.prompt_tokens + stream.tokens[:-1])[-len(stream.tokens) :]
+    return logits.log_softmax(-1)[range(len(logits)), stream.tokens].tolist()
+
+
+def logprobs(stream):
+    return [entry["logprob"] for delta in stream.deltas for entry in delta.logprobs]
+
+
+def spoil_token(model, token):
+    """Put NaN in its embedding."""
+    stock = transformers.AutoModelForCausalLM.from_pretrained(model, tie_word_embeddings=False)
+    stock.get_input_embeddings().weight.data[token] = torch.nan
+    stock.save_pretrained(model)
+    return model
+
+
 @dataclass
 class Stream:
     number: int

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from busload.workers.engines.generation.attention import varlen
+from busload.workers.engines.ops.cuda import attention, graphs
 
 _WAITS = {torch.ops.aten.item, torch.ops.aten.is_nonzero, torch.ops.aten._local_scalar_dense}
 
@@ -19,9 +19,17 @@ class CpuRecorder:
         pass
 
     def record(self, work):
-        with (tape := _Tape()), patch.object(varlen, "varlen_attn", tape.as_one_operator(varlen.varlen_attn)):
+        tape = _Tape()
+        with tape, patch.object(attention, "varlen_attn", tape.as_one_operator(attention.varlen_attn)):
             work()
         return tape.replay
+
+
+def note_replays(monkeypatch):
+    """A list that gains the number of rows of each step that is a graph."""
+    replayed, run = [], graphs.DecodeGraphs.run
+    monkeypatch.setattr(graphs.DecodeGraphs, "run", lambda *call: replayed.append(call[-1]) or run(*call))
+    return replayed
 
 
 class _Tape(TorchDispatchMode):

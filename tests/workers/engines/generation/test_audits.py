@@ -6,17 +6,16 @@ from unittest.mock import MagicMock
 import pytest
 
 from busload.batching import audits
-from busload.workers.engines.generation import checkpoint, prompts, rungs
-from busload.workers.engines.generation.attention import varlen
-from busload.workers.engines.generation.attention.varlen import GroupedVarlenAttention, VarlenAttention
+from busload.workers.engines.generation import checkpoint, prompts
 from busload.workers.engines.generation.paged import engine as paged
-from busload.workers.engines.generation.paged import graphs
+from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.engines.snapshot import weights_revision
 from tests.support.faulty import PagedKernel, audit_every_batch, break_every_model
 from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model, stock_tokens
 from tests.support.recording import CpuRecorder
+from tests.support.varlen import as_on_a_gpu
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEDED = {"temperature": 1.2, "seed": 7, "ignore_eos": True, "frequency_penalty": 1}
@@ -35,10 +34,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def kernel(monkeypatch):
-    """The ladder has a GPU's eager rungs, on a kernel that is right until it is told otherwise."""
-    kernels = (GroupedVarlenAttention, VarlenAttention)
-    monkeypatch.setattr(rungs, "fast_attentions", lambda checkpoint: [(each, False) for each in kernels])
-    monkeypatch.setattr(varlen, "varlen_attn", kernel := PagedKernel())
+    """The GPU's backend, on a kernel that is right until it is told otherwise."""
+    as_on_a_gpu(monkeypatch, kernel := PagedKernel())
     return kernel
 
 
@@ -46,26 +43,12 @@ def outcomes(driver):
     return [finding.outcome for finding in driver.engine.info.ladder.findings]
 
 
-@pytest.mark.parametrize("context", [128, 1000])
-def test_the_split_kv_bug_is_caught_at_load_even_past_what_the_model_is_probed_on(model, kernel, context):
-    kernel.splits = context
-    driver = Driver(model)
-    assert outcomes(driver) == ["wrong", "wrong", "passed"]
-    assert "on decoding 2 sequences" in driver.engine.info.ladder.findings[0].reason
-    assert "gather" in driver.engine.info.description
-
-
-def test_a_wrong_grouped_query_path_costs_only_that_path(model, kernel):
-    kernel.splits, kernel.grouped_only = 128, True
-    assert "(varlen attention" in Driver(model).engine.info.description
-
-
 @pytest.mark.parametrize("overlaps", [False, True], ids=["as on a CPU", "as on a GPU"])
 def test_after_a_failed_audit_answers_go_on_as_if_nothing_had_happened(
     model, kernel, monkeypatch, caplog, overlaps
 ):
     monkeypatch.setattr(paged, "_runs_beside_the_host", lambda device: overlaps)
-    driver = Driver(model)
+    driver = Driver(model, max_batch_size=4)
     expected = driver.staggered(PROMPTS[:3], **SEEDED)
     streams = driver.add_all(PROMPTS[:3], **SEEDED)
     for _ in range(4):
@@ -80,11 +63,11 @@ def test_after_a_failed_audit_answers_go_on_as_if_nothing_had_happened(
     ]
     assert "gather" in driver.engine.info.current_description()
     assert driver.engine.info.ladder.audits["failed"] == 1
-    assert ["failed an audit" in line for line in caplog.messages] == [True]
+    assert sum("failed an audit" in line for line in caplog.messages) == 1
 
 
 def test_a_constraint_holds_through_a_failed_audit(model, kernel):
-    driver = Driver(model)
+    driver = Driver(model, max_batch_size=4)
     body = SEEDED | {"structured_outputs": {"regex": "(stop [a-z]{2}, ){4}end"}, "max_tokens": 50}
     expected = driver.answer("Z", **body)
     streams = [driver.add("Z", **body) for _ in range(2)]
@@ -96,7 +79,7 @@ def test_a_constraint_holds_through_a_failed_audit(model, kernel):
     assert [(s.text, s.last.finish_reason) for s in streams] == [(expected.text, "stop")] * 2
 
 
-def test_a_graph_that_goes_stale_after_loading_gives_way_to_eager_steps(model, kernel, monkeypatch):
+def test_a_graph_that_goes_stale_after_loading_fails_an_audit(model, monkeypatch):
     stale = False
 
     class Recorder(CpuRecorder):
@@ -104,9 +87,7 @@ def test_a_graph_that_goes_stale_after_loading_gives_way_to_eager_steps(model, k
             replay = super().record(work)
             return lambda: None if stale else replay()
 
-    ways = [(VarlenAttention, True), (VarlenAttention, False)]
-    monkeypatch.setattr(rungs, "fast_attentions", lambda checkpoint: ways.copy())
-    monkeypatch.setattr(graphs, "CudaRecorder", Recorder)
+    as_on_a_gpu(monkeypatch, recorder=Recorder)
     driver = Driver(model, max_batch_size=4)
     assert "CUDA graphs" in driver.engine.info.description
     streams = driver.add_all(PROMPTS[:2])
@@ -140,10 +121,12 @@ def test_audits_take_at_most_a_hundredth_of_the_work_and_an_idle_engine_does_non
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bloom"], ids=["paged", "windowed"])
-def test_with_no_safe_path_left_no_token_is_given(tmp_path, model_type):
+def test_with_no_safe_path_left_no_token_is_given(tmp_path, monkeypatch, model_type):
     driver = Driver(save_tiny_model(tmp_path, model_type, **(GROUPED if model_type == "llama" else {})))
     driver.answer("Z")
     stream = driver.add("A bus")
+    run = ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", lambda *call: run(*call).flip(-1))
     with break_every_model(lambda: True), pytest.raises(NoSafePath, match="failed an audit"):
         driver.step()
     assert stream.deltas == []

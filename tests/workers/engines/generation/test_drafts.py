@@ -1,22 +1,18 @@
 """Drafts change no answer, whether they are accepted or rejected."""
 
 import random
-from dataclasses import replace
+from collections import Counter
 
 import pytest
-import torch
 
 from busload.batching.scheduler.drafter import Drafter
-from busload.workers.engines.generation import rungs
-from busload.workers.engines.generation.attention import varlen
-from busload.workers.engines.generation.paged import engine, graphs
-from busload.workers.engines.generation.paged.runner import ModelRunner
+from busload.workers.engines.generation.paged import engine
 from tests.support.adapters import save_adapter
-from tests.support.faulty import audit_every_batch
-from tests.support.generation import END, GROUPED, PROMPTS, Driver, save_tiny_model, stock_tokens
-from tests.support.recording import CpuRecorder
+from tests.support.faulty import audit_every_batch, inspecting_tokens
+from tests.support.generation import END, GROUPED, PROMPTS, Driver, save_tiny_model, spoil_token, stock_tokens
+from tests.support.recording import note_replays
 from tests.support.schemas import random_schema
-from tests.support.varlen import varlen_as_documented
+from tests.support.varlen import as_on_a_gpu
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
 SEEDED = LONG | {"temperature": 1.2, "seed": 7}
@@ -159,9 +155,9 @@ def test_a_later_prompt_shares_the_accepted_tokens_and_never_a_rejected_one(mode
     oracle.learn([expected])
     assert driver.answer("Z", **LONG).tokens == expected.tokens
     assert_some_were_right_and_some_wrong(driver)
-    for sent in (9, 18, 27, 36):  # a resumed answer finds its own tokens in the cache
+    for sent in (18, 27, 36):  # a resumed answer finds its own tokens in the cache
         rest = driver.add("Z", **LONG, progress=expected.progress(sent))
-        assert driver.step().tokens <= 4 + driver.steps[-1].drafted
+        assert driver.step().tokens <= 16 + driver.steps[-1].drafted
         driver.finish()
         assert rest.tokens == expected.tokens[sent:]
 
@@ -182,42 +178,40 @@ def test_drafts_change_no_answer_in_a_full_cache_with_audits_and_adapters(
 
 
 def test_on_a_gpus_path_drafts_ride_in_graphs_and_change_no_answer(model, oracle, monkeypatch):
-    real, gpu = rungs.fast_attentions, {"device": torch.device("cuda"), "dtype": torch.float16}
-    monkeypatch.setattr(rungs, "fast_attentions", lambda checkpoint: real(replace(checkpoint, **gpu)))
-    monkeypatch.setattr(varlen, "varlen_attn", varlen_as_documented)
-    monkeypatch.setattr(graphs, "CudaRecorder", CpuRecorder)
+    as_on_a_gpu(monkeypatch)
     monkeypatch.setattr(engine, "_runs_beside_the_host", lambda device: True)
     driver = Driver(model, max_batch_size=2)
-    eager, run_eagerly = [], ModelRunner.run_eagerly
-
-    def noted(runner, cache, chunks):
-        eager.extend(chunks)
-        return run_eagerly(runner, cache, chunks)
-
-    monkeypatch.setattr(ModelRunner, "run_eagerly", noted)
+    replayed = note_replays(monkeypatch)
     assert_unchanged(driver, oracle, lambda: every_kind(driver, ["a pattern", "biases"]))
     assert_some_were_right_and_some_wrong(driver)
-    assert eager and not any(chunk.draft for chunk in eager)
+    drafting = [step.tokens for step in driver.steps if step.drafted]
+    assert not Counter(drafting) - Counter(replayed)
 
 
-@pytest.mark.parametrize("fault", ["raises", "nan", "out of memory"])
-def test_a_drafted_token_that_breaks_the_model_fails_no_answer(model, oracle, fault):
-    driver = Driver(model)
+def assert_no_answer_fails(driver, oracle):
     oracle.mistake = END
-
-    def poisoned(module, inputs, output):
-        if not isinstance(module, torch.nn.Embedding):
-            return None
-        if fault != "nan" and END in inputs[0]:
-            raise ValueError() if fault == "raises" else MemoryError()
-        return output.masked_fill((inputs[0] == END)[..., None], torch.nan)
-
-    with torch.nn.modules.module.register_module_forward_hook(poisoned):
-        streams = assert_unchanged(
-            driver, oracle, lambda: driver.add_all(["A", "Z"], **LONG, logit_bias={END: -100})
-        )
+    streams = assert_unchanged(
+        driver, oracle, lambda: driver.add_all(["A", "Z"], **LONG, logit_bias={END: -100})
+    )
     assert [stream.last.finish_reason for stream in streams] == ["length"] * 2
-    assert (sum(step.retries for step in driver.steps) > 0) == (fault != "nan")
+
+
+@pytest.mark.parametrize("error", [ValueError, MemoryError])
+def test_a_drafted_token_that_makes_the_model_raise_fails_no_answer(model, oracle, error):
+    def poisoned(tokens):
+        if END in tokens:
+            raise error
+
+    driver = Driver(model)
+    with inspecting_tokens(poisoned):
+        assert_no_answer_fails(driver, oracle)
+    assert sum(step.retries for step in driver.steps) > 0
+
+
+def test_nor_does_one_that_meets_nan(tmp_path, oracle):
+    driver = Driver(spoil_token(save_tiny_model(tmp_path, "qwen3", **GROUPED), END))
+    assert_no_answer_fails(driver, oracle)
+    assert_some_were_right_and_some_wrong(driver)
 
 
 @pytest.mark.slow

@@ -8,12 +8,15 @@ import torch
 import transformers
 
 from busload.errors import InvalidRequest
+from busload.workers.engines.ops.cpu.backend import CpuOps
+from tests.support.faulty import inspecting_tokens
 from tests.support.generation import (
     END,
     GROUPED,
     PROMPTS,
     Driver,
     save_tiny_model,
+    spoil_token,
     stock_logits,
     stock_tokens,
 )
@@ -46,22 +49,6 @@ def model(request):
 @pytest.fixture
 def driver(model):
     return Driver(model, max_batch_size=4)
-
-
-@pytest.fixture
-def sabotage():
-    """Passes every embedding layer's token ids and output through a function."""
-    handles = []
-
-    def install(change):
-        def hook(module, inputs, output):
-            return change(inputs[0], output) if isinstance(module, torch.nn.Embedding) else None
-
-        handles.append(torch.nn.modules.module.register_module_forward_hook(hook))
-
-    yield install
-    for handle in handles:
-        handle.remove()
 
 
 def test_a_bad_prompt_fails_its_own_slots(driver):
@@ -249,45 +236,53 @@ def test_an_aborted_answer_leaves_nothing_behind_and_its_batch_mates_finish(driv
     assert set(threading.enumerate()) <= threads
 
 
-@pytest.mark.parametrize("fault", ["raises", "nan", "out of memory"])
-def test_a_sequence_that_breaks_the_model_fails_alone(driver, sabotage, fault):
-    prompts = ["A bus", "A poisoned bus, # and more", "Z"]
-    before = driver.add_all(prompts)
-    driver.finish()
-    (poison,) = driver.prepare(prompt="#")[0].payload.tokens
-
-    def poisoned(ids, output):
-        if fault != "nan" and poison in ids:
-            raise ValueError("private words") if fault == "raises" else MemoryError()
-        return output.masked_fill((ids == poison)[..., None], torch.nan)
-
-    sabotage(poisoned)
-    first, bad, third = driver.add_all([prompts[0], prompts[1].replace("bus", "tram"), prompts[2]])
+def assert_fails_alone(driver, model):
+    first, bad, third = driver.add_all(["A bus", "A poisoned tram, # and more", "Z"])
     driver.finish()
     assert bad.last.error.code == "model_error"
     assert "private" not in bad.last.error.message
-    assert (first.tokens, third.tokens) == (before[0].tokens, before[2].tokens)
-    assert driver.answer(prompts[0]).tokens == before[0].tokens
+    for stream in (first, third, driver.answer("A bus")):
+        assert stream.tokens == stock_tokens(model, stream.prompt_tokens, 12)
 
 
-def test_running_out_of_memory_lowers_the_budget_and_loses_nothing(driver, model, sabotage):
-    def short_of_memory(ids, output):
-        if ids.numel() > 80:
+@pytest.mark.parametrize("error", [ValueError("private words"), MemoryError()], ids=repr)
+def test_a_sequence_that_makes_the_model_raise_fails_alone(driver, model, error):
+    (poison,) = driver.prepare(prompt="#")[0].payload.tokens
+
+    def poisoned(tokens):
+        if poison in tokens:
+            raise error
+
+    with inspecting_tokens(poisoned):
+        assert_fails_alone(driver, model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"), [("llama", GROUPED), ("bloom", {})], ids=["paged", "windowed"]
+)
+def test_a_sequence_that_meets_nan_fails_alone(tmp_path, model_type, config):
+    model = save_tiny_model(tmp_path, model_type, **config, tie_word_embeddings=False)
+    (poison,) = transformers.AutoTokenizer.from_pretrained(model).encode("#")
+    assert_fails_alone(Driver(spoil_token(model, poison)), model)
+
+
+def test_running_out_of_memory_lowers_the_budget_and_loses_nothing(driver, model):
+    def short_of_memory(tokens):
+        if len(tokens) > 80:
             raise torch.OutOfMemoryError
 
-    sabotage(short_of_memory)
     streams = driver.add_all(PROMPTS)
-    driver.finish()
+    with inspecting_tokens(short_of_memory):
+        driver.finish()
     assert [s.tokens for s in streams] == [stock_tokens(model, s.prompt_tokens, 12) for s in streams]
     assert sum(step.retries for step in driver.steps) > 0
 
 
-def test_a_broken_device_ends_the_engine_instead_of_failing_every_request(driver, sabotage):
-    def broken(ids, output):
+def test_a_broken_device_ends_the_engine_instead_of_failing_every_request(driver):
+    def broken(tokens):
         raise torch.AcceleratorError("device-side assert triggered")
 
-    sabotage(broken)
-    with pytest.raises(torch.AcceleratorError):
+    with inspecting_tokens(broken), pytest.raises(torch.AcceleratorError):
         driver.answer("Z")
 
 
@@ -311,8 +306,8 @@ def test_tenants_never_share_a_cached_prefix(llama):
 def test_a_common_prefix_is_computed_once_and_reported(llama):
     driver = Driver(llama)
     assert driver.answer(PROMPTS[1]).last.cached_tokens == 0
-    second = driver.add(PROMPTS[3])
-    assert driver.step().tokens == len(PROMPTS[3]) - 44
+    second, shared = driver.add(PROMPTS[3]), 45 // CpuOps.block_size * CpuOps.block_size
+    assert driver.step().tokens == len(PROMPTS[3]) - shared
     driver.finish()
-    assert (second.last.prompt_tokens, second.last.cached_tokens) == (len(PROMPTS[3]), 44)
+    assert (second.last.prompt_tokens, second.last.cached_tokens) == (len(PROMPTS[3]), shared)
     assert second.tokens == stock_tokens(llama, second.prompt_tokens, 12)

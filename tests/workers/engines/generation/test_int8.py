@@ -10,11 +10,20 @@ import transformers
 
 from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.errors import ConfigurationError
-from busload.workers.engines.generation.int8 import attention
-from tests.support.adapters import save_adapter
+from busload.workers.engines.generation.paged.runner import ModelRunner
+from tests.support.adapters import peft_logprobs, save_adapter
 from tests.support.encoders import passages
 from tests.support.faulty import audit_every_batch
-from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model, stock_logits
+from tests.support.generation import (
+    GROUPED,
+    PROMPTS,
+    Driver,
+    logprobs,
+    save_tiny_model,
+    spoil_token,
+    stock_logits,
+    stock_logprobs,
+)
 from tests.support.scrapes import Scrape
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,6 +38,7 @@ FAMILIES = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
     "qwen3": LONG | {"tie_word_embeddings": True},
+    "phi3": LONG,
 }
 SEEDED = {"temperature": 1, "seed": 1, "ignore_eos": True, "logprobs": 0}
 TEXTS = [" ".join(passages(9))[:620], *PROMPTS]
@@ -36,10 +46,6 @@ TEXTS = [" ".join(passages(9))[:620], *PROMPTS]
 
 def int8(model, **options):
     return Driver(model, dtype="int8", **options)
-
-
-def logprobs(stream):
-    return [entry["logprob"] for delta in stream.deltas for entry in delta.logprobs]
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +60,7 @@ def test_answers_are_close_to_float32_and_exactly_the_same_in_any_batch(tmp_path
     assert driver.engine.info.description.endswith("int8, cpu")
     alone = [driver.answer(text, tenant=text, **SEEDED) for text in TEXTS]
     for stream in alone:
-        logits = stock_logits(model, stream.prompt_tokens + stream.tokens[:-1])[-len(stream.tokens) :]
-        expected = logits.log_softmax(-1)[range(len(logits)), stream.tokens].tolist()
-        assert logprobs(stream) == pytest.approx(expected, abs=0.2)
+        assert logprobs(stream) == pytest.approx(stock_logprobs(model, stream), abs=0.2)
     together = driver.staggered(TEXTS[::-1], **SEEDED)[::-1]
     assert [(s.tokens, logprobs(s)) for s in together] == [(s.tokens, logprobs(s)) for s in alone]
     for stream, text in zip(alone, TEXTS, strict=True):
@@ -64,11 +68,12 @@ def test_answers_are_close_to_float32_and_exactly_the_same_in_any_batch(tmp_path
         assert logprobs(resumed) == logprobs(stream)[len(stream.progress(3).token_ids) :]
 
 
-def test_a_step_may_hold_more_tokens_than_the_context_and_a_nan_fails_only_its_own_answer(model):
-    driver = int8(model, max_batch_tokens=1000)
+def test_a_step_may_hold_more_tokens_than_the_context_and_a_nan_fails_only_its_own_answer(tmp_path):
+    model = save_tiny_model(tmp_path, "qwen3", **LONG)
+    (poison,) = transformers.AutoTokenizer.from_pretrained(model).encode("~")
+    driver = int8(spoil_token(model, poison), max_batch_tokens=1000)
     expected = driver.answer(TEXTS[0], tenant="another")
     broken, whole = driver.add("~" * 300), driver.add(TEXTS[0])
-    driver.engine.info.ladder.path._runner.decoder.embed.weight[broken.prompt_tokens[0], 0] = torch.nan
     step = driver.step()
     assert (step.tokens, step.retries) == (300 + len(whole.prompt_tokens), 0)
     driver.finish()
@@ -76,17 +81,20 @@ def test_a_step_may_hold_more_tokens_than_the_context_and_a_nan_fails_only_its_o
     assert whole.tokens == expected.tokens
 
 
-def test_a_long_prompt_attends_in_pieces_of_bounded_size():
-    sequences = [SequenceState(number, 0, []) for number in range(40)]
-    chunks = [
-        *(TokenChunk(each, 8999, 9000) for each in sequences[1:]),
-        TokenChunk(sequences[0], 30000, 30256),
-    ]
-    runs = attention._runs(chunks)
-    positions = [(c.sequence, at) for run in runs for c in run for at in range(c.start, c.end)]
-    assert positions == [(c.sequence, at) for c in chunks for at in range(c.start, c.end)]
-    assert max(len(run) * run[0].size * run[-1].end for run in runs) <= 2**19
-    assert max(len(run) * run[-1].end for run in runs) <= 2**16
+def test_adapters_in_one_batch_are_each_close_to_peft(tmp_path, model):
+    adapters = {name: save_adapter(tmp_path / name, model, seed, r=4) for seed, name in enumerate("ab")}
+    driver = int8(model, adapters=adapters)
+    streams = {name: driver.add(PROMPTS[1], adapter=name, **SEEDED) for name in ("a", "", "b")}
+    driver.finish()
+    assert len({tuple(stream.tokens) for stream in streams.values()}) == 3
+    for name, stream in streams.items():
+        assert logprobs(stream) == pytest.approx(peft_logprobs(model, adapters.get(name), stream), abs=0.2)
+
+
+def test_an_adapters_folder_is_a_model_in_int8_too(tmp_path, model):
+    adapter = save_adapter(tmp_path, model, r=4)
+    stream = int8(adapter).answer(PROMPTS[1], **SEEDED)
+    assert logprobs(stream) == pytest.approx(peft_logprobs(model, adapter, stream), abs=0.2)
 
 
 def test_it_is_the_same_version_as_float32_and_falls_back_to_that_after_a_failed_audit(model, monkeypatch):
@@ -99,8 +107,8 @@ def test_it_is_the_same_version_as_float32_and_falls_back_to_that_after_a_failed
         driver.step()
     ladder = driver.engine.info.ladder
     assert ladder.audits == {"passed": 3, "failed": 0}
-    for values in ladder.path._cache.values:
-        values.neg_()
+    runner = ladder.path._runner
+    runner.run = lambda *call: -ModelRunner.run(runner, *call)
     driver.finish()
     assert ladder.audits["failed"] == 1
     assert ladder.description.endswith("float32, cpu")
@@ -118,22 +126,11 @@ def test_a_model_that_int8_harms_is_refused(tmp_path):
         int8(str(tmp_path))
 
 
-def test_wrong_attention_is_caught_at_load(model, monkeypatch):
-    monkeypatch.setattr(attention, "_pieces", lambda chunks: sorted(chunks, key=lambda chunk: -chunk.end))
-    with pytest.raises(ConfigurationError, match="differ from plain attention"):
-        int8(model)
-
-
 def test_what_int8_cannot_serve_is_refused_and_never_quietly_run_in_float(tmp_path, model):
-    adapter = save_adapter(tmp_path / "adapter", model)
-    for served, options, cause in [
-        (save_tiny_model(tmp_path / "gpt2", "gpt2"), {}, "not a stock Llama"),
-        (model, {"device": "cuda"}, "CPU only"),
-        (model, {"adapters": {"legal": adapter}}, "adapters do not run in int8"),
-        (adapter, {}, "adapters do not run in int8"),
-    ]:
-        with pytest.raises(ConfigurationError, match=cause):
-            int8(served, **options)
+    with pytest.raises(ConfigurationError, match="its attention cannot be replaced; drop --dtype int8"):
+        int8(save_tiny_model(tmp_path, "bloom"))
+    with pytest.raises(ConfigurationError, match="CPU only"):
+        int8(model, device="cuda")
 
 
 @pytest.mark.slow

@@ -1,19 +1,21 @@
-"""Where the weights go, and how much of a GPU the KV cache takes."""
+"""Where the weights go, how much of a GPU the KV cache takes, and what closing gives back."""
 
 import gc
+import threading
 import weakref
 
+import psutil
 import pytest
 import torch
 import transformers
 
+from busload.workers.engines import loading
 from busload.workers.engines.generation import checkpoint
-from busload.workers.engines.generation.attention import cache
-from busload.workers.engines.generation.attention.gather import GatherAttention
 from busload.workers.engines.generation.paged import memory
-from busload.workers.engines.generation.paged.decoder import layer_shapes
-from busload.workers.engines.generation.paged.llama import FusedLlama
-from busload.workers.engines.generation.paged.runner import ModelRunner
+from busload.workers.engines.generation.paged.runner import LlamaRunner
+from busload.workers.engines.models.layers import LayerMaker
+from busload.workers.engines.ops.cpu.backend import CpuOps
+from busload.workers.engines.ops.cuda.backend import CudaOps
 from busload.workers.engines.protocol import EngineOptions
 from tests.support.generation import GROUPED, Driver, save_tiny_model
 
@@ -31,39 +33,70 @@ def test_the_weights_are_on_the_device_as_soon_as_they_are_loaded(model, monkeyp
     assert {tensor.device for tensor in (*loaded.parameters(), *loaded.buffers())} == {torch.device(device)}
 
 
-@pytest.mark.parametrize(("dtype", "rung"), [("float32", "traced"), ("int8", "int8")])
-def test_no_cache_is_kept_from_a_check_at_load_or_from_a_path_that_was_left(model, monkeypatch, dtype, rung):
-    storages, reserve = weakref.WeakSet(), cache._reserve
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_no_cache_is_kept_from_a_check_at_load_or_from_a_path_that_was_left(model, monkeypatch, dtype):
+    caches, make = [], CpuOps.cache
 
     def noted(*arguments):
-        states = reserve(*arguments)
-        storages.add(states.untyped_storage())
-        return states
+        caches.append(weakref.ref(cache := make(*arguments)))
+        return cache
 
-    monkeypatch.setattr(cache, "_reserve", noted)
+    def alive():
+        gc.collect()
+        return [cache() is not None for cache in caches]
+
+    monkeypatch.setattr(CpuOps, "cache", noted)
     ladder = Driver(model, dtype=dtype).engine.info.ladder
-    assert ladder.rung.endswith(rung)
-    gc.collect()
-    assert len(storages) == 4  # the keys and the values of two layers
+    assert alive() == [False] * (len(caches) - 1) + [True]
     ladder.descend()
+    assert alive() == [False] * (len(caches) - 1) + [True]
+
+
+def closed_after_use(model, **options):
+    driver = Driver(model, threads=2, **options)
+    driver.add("A bus", structured_outputs={"regex": "[a-z]+"})
+    driver.step()
+    driver.engine.close()
     gc.collect()
-    assert len(storages) == 4
+    return driver
+
+
+@pytest.mark.parametrize(
+    "model_type", ["llama", "gemma", "bloom"], ids=["our layers", "stock layers", "windowed"]
+)
+def test_a_closed_engine_holds_no_thread(tmp_path, model_type):
+    model = save_tiny_model(tmp_path, model_type, **GROUPED if model_type != "bloom" else {})
+    before = set(threading.enumerate())
+    driver = closed_after_use(model)
+    assert set(threading.enumerate()) <= before, driver
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma"], ids=["our layers", "stock layers"])
+def test_closed_engines_hold_no_memory(tmp_path, model_type):
+    model = save_tiny_model(tmp_path, model_type, **GROUPED | {"hidden_size": 256, "intermediate_size": 8192})
+    weights, process = (tmp_path / "model.safetensors").stat().st_size, psutil.Process()
+    drivers, sizes = [], []
+    for _ in range(4):
+        drivers.append(closed_after_use(model))
+        loading._return_freed_memory()
+        sizes.append(process.memory_info().rss)
+    assert sizes[-1] - sizes[0] < weights / 2
+    assert not [mapping for mapping in process.memory_maps() if mapping.path.startswith(model)]
 
 
 @pytest.mark.parametrize(("peak", "room"), [(100, 800), (300, 600), (700, 500), (None, 500)])
 def test_a_gpus_cache_takes_what_a_largest_step_leaves_but_half_at_least(model, monkeypatch, peak, room):
     opened, stock = checkpoint.open_checkpoint(EngineOptions(model, device="cpu", dtype="float32"))
-    decoder = FusedLlama(stock)
-    runner = ModelRunner(decoder, layer_shapes(decoder, opened.config, opened.device), GatherAttention)
-    steps = []
+    ops = CudaOps(opened.device, opened.dtype, flash=False, graphs=False)
+    runner, steps = LlamaRunner(opened, LayerMaker(ops, stock), stock), []
 
-    def watch(_, inputs):
-        tokens, positions, wanted, _ = inputs
-        steps.append((len(tokens), len(wanted), positions.max() + 1))
+    def watched(cache, chunks):
+        steps.append((sum(chunk.size for chunk in chunks), len(chunks), max(chunk.end for chunk in chunks)))
         if peak is None:
             raise torch.OutOfMemoryError
+        return LlamaRunner.run(runner, cache, chunks)
 
-    decoder.register_forward_pre_hook(watch)
+    runner.run = watched
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 5000)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 5000 + peak * len(steps))

@@ -70,6 +70,7 @@ class CudaOps(TorchOps):
                 except Exception as error:
                     known.clear()
                     self._give_up("CUDA graphs", error, self._kernels, graphs=False)
+                    return eager(*inputs)  # the graph may have left wrong keys in the cache
             return result
 
         return run

@@ -62,9 +62,7 @@ class DecodeGraphs:
             )
 
         self._graphs[size] = buffers, self._recorder.record(work)
-        errors = (self.run(inputs, rows) - expected).float().std(dim=1) / expected.float().std(dim=1)
-        what = f"the graph for {size} rows differs from an eager step"
-        require_close(what, float(errors.max()), _TOLERANCES[expected.dtype])
+        _require_same(self.run(inputs, rows), expected, size)
 
     def run(self, inputs: Sequence[Any], rows: int) -> Tensor:
         size = bucket_for(rows)
@@ -76,6 +74,12 @@ class DecodeGraphs:
         replay()
         wanted = min(len(each) for each in inputs if isinstance(each, np.ndarray))
         return self._output[:wanted].clone()  # the next replay overwrites them
+
+
+def _require_same(found: Tensor, expected: Tensor, size: int) -> None:
+    errors = (found - expected).float().std(dim=1) / expected.float().std(dim=1)
+    what = f"the graph for {size} rows differs from an eager step"
+    require_close(what, float(errors.max()), _TOLERANCES[expected.dtype])
 
 
 def _padded(plan: StepPlan, size: int) -> StepPlan:

@@ -2,26 +2,19 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from busload.batching import audits
-from busload.workers.engines.generation import rungs
-from busload.workers.engines.generation.adapters import stacked
-from busload.workers.engines.generation.adapters.adapter import Adapter
-from busload.workers.engines.generation.attention import varlen
-from busload.workers.engines.generation.paged import graphs, llama
+from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.ladder import NoSafePath
-from busload.workers.engines.protocol import EngineOptions
+from busload.workers.engines.models import layers
 from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.faulty import audit_every_batch
 from tests.support.generation import END, GROUPED, PROMPTS, Driver, save_tiny_model
-from tests.support.recording import CpuRecorder
-from tests.support.varlen import varlen_as_documented
+from tests.support.recording import note_replays
+from tests.support.varlen import as_on_a_gpu
 
 LLAMA_ADAPTERS = {
     "wide": {"r": 16, "lora_alpha": 8},
@@ -69,19 +62,9 @@ def assert_each_equals_peft(driver, model, adapters, prompts=PROMPTS[:1], stagge
     assert max(len(step.sequences) for step in driver.steps) > len(adapters) / 2
 
 
-def test_on_the_fused_path_every_adapter_equals_peft_whatever_shares_its_steps(driver, model, adapters):
+def test_on_our_layers_every_adapter_equals_peft_whatever_shares_its_steps(driver, model, adapters):
     assert [finding.outcome for finding in driver.engine.info.ladder.findings] == ["passed"]
     assert_each_equals_peft(driver, model, adapters, PROMPTS[:2])
-
-
-def test_decode_steps_with_adapters_are_replayed_from_a_trace(driver, model, adapters, monkeypatch):
-    names = ["wide", "", "stable", "wide"]
-    streams = [driver.add("Z", adapter=name, max_tokens=8) for name in names]
-    driver.step()
-    monkeypatch.delattr(llama, "_rotate")
-    driver.finish()
-    for name, stream in zip(names, streams, strict=True):
-        assert stream.tokens == peft_tokens(model, adapters.get(name), stream.prompt_tokens, 8), name
 
 
 def save_tiny_t5(folder, tokenizer_from):
@@ -122,7 +105,7 @@ def test_a_prefix_is_shared_only_within_an_adapter(driver):
     prompt = "No two adapters leave the same keys and values behind."
     first = [driver.answer(prompt, adapter=name, max_tokens=1) for name in ("", "wide", "stable")]
     assert [stream.last.cached_tokens for stream in first] == [0, 0, 0]
-    assert driver.answer(prompt, adapter="wide", max_tokens=1).last.cached_tokens > 40
+    assert driver.answer(prompt, adapter="wide", max_tokens=1).last.cached_tokens >= 48
 
 
 def test_an_answer_resumes_and_keeps_to_a_schema(driver):
@@ -134,73 +117,25 @@ def test_an_answer_resumes_and_keeps_to_a_schema(driver):
     assert driver.answer(PROMPTS[4], adapter="wide", progress=whole.progress(5)).tokens == whole.tokens[5:]
 
 
-class Operators(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        self.count += 1
-        return operator(*arguments, **(options or {}))
-
-
-def operators_in_a_decode_step(driver, names):
-    streams = [driver.add("Z", adapter=name, ignore_eos=True) for name in names]
-    driver.step()
-    with Operators() as operators:
-        driver.step()
-    for stream in streams:
-        driver.abort(stream)
-    return operators.count
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text"])
+def test_on_a_gpus_path_steps_with_adapters_are_graphs_too(tmp_path, monkeypatch, model_type):
+    as_on_a_gpu(monkeypatch)
+    base = save_tiny_model(tmp_path / "base", model_type, **GROUPED)
+    adapters = {
+        name: save_adapter(tmp_path / name, base, **LLAMA_ADAPTERS[name]) for name in ("wide", "stable")
+    }
+    driver = Driver(base, adapters=adapters, max_batch_size=3)
+    replayed = note_replays(monkeypatch)
+    assert_each_equals_peft(driver, base, adapters, staggered=False)
+    assert len(replayed) == len(driver.steps) - 1
 
 
 @pytest.mark.slow
-def test_operators_are_added_only_by_adapters_in_the_step_and_not_for_each(model, adapters, monkeypatch):
-    monkeypatch.setattr(audits, "SHARE_OF_WORK", 1e-9)
-    driver = Driver(model, adapters=dict.fromkeys("abcde", adapters["wide"]))
-    none, one, four = (operators_in_a_decode_step(driver, names) for names in ([""] * 4, "aaaa", "abcd"))
-    assert none == operators_in_a_decode_step(Driver(model), [""] * 4) < one == four
-
-
-@pytest.mark.slow
-def test_steps_with_adapters_run_outside_graphs_and_the_others_in_them(model, adapters, monkeypatch):
-    real, gpu = rungs.fast_attentions, {"device": torch.device("cuda"), "dtype": torch.float16}
-    monkeypatch.setattr(rungs, "fast_attentions", lambda checkpoint: real(replace(checkpoint, **gpu)))
-    monkeypatch.setattr(varlen, "varlen_attn", varlen_as_documented)
-    monkeypatch.setattr(graphs, "CudaRecorder", CpuRecorder)
-    one = {"wide": adapters["wide"]}
-    driver = Driver(model, adapters=one, max_batch_size=2)
-    assert "CUDA graphs" in driver.engine.info.description
-    assert_each_equals_peft(driver, model, one)
-    replays = []
-    replay = graphs.DecodeGraphs.run
-    monkeypatch.setattr(graphs.DecodeGraphs, "run", lambda *call: replays.append(call) or replay(*call))
-    driver.answer("Z", adapter="wide")
-    assert not replays
-    driver.answer("Z")
-    assert replays
-
-
-def test_a_gpus_shortcut_for_the_residual_sum_does_not_bypass_an_adapter(model, adapters):
-    stock = transformers.AutoModelForCausalLM.from_pretrained(model)
-    wide = Adapter.open("wide", EngineOptions(adapters["wide"]))
-    layer, rows, calls = (
-        torch.nn.Linear(2, 2, bias=False, device="meta"),
-        torch.empty(1, 2, device="meta"),
-        [],
-    )
-    layer.register_forward_hook(lambda *_: calls.append(1))
-    with torch.no_grad(), stacked.StackedAdapters([wide], stock).applied(["wide"]):
-        llama._plus_product(rows, layer, rows)
-    assert calls
-
-
-@pytest.mark.slow
-def test_a_fused_path_that_misplaces_an_adapter_is_refused_at_load(model, adapters, monkeypatch):
-    real = llama.FusedLlama.place_of
-    monkeypatch.setattr(llama.FusedLlama, "place_of", lambda *call: real(*call)._replace(reorder=None))
+def test_if_our_layers_misplace_an_adapter_the_stock_ones_take_over(model, adapters, monkeypatch):
+    joined = layers._joined
+    monkeypatch.setattr(layers, "_joined", lambda changes, weights: joined(changes[::-1], weights[::-1]))
     driver = Driver(model, adapters=adapters)
-    *fused, stock = driver.engine.info.ladder.findings
-    assert {finding.outcome for finding in fused} == {"wrong"}
-    assert (stock.outcome, "stock layers" in stock.name) == ("passed", True)
+    assert [finding.outcome for finding in driver.engine.info.ladder.findings] == ["wrong", "passed"]
     assert_each_equals_peft(driver, model, adapters)
 
 
@@ -210,7 +145,7 @@ def test_an_audit_sees_adapters_go_wrong_and_no_token_of_theirs_is_given(model, 
     driver = Driver(model, adapters={"wide": adapters["wide"]})
     driver.answer(PROMPTS[0], adapter="wide", max_tokens=8, ignore_eos=True)
     assert driver.engine.info.ladder.audits == {"passed": 7, "failed": 0}
-    monkeypatch.setattr(stacked._Batch, "product", lambda *_: None)
+    monkeypatch.setattr(ModelCheckpoint, "adapter_numbers", lambda *_: None)
     stream = driver.add(PROMPTS[0], adapter="wide")
     with pytest.raises(NoSafePath):
         driver.finish()
