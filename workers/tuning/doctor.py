@@ -42,7 +42,7 @@ class ModelReport(BaseModel):
     fingerprint: str | None = None
     error: str | None = None  # why no worker would
     paths: list[PathReport] = []
-    kernels: list[str] = []  # those that failed, and gave way to slower ones within a path
+    warnings: list[str] = []  # of kernels that failed, and gave way to slower ones within a path
 
 
 class Diagnosis(BaseModel):
@@ -63,7 +63,7 @@ def diagnose(machine: Machine, model: ModelReport | None, redis: list[RedisCheck
         fatal += filter(None, [model.error])
         if wrong := [path.name for path in model.paths if path.outcome == "wrong"]:
             lesser.append(f"wrong answers came from: {'; '.join(wrong)}")
-        lesser += model.kernels
+        lesser += model.warnings
         if machine.driver and model.engine and not any(name.startswith("cuda") for name in machine.devices):
             lesser.append("there is an NVIDIA driver, but torch sees no GPU; compare their CUDA versions")
     verdict: Verdict = "broken" if fatal else "degraded" if lesser else "healthy"
@@ -73,7 +73,7 @@ def diagnose(machine: Machine, model: ModelReport | None, redis: list[RedisCheck
 def examine(kind: AnyKind, options: EngineOptions) -> ModelReport:
     with _kernel_warnings() as warnings:
         report = _walk_ladder(kind, options)
-    report.kernels = list(dict.fromkeys(warnings))
+    report.warnings = list(dict.fromkeys(warnings))
     return report
 
 

@@ -7,7 +7,7 @@ from importlib import metadata, util
 
 from pydantic import BaseModel
 
-_PACKAGES = ("busload", "torch", "transformers", "sentence-transformers", "onnxruntime", "celery", "redis")
+_PACKAGES = ("busload", "torch", "transformers", "sentence-transformers", "numba", "celery", "redis")
 
 
 class Machine(BaseModel):
@@ -16,6 +16,7 @@ class Machine(BaseModel):
     driver: str | None = None  # NVIDIA's
     cuda: str | None = None  # the version that torch was built for, and the GPUs that it has kernels for
     devices: list[str] = []
+    kernels: str | None = None  # the form of ours that this CPU gets
 
 
 def describe_machine() -> Machine:
@@ -25,6 +26,10 @@ def describe_machine() -> Machine:
             machine.versions[package] = metadata.version(package)
     if util.find_spec("torch"):
         _add_devices(machine)
+    if util.find_spec("numba"):
+        from busload.workers.engines.ops.cpu.target import FORM
+
+        machine.kernels = FORM
     if util.find_spec("pynvml"):
         machine.driver = _driver()
     return machine

@@ -13,8 +13,7 @@ from busload.errors import ConfigurationError
 from busload.store import scripts
 from busload.store.connection import fitness
 from busload.workers.engines.encoder.paths import StockLayers
-from busload.workers.engines.generation import rungs
-from busload.workers.engines.generation.attention import varlen
+from busload.workers.engines.ops.cpu.backend import CpuOps
 from tests.support.encoders import (
     OUR_LAYERS,
     OUR_LINEARS,
@@ -27,6 +26,7 @@ from tests.support.encoders import (
 )
 from tests.support.faulty import PagedKernel
 from tests.support.generation import GROUPED, save_tiny_model
+from tests.support.varlen import as_on_a_gpu
 from tests.support.waiting import free_port
 
 ON_A_CPU = ("--device", "cpu", "--dtype", "float32", "--threads", 1)
@@ -83,14 +83,19 @@ def test_a_wrong_path_is_found_even_below_the_one_that_a_worker_takes(run, monke
 
 
 def test_the_split_kv_bug_is_named(diagnosed, monkeypatch, tmp_path):
-    monkeypatch.setattr(rungs, "fast_attentions", lambda checkpoint: [(varlen.VarlenAttention, False)])
-    monkeypatch.setattr(varlen, "varlen_attn", PagedKernel(splits=128))
+    as_on_a_gpu(monkeypatch, PagedKernel(splits=128))
     status, report = diagnosed("--generate", save_tiny_model(tmp_path, "llama", **GROUPED), *ON_A_CPU)
-    paths = report["model"]["paths"]
     assert (status, report["model"]["unit"]) == (3, "tokens")
-    assert [path["outcome"] for path in paths] == ["wrong", "passed", "wrong", "passed", "passed"]
-    assert [bool(path["per_second"]) for path in paths] == [False, True, False, True, True]
-    assert "varlen attention" in report["problems"][0]
+    assert re.search("varlen attention cannot be used.* differ from plain attention", report["problems"][0])
+
+
+def test_a_generator_is_timed_on_every_path_too(diagnosed, tmp_path):
+    status, report = diagnosed("--generate", save_tiny_model(tmp_path, "llama", **GROUPED), *ON_A_CPU)
+    assert (status, [bool(path["per_second"]) for path in report["model"]["paths"]]) == (0, [True] * 3)
+
+
+def test_it_shows_the_form_of_the_kernels(run):
+    assert re.search(f"CPU kernels +{CpuOps.name}", run("--embed", "./missing").stdout)
 
 
 def test_a_model_that_cannot_load_still_gives_a_report(diagnosed, tmp_path):

@@ -89,16 +89,15 @@ class StockLayers:
 class PackedPath:
     allowance = 0
 
-    def __init__(self, ops: Ops, layers: Layers, head: Head) -> None:
+    def __init__(self, ops: Ops, layers: Layers, head: Head, cores: CoreShare) -> None:
         self._ops = ops
         self._layers = layers
         self._head = head
+        self._cores = cores
 
     @torch.inference_mode()
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
-        # Little is left for torch, and its idle threads would spin on the cores that the kernels need.
-        if torch.get_num_threads() > 1:
-            torch.set_num_threads(1)
+        self._cores.adjust(for_torch=False)
         packed = PackedBatch(batch)
         states = self._layers(packed, self._ops.plan(packed.segments), self._head.wanted(packed))
         return EncoderOutput(_on_host(self._head(states, packed)))

@@ -26,13 +26,13 @@ from busload.workers.engines.encoder.tokens import DirectTokenizer, Tokenized
 from busload.workers.engines.encoder.trial import EncoderSpec, Trial
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes
-from busload.workers.engines.hardware.int8 import SENTENCES
 from busload.workers.engines.ladder import Checked, Rung
 from busload.workers.engines.models.bert import is_bert
 from busload.workers.engines.models.layers import LayerMaker, sample_inputs
 from busload.workers.engines.models.stock import swap_linears, widen
 from busload.workers.engines.ops.backends import open_ops
 from busload.workers.engines.ops.checks import bare, check_attention
+from busload.workers.engines.ops.cpu.int8 import SENTENCES
 from busload.workers.engines.ops.cuda.backend import CudaOps
 from busload.workers.engines.ops.interface import Ops
 from busload.workers.engines.protocol import EngineOptions
@@ -100,7 +100,7 @@ class EncoderRungs:
         samples = self._linear_inputs(model, SENTENCES) if dtype == torch.int8 else None
         layers = OurLayers(LayerMaker(ops, backbone, samples=samples), backbone)
         _check_kernels(ops, layers, dtype)
-        return PackedPath(ops, layers, head)
+        return PackedPath(ops, layers, head, self._cores)
 
     def _stock_layers(self, dtype: torch.dtype) -> EncoderPath:
         model = self._model(dtype)
@@ -112,7 +112,7 @@ class EncoderRungs:
             self._swap_linears(ops, model)
         layers = StockLayers(ops, backbone, PackedBatch(self._items(SENTENCES[:1])))
         _check_kernels(ops, layers, dtype)
-        return PackedPath(ops, layers, head)
+        return PackedPath(ops, layers, head, self._cores)
 
     def _our_linears(self, dtype: torch.dtype) -> EncoderPath:
         model = self._model(dtype)

@@ -53,14 +53,15 @@ class CoreShare:
         torch.set_num_threads(self.threads)
         weakref.finalize(self, _remove, self._mark)
 
-    def adjust(self) -> None:
+    def adjust(self, *, for_torch: bool = True) -> None:
         """Call on the engine's thread before each model call.
 
         torch's threads spin while they wait for one that has lost its core, so they also keep off the cores
-        that any other program is using, such as the gateway or Redis.
+        that any other program is using, such as the gateway or Redis. Where our own kernels do the work, and
+        not torch, it gets one thread.
         """
         share = self.claim()
-        threads = share if self._fixed else min(share, self._unused)
+        threads = 1 if not for_torch else share if self._fixed else min(share, self._unused)
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
 

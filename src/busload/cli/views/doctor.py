@@ -20,7 +20,8 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
 def _print_machine(machine: Machine) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     rows = [("versions", versions), ("driver", machine.driver), ("CUDA", machine.cuda)]
-    print_table(("system", machine.system), [*rows, *(("device", device) for device in machine.devices)])
+    rows += [*(("device", device) for device in machine.devices), ("CPU kernels", machine.kernels)]
+    print_table(("system", machine.system), rows)
 
 
 def _print_paths(model: ModelReport) -> None:
