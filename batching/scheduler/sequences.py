@@ -1,7 +1,7 @@
 """A sequence, and the chunk of its tokens that one step computes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from busload.batching.fairness import Rank
@@ -67,6 +67,11 @@ class TokenChunk:
         return 1 + len(self.draft)
 
     @property
+    def has_encoded(self) -> bool:
+        """Whether it begins with an encoder's prompt."""
+        return self.start < self.sequence.encoded
+
+    @property
     def is_last(self) -> bool:
         """Whether it reaches the end of the known tokens, so that the model's output names the next one."""
         return self.end >= len(self.sequence.tokens)
@@ -90,11 +95,3 @@ def decode_rows(chunks: Iterable[TokenChunk]) -> list[TokenChunk]:
         else:
             rows.append(chunk)
     return rows
-
-
-def output_rows(chunks: Sequence[TokenChunk], packing: Iterable[int]) -> list[int]:
-    """Where the chunks' outputs are among their tokens, which lie in the order of the indices `packing`."""
-    ends, end = {}, 0
-    for at in packing:
-        end = ends[at] = end + chunks[at].size
-    return [row for at, chunk in enumerate(chunks) for row in range(ends[at] - chunk.outputs, ends[at])]

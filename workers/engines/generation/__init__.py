@@ -28,7 +28,7 @@ def load(options: EngineOptions) -> StepEngine:
         del model  # a later rung may need its memory
         ladder = Ladder(options.model, rungs)
     if isinstance(ladder.path, WindowedEngine):
-        reason = ladder.findings[-2].reason
+        reason = [finding.reason for finding in ladder.findings if finding.name.startswith("paged")][-1]
         log.warning("%s runs in windowed generate() batches, which are slower: %s", options.model, reason)
     if checkpoint.tokenizer.chat_template:
         log.info("%s %s", options.model, checkpoint.chat.description)

@@ -40,6 +40,7 @@ class ModelCheckpoint:
     context: int
     vocabulary: int
     banned_tokens: frozenset[int]
+    start_tokens: Sequence[int]  # between an encoder's prompt and the answer
     fingerprint: str
     revision: str | None  # the commit of the model that was asked for, if it came from the hub
     adapters: Sequence[Adapter] = ()
@@ -176,6 +177,7 @@ def _open_base(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
         context=context,
         vocabulary=model.get_input_embeddings().weight.shape[0],
         banned_tokens=_banned_tokens(model.generation_config) - chat.end_tokens,
+        start_tokens=[model.generation_config.decoder_start_token_id] if config.is_encoder_decoder else [],
         fingerprint=fingerprint(weights=snapshot.weights, context=context),
         revision=snapshot.commit,
     )

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -63,11 +63,28 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 @dataclass(frozen=True)
 class ProbeText:
     tokens: list[int]
-    logits: dict[int, Tensor]  # by the length of the beginning that they follow
-    adapter: str
+    encoded: int = 0
+    adapter: str = ""
+    logits: dict[int, Tensor] = field(default_factory=dict)  # by the length of the beginning that they follow
+
+    @classmethod
+    def of(cls, checkpoint: ModelCheckpoint, tokens: list[int], adapter: str = "") -> Self:
+        """An encoder gets the first half."""
+        encoded = len(tokens) // 2 if checkpoint.has_encoder else 0
+        return cls([*tokens[:encoded], *checkpoint.start_tokens, *tokens[encoded:]], encoded, adapter)
 
     def sequence(self, blocks: Iterable[int]) -> SequenceState:
-        return SequenceState(-1, 0, self.tokens, blocks=list(blocks), adapter=self.adapter)
+        return SequenceState(
+            -1, 0, self.tokens, blocks=list(blocks), adapter=self.adapter, encoded=self.encoded
+        )
+
+    def stock_logits(self, model: Any, **options: Any) -> Tensor:
+        """A row for each token that the decoder reads."""
+        ids = torch.tensor([self.tokens], device=model.device)
+        if self.encoded:
+            ids, options["decoder_input_ids"] = ids[:, : self.encoded], ids[:, self.encoded :]
+        logits: Tensor = model(ids, use_cache=False, **options).logits[0]
+        return logits
 
 
 class StockReference:
@@ -81,22 +98,22 @@ class StockReference:
         length = min(affordable_tokens(model), checkpoint.context - 1)
         # In no order: where a text repeats itself, attending to the wrong place gives the right answer.
         rest = np.random.default_rng(0).choice(opening[1:] + short[1:], length).tolist()
-        self.audit_length = min(length, _AUDIT_LENGTH)
-        places = np.linspace(2, length, _SPREAD, dtype=int).tolist()
+        long = ProbeText.of(checkpoint, (opening + rest)[:length])
+        self.audit_length = min(length, long.encoded + _AUDIT_LENGTH)
+        places = np.linspace(long.encoded + 2, length, _SPREAD, dtype=int).tolist()
         self.adapted: dict[str, ProbeText] = {}
         for name in one_by_one(checkpoint.adapters, model):
-            self.adapted[name] = _answered(model, short, [], name)
+            self.adapted[name] = _answered(model, ProbeText.of(checkpoint, short, name), [])
             if not name:
-                self.long = _answered(model, (opening + rest)[:length], [*places, self.audit_length])
+                self.long = _answered(model, long, [*places, self.audit_length])
         self.short = self.adapted[""]
 
 
-def _answered(model: Any, tokens: list[int], ends: list[int], adapter: str = "") -> ProbeText:
-    ends = sorted({*ends, *range(len(tokens) - DECODED, len(tokens) + 1)})
-    ids = torch.tensor([tokens], device=model.device)
-    places = torch.tensor(ends, device=model.device) - 1
+def _answered(model: Any, text: ProbeText, ends: list[int]) -> ProbeText:
+    ends = sorted({*ends, *range(len(text.tokens) - DECODED, len(text.tokens) + 1)})
+    places = torch.tensor(ends, device=model.device) - 1 - text.encoded
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
-        logits = model(ids, use_cache=False, logits_to_keep=places).logits[0]
+        logits = text.stock_logits(model, logits_to_keep=places)
     else:
-        logits = model(ids, use_cache=False).logits[0, places]
-    return ProbeText(tokens, dict(zip(ends, logits, strict=True)), adapter)
+        logits = text.stock_logits(model)[places]
+    return replace(text, logits=dict(zip(ends, logits, strict=True)))

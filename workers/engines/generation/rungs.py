@@ -12,7 +12,7 @@ from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.checks import check_adapters, check_model
 from busload.workers.engines.generation.paged.engine import PagedEngine
 from busload.workers.engines.generation.paged.int8 import Int8Trial
-from busload.workers.engines.generation.paged.runner import LlamaRunner, ModelRunner
+from busload.workers.engines.generation.paged.runner import LlamaRunner, ModelRunner, T5Runner
 from busload.workers.engines.generation.paged.stock import StockRunner, refusal
 from busload.workers.engines.generation.reference import TOLERANCES, StockReference
 from busload.workers.engines.generation.windowed.engine import WindowedEngine
@@ -21,6 +21,7 @@ from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.ladder import Checked, Rung, require_close, require_stock
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.models.llama import is_llama
+from busload.workers.engines.models.t5 import is_t5
 from busload.workers.engines.ops.backends import open_ops
 from busload.workers.engines.ops.checks import bare, check_attention
 from busload.workers.engines.weights import UnfitModel
@@ -35,10 +36,8 @@ class GenerationRungs:
         self._checkpoint = checkpoint
         self._cores = cores
         self._stock = model
-        self._refusal = refusal(model)
-        self._runners: list[type[ModelRunner]] = (
-            [LlamaRunner, StockRunner] if is_llama(model) else [StockRunner]
-        )
+        self._refusal = None if is_t5(model) else refusal(model)
+        self._runners = _runners(model)
         try:
             self._reference = None if self._refusal else StockReference(checkpoint, model)
         except ValueError as error:  # as from a model that only drafts for another
@@ -50,7 +49,9 @@ class GenerationRungs:
             yield Rung(f"paged, {best.name}, int8", partial(self._paged, best, torch.int8), required=True)
         for runner in self._runners:
             yield Rung(f"paged, {runner.name}", partial(self._paged, runner, self._checkpoint.dtype))
-        yield Rung("windowed", self._windowed)
+        if self._checkpoint.device.type == "cpu":
+            yield Rung("windowed, our linear layers", partial(self._windowed, swapped=True))
+        yield Rung("windowed", partial(self._windowed, swapped=False))
 
     @torch.no_grad()
     def _paged(self, kind: type[ModelRunner], dtype: torch.dtype) -> Checked[GenerationPath]:
@@ -80,14 +81,19 @@ class GenerationRungs:
         return _checked(engine, distance, dtype)
 
     @torch.no_grad()
-    def _windowed(self) -> Checked[GenerationPath]:
-        short = self._reference.short if self._reference else None
+    def _windowed(self, *, swapped: bool) -> Checked[GenerationPath]:
+        checkpoint, model = self._checkpoint, self._take_stock()
+        short = self._reference.short if self._reference and not checkpoint.has_encoder else None
         expected = short.logits[len(short.tokens)] if short else None
-        model = PaddedModel(self._checkpoint, self._take_stock(), None, expected)
-        engine = WindowedEngine(self._checkpoint, model, self._cores)
-        checked = _checked(engine, 0.0, self._checkpoint.dtype)
-        what = "transformers' generate() differs from this model's own forward pass"
-        require_close(what, checked.distance, checked.tolerance)
+        ops = open_ops(checkpoint.device, checkpoint.dtype, self._cores) if swapped else None
+        with contextlib.ExitStack() as on_failure:
+            if ops:
+                on_failure.callback(ops.close)
+            engine = WindowedEngine(checkpoint, PaddedModel(checkpoint, model, ops, expected), self._cores)
+            checked = _checked(engine, 0.0, checkpoint.dtype)
+            what = "transformers' generate() differs from this model's own forward pass"
+            require_close(what, checked.distance, checked.tolerance)
+            on_failure.pop_all()
         return checked
 
     def _take_stock(self) -> Any:
@@ -96,6 +102,12 @@ class GenerationRungs:
             gc.collect()  # there may be no room for two
             model = self._checkpoint.load_model()
         return model
+
+
+def _runners(model: Any) -> list[type[ModelRunner]]:
+    if is_t5(model):
+        return [T5Runner]
+    return [LlamaRunner, StockRunner] if is_llama(model) else [StockRunner]
 
 
 def _checked(engine: GenerationPath, distance: float, dtype: torch.dtype) -> Checked[GenerationPath]:

@@ -19,6 +19,8 @@ def is_t5(model: Any) -> bool:
         is_stock(model)
         and model.config.model_type in ("t5", "mt5")
         and model.config.dense_act_fn in ACTIVATIONS
+        and model.generation_config.decoder_start_token_id is not None
+        and model.generation_config.forced_bos_token_id is None
         # Its rows outgrow float16. A CPU keeps them in float32 whatever the weights are.
         and (model.dtype != torch.float16 or model.device.type == "cpu")
     )

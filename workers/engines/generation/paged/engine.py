@@ -72,10 +72,11 @@ class PagedEngine:
         answer = Answer(sequence, item.payload, self._checkpoint.for_adapter(item.adapter), progress)
         if answer.has_ended:
             return answer.report()
-        prompt = answer.prompt.tokens
+        prompt = [*answer.prompt.tokens, *self._checkpoint.start_tokens]
         scheduled = SequenceState(sequence, rank, [*prompt, *answer.tokens], prompt_length=len(prompt))
         scheduled.turn, scheduled.salt = item.turn, item.tenant.encode()
         scheduled.adapter = item.adapter
+        scheduled.encoded = len(answer.prompt.tokens) if self._checkpoint.has_encoder else 0
         scheduled.drafter = Drafter(scheduled.tokens, len(prompt), len(prompt) + answer.prompt.max_tokens)
         self._answers[sequence] = answer, scheduled
         self._scheduler.add(scheduled)
@@ -189,10 +190,11 @@ class PagedEngine:
         self._penalties.forget(number)
 
     def _recover(self, chunks: list[TokenChunk], error: Exception, step: Step) -> None:
-        tokens = sum(chunk.size for chunk in chunks)
+        # An encoder's prompt runs whole however low the limit is, so the halving must end of itself.
+        tokens = min(sum(chunk.size for chunk in chunks), self._scheduler.max_tokens)
         if is_out_of_memory(error) and tokens > 1:
             step.retries += 1
-            self._scheduler.max_tokens = min(self._scheduler.max_tokens, tokens // 2)
+            self._scheduler.max_tokens = tokens // 2
             self._steps_since_shortage = 0
             log.warning("out of memory; a step now takes at most %d tokens", self._scheduler.max_tokens)
         elif drafting := [chunk.sequence for chunk in chunks if chunk.draft]:

@@ -3,14 +3,14 @@
 import logging
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from busload.batching.scheduler.sequences import SequenceState, TokenChunk
+from busload.batching.scheduler.sequences import TokenChunk
 from busload.workers.engines.generation.adapters.adapter import one_by_one
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner
+from busload.workers.engines.generation.reference import ProbeText
 from busload.workers.engines.hardware.int8 import SENTENCES
 from busload.workers.engines.ladder import WrongAnswers
 from busload.workers.engines.models.layers import sample_inputs
@@ -47,15 +47,14 @@ class Int8Trial:
     """
 
     def __init__(self, checkpoint: ModelCheckpoint, model: Any) -> None:
-        def logits(text: str) -> Tensor:
-            ids = checkpoint.encode(text)[: min(_TOKENS, checkpoint.context)]
-            rows: Tensor = model(torch.tensor([ids]), use_cache=False).logits[0]
-            return rows
+        def probe(text: str) -> ProbeText:
+            return ProbeText.of(checkpoint, checkpoint.encode(text)[: min(_TOKENS, checkpoint.context)])
 
-        self._checkpoint = checkpoint
-        self._samples = sample_inputs(model, lambda: [len(logits(sentence)) for sentence in SENTENCES])
+        self._model_name = checkpoint.options.model
+        self._text = probe(_TEXT)
+        self._samples = sample_inputs(model, lambda: [len(probe(s).stock_logits(model)) for s in SENTENCES])
         for _ in one_by_one([adapter for adapter in checkpoint.adapters if not adapter.name], model):
-            self._expected = logits(_TEXT).log_softmax(-1)
+            self._expected = self._text.stock_logits(model).log_softmax(-1)
 
     def take_samples(self) -> dict[str, Tensor]:
         samples, self._samples = self._samples, {}
@@ -63,13 +62,12 @@ class Int8Trial:
 
     def require_small_loss(self, runner: ModelRunner) -> None:
         """Raise `WrongAnswers` if int8 harms the model."""
-        checkpoint, length = self._checkpoint, len(self._expected)
-        first, *rest = checkpoint.encode(_TEXT)[:length]
-        blocks = list(range(runner.blocks_for(length)))
+        tokens, known = self._text.tokens, self._text.encoded + 1
+        blocks = range(runner.blocks_for(len(tokens)))
         # As a draft, each token gets a row of logits.
-        chunk = TokenChunk(SequenceState(0, 0, [first], blocks=blocks), 0, length, tuple(rest))
+        chunk = TokenChunk(self._text.sequence(blocks), 0, len(tokens), tuple(tokens[known:]))
         found = runner.run(runner.ops.cache(runner.layers, len(blocks)), [chunk]).log_softmax(-1)
         loss = float(kl_div(found, self._expected, reduction="batchmean", log_target=True).expm1())
         if not loss <= _MOST_LOSS:
             raise WrongAnswers(f"its perplexity would rise by {loss:.1%}, and the limit is {_MOST_LOSS:.0%}")
-        log.info("int8 raises the perplexity of %s by %.2f%%", checkpoint.options.model, 100 * loss)
+        log.info("int8 raises the perplexity of %s by %.2f%%", self._model_name, 100 * loss)

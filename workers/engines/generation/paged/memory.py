@@ -36,8 +36,10 @@ def allocate_cache(
     if asked is None:
         is_gpu = checkpoint.device.type == "cuda"
         room = _room_on_gpu(checkpoint, runner, sequences, tokens) if is_gpu else int(free * _CPU_SHARE)
-        all_at_full_length = sequences * runner.blocks_for(checkpoint.context)
-        blocks = min(room // block_bytes, all_at_full_length)
+        longest = checkpoint.context * (
+            2 if checkpoint.has_encoder else 1
+        )  # its prompt has a context of its own
+        blocks = min(room // block_bytes, sequences * runner.blocks_for(longest))
     elif asked > free:
         raise ConfigurationError(
             f"a KV cache of {asked:,} bytes does not fit: {free:,} are free; lower --kv-cache-bytes"
@@ -74,6 +76,7 @@ def _run_largest_step(checkpoint: ModelCheckpoint, runner: ModelRunner, sequence
     context = checkpoint.context if copies_contexts else min(checkpoint.context, tokens)
     cache = runner.ops.cache(runner.layers, 1)
     sequence = SequenceState(0, 0, [0] * context, blocks=[0] * runner.blocks_for(context))
+    sequence.encoded = int(checkpoint.has_encoder)  # the decoder's rows take as much memory as the encoder's
     chunks = []
     for others in reversed(range(sequences)):
         size = min(tokens - others, context)

@@ -18,13 +18,13 @@ class ResidentProbe:
     """A probe whose context stays in the live cache, in blocks of its own, so that an audit costs one token.
 
     It therefore also shows a stray write to the cache. In a step with adapters, the short text rides too,
-    whole, under one of them.
+    whole, under one of them. So it does in a step that runs an encoder.
     """
 
     def __init__(self, reference: StockReference, runner: ModelRunner) -> None:
         self._runner = runner
         self._adapted = reference.adapted
-        short = len(reference.short.tokens) if len(self._adapted) > 1 else 0
+        short = len(reference.short.tokens) if len(self._adapted) > 1 or reference.short.encoded else 0
         self.audit = Audit(_PREFILLED + short)
         self._long_blocks = runner.blocks_for(reference.audit_length)
         self.blocks = self._long_blocks + runner.blocks_for(short)
@@ -47,8 +47,9 @@ class ResidentProbe:
         self.audit.requested = False
         tokens = 1 if all(chunk.is_decode for chunk in chunks) else _PREFILLED
         probes = {TokenChunk(self._sequence, self._end - tokens, self._end): self._expected}
-        if names := sorted({chunk.sequence.adapter for chunk in chunks} - {""}):
-            text = self._adapted[names[next(self._turns) % len(names)]]
+        names = {chunk.sequence.adapter for chunk in chunks if chunk.sequence.adapter or chunk.has_encoded}
+        if names:
+            text = self._adapted[sorted(names)[next(self._turns) % len(names)]]
             end = len(text.tokens)
             probes[TokenChunk(text.sequence(self._short_blocks), 0, end)] = text.logits[end]
         logits = self._runner.run(cache, [*chunks, *probes])

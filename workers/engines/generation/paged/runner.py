@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from busload.batching.scheduler.sequences import TokenChunk, decode_rows
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.models.llama import Llama
+from busload.workers.engines.models.t5 import T5
 from busload.workers.engines.ops.cuda.backend import CudaOps
 from busload.workers.engines.ops.interface import AttentionSpec, Indices, KVCache, Plan, Segment
 
@@ -35,6 +37,15 @@ class ModelRunner(ABC):
 
     def run(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
         """Compute the chunks, and return the float32 logits of each one's `outputs` in turn."""
+        return self._logits(cache, chunks, self._pack(chunks)).float()
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.ops.block_size)
+
+    @abstractmethod
+    def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor: ...
+
+    def _pack(self, chunks: Sequence[TokenChunk]) -> Packed:
         tokens: list[int] = []
         wanted: list[int] = []
         for chunk in chunks:
@@ -44,14 +55,7 @@ class ModelRunner(ABC):
         if (numbers := self._checkpoint.adapter_numbers(c.sequence.adapter for c in chunks)) is not None:
             adapters = numbers.repeat([chunk.size for chunk in chunks])
             wanted_adapters = adapters[wanted]
-        packed = Packed(np.array(tokens), np.array(wanted), adapters, wanted_adapters)
-        return self._logits(cache, chunks, packed).float()
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.ops.block_size)
-
-    @abstractmethod
-    def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor: ...
+        return Packed(np.array(tokens), np.array(wanted), adapters, wanted_adapters)
 
     def _plan(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Plan:
         if isinstance(self.ops, CudaOps):  # its graphs and its fastest kernel take only single tokens
@@ -72,3 +76,32 @@ class LlamaRunner(ModelRunner):
     def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor:
         tokens, wanted, adapters, wanted_adapters = packed
         return self._forward(tokens, self._plan(cache, chunks), wanted, adapters, wanted_adapters)
+
+
+class T5Runner(ModelRunner):
+    """A step is two calls: the encoder reads its new prompts, and the decoder takes all the other tokens."""
+
+    name = "our layers"
+
+    def __init__(self, checkpoint: ModelCheckpoint, make: LayerMaker, model: Any) -> None:
+        super().__init__(checkpoint, make, model)
+        t5 = T5(make, model)
+        self.layers = t5.attention_specs
+        self._encode, self._decode = self.ops.record(t5.encode), self.ops.record(t5.decode)
+
+    def run(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
+        if prompts := [TokenChunk(c.sequence, 0, c.sequence.encoded) for c in chunks if c.has_encoded]:
+            tokens, _, adapters, _ = self._pack(prompts)
+            whole = [Segment(range(c.end), range(c.end), c.sequence.blocks) for c in prompts]
+            self._encode(tokens, self.ops.plan(whole), self.ops.plan(whole, cache), adapters)
+        return super().run(cache, [replace(c, start=max(c.start, c.sequence.encoded)) for c in chunks])
+
+    def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor:
+        tokens, wanted, adapters, wanted_adapters = packed
+        answers, prompts = [], []
+        for chunk in chunks:
+            positions, sequence = range(chunk.start, chunk.end), chunk.sequence
+            answers.append(Segment(positions, range(sequence.encoded, chunk.end), sequence.blocks))
+            prompts.append(Segment(positions, range(sequence.encoded), sequence.blocks))
+        plans = self.ops.plan(answers, cache), self.ops.plan(prompts, cache)
+        return self._decode(tokens, *plans, wanted, adapters, wanted_adapters)

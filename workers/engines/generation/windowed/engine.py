@@ -59,7 +59,7 @@ class WindowedEngine:
         options = checkpoint.options
         size, tokens = _USUAL_LIMITS[checkpoint.device.type]
         self.info = checkpoint.info(
-            "windowed", options.max_batch_size or size, options.max_batch_tokens or tokens
+            model.name, options.max_batch_size or size, options.max_batch_tokens or tokens
         )
         self._checkpoint = checkpoint
         self._model = model
@@ -94,13 +94,18 @@ class WindowedEngine:
 
     def close(self) -> None:
         self._model.ops.close()
+        self._entries.clear()
+        del self._model, self._batch, self._penalties
 
     @torch.inference_mode()
     def step(self) -> Step:
         step = Step([])
         if not self._entries:
             return step
-        self._cores.adjust()
+        if self._model.needs_torch_threads:
+            self._cores.adjust()
+        else:
+            torch.set_num_threads(1)
         if self._batch and self._is_spent(self._batch):
             self._batch = None
         costs = {rank: self._cost(rank) for rank in {entry.rank for entry in self._entries.values()}}

@@ -41,8 +41,8 @@ class PaddedModel:
         self.ops = make.ops
         called = sample_inputs(model, lambda: self._probe_logits([""])) if ops else ()
         self._row_adapters = swap_linears(make, model, {*called, *make.adapted}, keep_weights=not ops)
-        if ops:
-            widen(model)
+        self.needs_torch_threads = not (ops and widen(model))
+        self.name = f"windowed (our linear layers, {ops.name})" if ops else "windowed"
         self.may_pad = self._ignores_padding()
         self.may_shrink = self._can_drop_rows()
 
