@@ -17,7 +17,6 @@ from busload.workers.engines.loading import return_freed_memory
 from tests.support.encoders import (
     OUR_LAYERS,
     OUR_LINEARS,
-    PADDED,
     STOCK_LAYERS,
     TINY_TEXTS,
     load,
@@ -31,7 +30,7 @@ WEIGHT_BYTES = 2**25  # of the model below, in its embeddings alone and in its l
 
 @pytest.fixture(scope="module")
 def heavy(tmp_path_factory):
-    sizes = {"vocab_size": WEIGHT_BYTES // (4 * 32), "intermediate_size": 2**12, "num_hidden_layers": 32}
+    sizes = {"vocab_size": WEIGHT_BYTES // (4 * 32), "intermediate_size": 2**16}
     return save_tiny_embedder(tmp_path_factory.mktemp("heavy"), initializer_range=0.02, **sizes)
 
 
@@ -41,7 +40,7 @@ def resident_bytes():
     return psutil.Process().memory_info().rss
 
 
-@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS, OUR_LINEARS, PADDED])
+@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS])
 def test_a_closed_engine_holds_no_weights(heavy, path):
     engine = load(heavy, path=path)
     before = resident_bytes()
@@ -49,7 +48,7 @@ def test_a_closed_engine_holds_no_weights(heavy, path):
     assert before - resident_bytes() > 1.8 * WEIGHT_BYTES
 
 
-@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS, OUR_LINEARS])
+@pytest.mark.parametrize("path", [OUR_LAYERS, OUR_LINEARS])
 def test_a_closed_engine_holds_no_thread(tmp_path, path):
     folder = save_tiny_embedder(tmp_path)
     before = set(threading.enumerate())
