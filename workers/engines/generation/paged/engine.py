@@ -112,10 +112,7 @@ class PagedEngine:
         return step
 
     def _run(self, chunks: list[TokenChunk], step: Step) -> None:
-        if self._runner.needs_torch_threads:
-            self._cores.adjust()
-        elif torch.get_num_threads() > 1:  # idle, they would spin on the cores that the kernels need
-            torch.set_num_threads(1)
+        self._cores.adjust(for_torch=self._runner.needs_torch_threads)
         try:
             due, samples = self._launch(chunks)
         except Exception as error:

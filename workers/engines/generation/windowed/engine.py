@@ -102,10 +102,7 @@ class WindowedEngine:
         step = Step([])
         if not self._entries:
             return step
-        if self._model.needs_torch_threads:
-            self._cores.adjust()
-        else:
-            torch.set_num_threads(1)
+        self._cores.adjust(for_torch=self._model.needs_torch_threads)
         if self._batch and self._is_spent(self._batch):
             self._batch = None
         costs = {rank: self._cost(rank) for rank in {entry.rank for entry in self._entries.values()}}
