@@ -19,7 +19,7 @@ from benchmarks.texts import manual_words
 
 MEMORY = "a streaming read"
 PROMPT_WORDS, ANSWER_TOKENS = 16, 33
-CACHE_BYTES = 2  # for a key's or a value's element
+CACHE_BYTES = 2  # for an element. float32 takes 4, but so short a cache is under 1% of a step
 
 METHOD = (
     "A step is the time between a stream's tokens, through the queue, so it includes sampling and the "

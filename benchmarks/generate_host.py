@@ -90,17 +90,10 @@ def _times(plan: Plan, sequences: int, eager: FreeEngine, replayed: FreeEngine) 
 
 def _time(engine: FreeEngine, sequences: int, context: int, fields: dict[str, Any], steps: int) -> HostTime:
     engine.begin(sequences, context, **fields)
-    marks: list[float] = []  # as the model call begins and ends
     wholes, outsides = [], []
-
-    def mark(*_: object) -> None:
-        marks.append(time.thread_time())
-
-    with engine.decoder.register_forward_pre_hook(mark), engine.decoder.register_forward_hook(mark):
-        for _ in range(steps):
-            marks.clear()
-            start = time.thread_time()
-            engine.step()
-            wholes.append(time.thread_time() - start)
-            outsides.append(wholes[-1] - (marks[1] - marks[0] if marks else 0))
+    for _ in range(steps):
+        engine.model_seconds, start = 0.0, time.thread_time()
+        engine.step()
+        wholes.append(time.thread_time() - start)
+        outsides.append(wholes[-1] - engine.model_seconds)
     return HostTime(1000 * min(wholes), 1000 * min(outsides))  # other work on the host can only slow a step

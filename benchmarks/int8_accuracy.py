@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from benchmarks.figures import Row, Table, Target
 from benchmarks.plan import Plan, progress
-from busload.workers.engines.hardware.int8_weights import weight_limits
 from tests.support.encoders import cosines, load, vectors
 from tests.support.varied import LOWEST_COSINE, top_ten_overlap, varied_texts
 
@@ -31,7 +30,6 @@ def _accuracy(model: str, kinds: dict[str, list[str]]) -> Table:
         note = f"{len(found)} texts; lowest cosine {found.min():.4f}, mean {found.mean():.4f}"
         return Row(side=name, samples=[100 * overlaps[chosen].mean()], note=note)
 
-    limits = weight_limits()
     return Table(
         title=f"{model} in int8, against float32",
         unit="% of the ten nearest texts kept",
@@ -40,7 +38,6 @@ def _accuracy(model: str, kinds: dict[str, list[str]]) -> Table:
             Target(claim="Lowest cosine", value=close.min(), bound=LOWEST_COSINE[model], style="plain"),
             Target(claim="Top-10 overlap", value=overlaps.mean(), bound=LEAST_OVERLAP, style="percent"),
         ],
-        notes=[f"On this CPU a weight reaches {limits.each}, and a pair of them {limits.pair}."],
         chart="none",
     )
 

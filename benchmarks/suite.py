@@ -1,7 +1,6 @@
 """The list of benchmarks, and how one is run."""
 
 import shutil
-import signal
 import time
 from datetime import UTC, datetime
 from importlib import import_module
@@ -43,7 +42,6 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def measure(name: str, plan: Plan) -> Result:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     versions = machine.versions()
     for peer in BENCHMARKS[name][1]:
         versions[peer] = venvs.version(peer)
