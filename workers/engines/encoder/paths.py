@@ -1,5 +1,6 @@
 """The ways to run an encoder: packed, which is fast, and padded, which suits any model."""
 
+import inspect
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -69,6 +70,8 @@ class StockLayers:
         self._backbone = backbone
         self._device = ops.device
         self._pad_id = _pad_id(backbone)
+        # DistilBERT's tokenizer can give what its model has no use for.
+        self._takes_types = "token_type_ids" in inspect.signature(backbone.forward).parameters
         self._bridge = AttentionBridge(ops, backbone, partial(self._forward, sample))
         self.attention_specs: Sequence[AttentionSpec] = self._bridge.specs
 
@@ -79,7 +82,7 @@ class StockLayers:
 
     def _forward(self, batch: PackedBatch) -> Tensor:
         columns = {"input_ids": batch.ids, "position_ids": batch.positions(self._pad_id)}
-        if batch.is_typed:
+        if batch.is_typed and self._takes_types:
             columns["token_type_ids"] = batch.type_ids
         inputs = {name: upload(column[None], self._device) for name, column in columns.items()}
         states: Tensor = self._backbone(**inputs, use_cache=False).last_hidden_state[0]
