@@ -59,7 +59,7 @@ class AttentionSpec:
     causal: bool = True
     window: int | None = None  # a token sees those that are fewer places than this away
     cap: float | None = None  # scores are squashed to within this
-    # Added to the scores: (heads, 2 * reach + 1), by the key's position less the query's, clamped to the reach.
+    # Added to the scores: (heads, 2 * reach + 1), by the key's position less the query's, within the reach.
     bias: Tensor | None = None
     rope: Tensor | None = None  # for each position, `key_size / 2` cosines and then as many sines
     head_norms: tuple[NormSpec, NormSpec] | None = None  # RMS norms for each query and key, before the rope

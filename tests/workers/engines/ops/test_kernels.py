@@ -20,6 +20,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, to
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 sizes = st.integers(1, 150)
+row_counts = st.integers(1, 70)
 seeds = st.integers(0, 2**16)
 published_in = st.sampled_from(FLOATS)
 
@@ -75,7 +76,7 @@ def test_a_norm_equals_the_reference(count, width, centred, biased, seed):
 
 
 @st.composite
-def linear_steps(draw, inputs=sizes, outputs=sizes, counts=st.integers(1, 70)):
+def linear_steps(draw, inputs=sizes, outputs=sizes, counts=row_counts):
     """A layer, and the arguments of a call to it."""
     random, inputs, outputs, count = noise(draw(seeds)), draw(inputs), draw(outputs), draw(counts)
     gated, stored = draw(st.booleans()), draw(published_in)

@@ -8,9 +8,10 @@ from torch.nn.functional import pad
 
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.memory import Weights, narrowest, round_up, supported
+from busload.workers.engines.ops.cpu.native import Pointer
 from busload.workers.engines.ops.cpu.panels import SHORT, in_panels, multiply
 from busload.workers.engines.ops.cpu.program import Indices, Rows
-from busload.workers.engines.ops.cpu.simd import Pointer, load, store_first
+from busload.workers.engines.ops.cpu.simd import load, store_first
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 from busload.workers.engines.ops.cpu.threads import Task
 from busload.workers.engines.ops.interface import NO_ADAPTER, LinearSpec, LowRank

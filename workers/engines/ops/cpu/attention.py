@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.maths import exp, tanh
 from busload.workers.engines.ops.cpu.memory import round_up
+from busload.workers.engines.ops.cpu.native import Pointer
 from busload.workers.engines.ops.cpu.pages import (
     BLOCK_TABLE,
     CONTEXT_END,
@@ -25,7 +26,6 @@ from busload.workers.engines.ops.cpu.panels import SHORT, short_tile, tall_tile
 from busload.workers.engines.ops.cpu.program import Rows
 from busload.workers.engines.ops.cpu.rows import inverse_rms
 from busload.workers.engines.ops.cpu.simd import (
-    Pointer,
     Tile,
     add_products,
     lane_numbers,

@@ -15,11 +15,11 @@ from busload.workers.engines.ops.cpu import rows, target
 from busload.workers.engines.ops.cpu.attention import CpuAttention
 from busload.workers.engines.ops.cpu.linear import CpuLinear
 from busload.workers.engines.ops.cpu.memory import Weights, Workspace, supported
+from busload.workers.engines.ops.cpu.native import FLOATS, POINTERS, WORDS
 from busload.workers.engines.ops.cpu.onednn import LARGE, OneDnnProduct
 from busload.workers.engines.ops.cpu.pages import PAGE, Layout, PagedCache, PagedPlan, PlanVariables
 from busload.workers.engines.ops.cpu.program import Indices, Program, Rows
-from busload.workers.engines.ops.cpu.simd import POINTERS
-from busload.workers.engines.ops.cpu.threads import FLOATS, WORDS, ThreadPool
+from busload.workers.engines.ops.cpu.threads import ThreadPool
 from busload.workers.engines.ops.interface import AttentionSpec, LinearSpec, NormSpec, Segment
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ def _values(given: Any) -> Sequence[int]:
 
 @functools.cache
 def onednn_wins(dtype: torch.dtype) -> bool:
-    """Whether it gives our answers to a large step, and sooner. One thread's own time ignores other programs."""
+    """Whether it gives our answers to a large step, and sooner. Other programs add nothing to CPU time."""
     if dtype not in (torch.float32, torch.bfloat16):
         return False
     ops, random = CpuOps(dtype), torch.Generator().manual_seed(0)

@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.memory import round_up
+from busload.workers.engines.ops.cpu.native import Pointer
 from busload.workers.engines.ops.cpu.simd import (
-    Pointer,
     absolute,
     hadamard,
     largest,

@@ -9,19 +9,11 @@ from busload.workers.engines.ops.cpu.adapters import CpuAdapters
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.maths import ACTIVATIONS, activate
 from busload.workers.engines.ops.cpu.memory import Weights, narrowest, round_up, supported
+from busload.workers.engines.ops.cpu.native import Pointer, view
 from busload.workers.engines.ops.cpu.onednn import OneDnnProduct
 from busload.workers.engines.ops.cpu.panels import in_panels, multiply
 from busload.workers.engines.ops.cpu.program import Indices, Rows
-from busload.workers.engines.ops.cpu.simd import (
-    Pointer,
-    Vector,
-    from_integers,
-    load,
-    load_first,
-    store,
-    store_first,
-    view,
-)
+from busload.workers.engines.ops.cpu.simd import Vector, from_integers, load, load_first, store, store_first
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 from busload.workers.engines.ops.cpu.threads import Task
 from busload.workers.engines.ops.interface import LinearSpec

@@ -26,7 +26,7 @@ def supported(dtype: torch.dtype) -> torch.dtype:
 
 
 def narrowest(tensor: Tensor) -> torch.dtype:
-    """That holds it exactly. Most models are published in 16 bits, and a step mostly waits for its weights."""
+    """That holds it exactly. Most models are published in 16 bits, and a step mostly waits for memory."""
     parts = tensor.flatten(0, -2).split(256)  # which stay in the cache, and end the search early
     for dtype in (torch.bfloat16, supported(torch.float16)):
         if tensor.dtype == dtype or all(torch.equal(part.to(dtype).float(), part.float()) for part in parts):

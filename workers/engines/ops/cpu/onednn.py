@@ -1,4 +1,4 @@
-"""A large step's matrix products on oneDNN, which can use a CPU's matrix unit. It keeps a copy of the weights."""
+"""A large step's matrix products on oneDNN, which can use AMX. It needs a copy of the weights."""
 
 from collections.abc import Callable
 from functools import partial

@@ -8,15 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from busload.workers.engines.ops.cpu.compiler import kernel
-from busload.workers.engines.ops.cpu.simd import (
-    Pointer,
-    Tile,
-    add_products,
-    load,
-    prefetch,
-    store_tile,
-    zeros,
-)
+from busload.workers.engines.ops.cpu.native import Pointer
+from busload.workers.engines.ops.cpu.simd import Tile, add_products, load, prefetch, store_tile, zeros
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 
 SHORT = 4

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from busload.workers.engines.ops.cpu.compiler import entry_point
 from busload.workers.engines.ops.cpu.memory import Workspace, round_up
-from busload.workers.engines.ops.cpu.simd import POINTERS
-from busload.workers.engines.ops.cpu.threads import FLOATS, TABLE_WIDTH, TASK, Header, ThreadPool
+from busload.workers.engines.ops.cpu.native import FLOATS, POINTERS
+from busload.workers.engines.ops.cpu.threads import TABLE_WIDTH, TASK, Header, ThreadPool
 
 
 class Variable(NamedTuple):
@@ -143,7 +143,7 @@ class Program:
         return output
 
     def _share_buffers(self) -> list[Rows]:
-        """A buffer takes the place of one of its shape that is no longer read. Returns those that could not."""
+        """A buffer takes the place of one of its shape that is no longer read. Returns the others."""
         used = [
             [each for each in step if isinstance(each, Rows) and each in self._buffers]
             for step in self._steps

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.memory import Weights, narrowest
+from busload.workers.engines.ops.cpu.native import Pointer
 from busload.workers.engines.ops.cpu.program import Indices, Rows
-from busload.workers.engines.ops.cpu.simd import Pointer, fma, load_first, splat, store_first, total
+from busload.workers.engines.ops.cpu.simd import fma, load_first, splat, store_first, total
 from busload.workers.engines.ops.cpu.target import LANES
 from busload.workers.engines.ops.cpu.threads import Task
 from busload.workers.engines.ops.interface import NormSpec

@@ -1,69 +1,38 @@
-"""What the kernels are written in: raw pointers, vectors of `LANES` floats, and tiles of sums.
+"""What the kernels are written in: vectors of `LANES` floats, and tiles of sums.
 
-Each primitive here writes a few LLVM instructions, and is called without its `builder`. Only the dot products
-name a CPU's own instructions. Nothing checks a bound.
+Only `_dot` names a CPU's own instructions. LLVM fits all the rest to whatever registers there are.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.typing import templates
-from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from busload.workers.engines.ops.cpu.native import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Builder,
+    Native,
+    Value,
+    call,
+    define,
+    primitive,
+)
 from busload.workers.engines.ops.cpu.target import AVX2, AVX512, LANES, VNNI
 
-Pointer = Vector = Tile = Value = Builder = Any
+Vector: TypeAlias = Any  # in a kernel. It has + - * /, with a vector or a number on the right
+Tile: TypeAlias = Any
 
-I8, I16, I32, I64, F16, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.HalfType(), ir.FloatType()
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _HALF = LANES // 2
-
-
-class Native(types.Type):
-    """A Numba type that is just an LLVM one."""
-
-    def __init__(self, llvm: Any) -> None:
-        self.llvm = llvm
-        super().__init__(str(llvm))
-
-
-register_model(Native)(lambda manager, native: models.PrimitiveModel(manager, native, native.llvm))
-
 VECTOR = Native(_FLOATS)
-_ELEMENTS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: I16, torch.uint8: I8, torch.int64: I64}
-POINTERS = {dtype: Native(element.as_pointer()) for dtype, element in _ELEMENTS.items()}
-
-
-def _signature(result: Any, given: Any) -> Any:
-    return (result if isinstance(result, types.Type) else result(*given))(*given)
-
-
-def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda context, builder, signature, values: emit(builder, *values)
-
-
-def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`result` is the Numba type that it returns, or a function from its arguments' types to that."""
-
-    def register(emit: Callable[..., Any]) -> Any:
-        @functools.wraps(emit)
-        def typed(_: Any, *given: Any) -> Any:
-            return _signature(result, given), _lowering(emit)
-
-        return intrinsic(typed)
-
-    return register
-
-
-def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 def _like(value: Value, element: Any) -> Any:
@@ -170,12 +139,17 @@ def prefetch(builder: Builder, pointer: Value) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
 
-@primitive(lambda pointer, like: like)
-def view(builder: Builder, pointer: Value, like: Value) -> Value:
-    return builder.bitcast(pointer, like.type)
-
-
 # Arithmetic.
+
+
+def _arithmetic(instruction: str, builder: Builder, first: Value, second: Value) -> Value:
+    return getattr(builder, instruction)(first, _vector(builder, second))
+
+
+define([operator.add, operator.iadd], [VECTOR], VECTOR, functools.partial(_arithmetic, "fadd"))
+define([operator.sub, operator.isub], [VECTOR], VECTOR, functools.partial(_arithmetic, "fsub"))
+define([operator.mul, operator.imul], [VECTOR], VECTOR, functools.partial(_arithmetic, "fmul"))
+define([operator.truediv], [VECTOR], VECTOR, functools.partial(_arithmetic, "fdiv"))
 
 
 def _fma(builder: Builder, *operands: Value) -> Value:
@@ -312,58 +286,3 @@ def add_products(
 def store_tile(builder: Builder, first: Value, stride: Value, count: Value, tile: Value) -> None:
     for row, pointer in enumerate(_rows(builder, tile, first, stride, count)):
         builder.store(builder.extract_value(tile, row), _lanes_at(builder, pointer), align=1)
-
-
-# Python's operators. A pointer is indexed and advanced by elements, and is false if it is null.
-
-
-def _define(*operations: Any, on: Any, result: Any) -> Callable[[Callable[..., Any]], None]:
-    """Where the first operand's type is among `on`."""
-
-    def register(emit: Callable[..., Any]) -> None:
-        class Typing(templates.AbstractTemplate):
-            def generic(self, given: Any, _: Any) -> Any:
-                if given and given[0] in on:
-                    return _signature(result, [types.unliteral(each) for each in given])
-                return None
-
-        for operation in operations:
-            templates.infer_global(operation)(Typing)
-            for first in on:
-                lower_builtin(operation, first, types.VarArg(types.Any))(_lowering(emit))
-
-    return register
-
-
-def _arithmetic(instruction: str, builder: Builder, first: Value, second: Value) -> Value:
-    return getattr(builder, instruction)(first, _vector(builder, second))
-
-
-def _element_type(pointer: Any, _: Any) -> Any:
-    return types.int64 if pointer == POINTERS[torch.int64] else types.float32
-
-
-_ANY_POINTER = list(POINTERS.values())
-
-
-@_define(operator.add, operator.iadd, on=_ANY_POINTER, result=lambda pointer, _: pointer)
-def _advance(builder: Builder, pointer: Value, elements: Value) -> Value:
-    return builder.gep(pointer, [elements])
-
-
-@_define(operator.getitem, on=[POINTERS[torch.float32], POINTERS[torch.int64]], result=_element_type)
-def _read(builder: Builder, pointer: Value, index: Value) -> Value:
-    return builder.load(builder.gep(pointer, [index]))
-
-
-@_define(operator.setitem, on=[POINTERS[torch.float32], POINTERS[torch.int64]], result=types.none)
-def _write(builder: Builder, pointer: Value, index: Value, value: Value) -> None:
-    value = builder.fptrunc(value, F32) if pointer.type.pointee == F32 else value
-    builder.store(value, builder.gep(pointer, [index]))
-
-
-_define(bool, on=_ANY_POINTER, result=types.boolean)(cgutils.is_not_null)
-for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
-    _define(getattr(operator, _name), getattr(operator, f"i{_name}"), on=[VECTOR], result=VECTOR)(
-        functools.partial(_arithmetic, _instruction)
-    )

@@ -1,4 +1,4 @@
-"""The CPU that the kernels are compiled for: this one, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say less."""
+"""The CPU that the kernels are compiled for: this one, or what NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say."""
 
 from llvmlite import binding
 from numba import config
@@ -17,7 +17,8 @@ def _has(*features: str) -> bool:
 AVX2 = _has("avx2", "fma")
 AVX512 = AVX2 and _has("avx512f", "avx512bw", "avx512dq", "avx512vl")
 VNNI = _has("avx512vnni") if AVX512 else AVX2 and _has("avxvnni")
-BFLOAT16 = AVX512 and _has("avx512bf16")
+# Only AMD has SSE4a. On Intel's cores the bfloat16 dot product is slower than widening and multiplying.
+BFLOAT16 = AVX512 and _has("avx512bf16", "sse4a")
 FLOAT16 = _has("f16c") or TRIPLE.startswith(("aarch64", "arm64"))
 FORM = ("AVX-512" if AVX512 else "AVX2" if AVX2 else "portable") + (" VNNI" if VNNI else "")
 

@@ -13,13 +13,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from busload.workers.engines.ops.cpu.compiler import entry_point, kernel
-from busload.workers.engines.ops.cpu.simd import I32, I64, POINTERS, Builder, Pointer, Value, call, primitive
+from busload.workers.engines.ops.cpu.native import (
+    FLOATS,
+    I32,
+    I64,
+    WORDS,
+    Builder,
+    Pointer,
+    Value,
+    call,
+    primitive,
+)
 
 
 class Task(NamedTuple):
@@ -42,7 +51,6 @@ class Header(NamedTuple):
     columns: int
 
 
-WORDS, FLOATS = POINTERS[torch.int64], POINTERS[torch.float32]
 TASK = types.NamedTuple([types.int64] * 4 + [FLOATS, types.int64], Task)
 TABLE_WIDTH = 32
 

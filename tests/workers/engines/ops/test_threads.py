@@ -1,0 +1,77 @@
+"""The kernels' threads: they share the work, sleep when there is none, and end with their backend."""
+
+import gc
+import threading
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from busload.workers.engines.ops.cpu.backend import CpuOps
+from busload.workers.engines.ops.interface import LinearSpec, NormSpec
+from tests.support.waiting import wait_until
+
+ROWS = torch.randn(70, 200, generator=torch.Generator().manual_seed(0))
+
+
+def chain(threads):
+    """A backend, its threads, and a long chain of small operators, each of which needs all of the last."""
+    before = set(threading.enumerate())
+    cores = SimpleNamespace(most=threads, claim=lambda: cores.share, share=threads)
+    ops = CpuOps(torch.float32, cores)
+    weight = torch.randn(200, 200, generator=torch.Generator().manual_seed(1))
+    linear, norm = ops.linear(LinearSpec(weight)), ops.norm(NormSpec(torch.ones(200), 1e-6))
+
+    def forward(rows):
+        for _ in range(40):
+            rows = linear(norm(rows), None, rows)
+        return rows
+
+    helpers = set(threading.enumerate()) - before
+    return SimpleNamespace(ops=ops, cores=cores, helpers=helpers, run=ops.record(forward))
+
+
+def is_asleep(thread):
+    return psutil.Process(thread.native_id).status() == psutil.STATUS_SLEEPING
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_any_number_of_threads_gives_one_thread_s_bits(threads):
+    expected, shared = chain(1).run(ROWS), chain(threads)
+    for step in range(300):
+        shared.cores.share, count = 1 + step % threads, 1 + step % len(ROWS)
+        assert torch.equal(shared.run(ROWS[:count]), expected[:count])
+
+
+def test_a_helper_takes_part():
+    shared = chain(2)
+    (helper,) = shared.helpers
+
+    def has_worked():
+        shared.run(ROWS)
+        return (
+            next(each for each in psutil.Process().threads() if each.id == helper.native_id).user_time > 0.02
+        )
+
+    wait_until(has_worked)
+
+
+def test_helpers_sleep_once_there_is_no_work():
+    shared = chain(3)
+    shared.run(ROWS)
+    assert len(shared.helpers) == 2
+    wait_until(lambda: all(is_asleep(helper) for helper in shared.helpers for _ in range(50)))
+
+
+def test_closing_ends_the_helpers():
+    shared = chain(3)
+    shared.run(ROWS)
+    shared.ops.close()
+    assert [helper.is_alive() for helper in shared.helpers] == [False, False]
+
+
+def test_a_backend_that_is_dropped_ends_its_helpers():
+    helpers = chain(3).helpers
+    gc.collect()
+    assert [helper.is_alive() for helper in helpers] == [False, False]
