@@ -11,9 +11,9 @@ from busload.workers.engines.generation.adapters.adapter import one_by_one
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.reference import ProbeText
-from busload.workers.engines.hardware.int8 import SENTENCES
 from busload.workers.engines.ladder import WrongAnswers
 from busload.workers.engines.models.layers import sample_inputs
+from busload.workers.engines.ops.cpu.int8 import SENTENCES
 
 log = logging.getLogger(__name__)
 

@@ -129,7 +129,7 @@ def _completed(op: _Linear, task: Task, row: int, column: int, left: int, sums: 
 
 
 @kernel
-def _stage(source: Pointer, width: int, staged: Pointer, smoothing: Pointer, spare: Pointer) -> float:
+def _stage(source: Pointer, width: int, staged: Pointer, smoothing: Pointer, rotated: Pointer) -> float:
     for at in range(0, width, LANES):
         store(staged + at, load_first(source + at, width - at))
     return 1.0

@@ -225,7 +225,7 @@ def largest(builder: Builder, vector: Value) -> Value:
 # Tiles: a few vectors of sums, which stay in registers while a matrix product is added up in them.
 
 
-def _dot(builder: Builder, sums: Value, inputs: Value, weights: Value, element: Any) -> Value:
+def _dot(builder: Builder, element: Any, sums: Value, inputs: Value, weights: Value) -> Value:
     """On one register. Each 32-bit lane holds two bfloat16s, or four bytes, and gains their products."""
     bits, words = 32 * _HALF, _like(sums, I32)
     if element == I16:
@@ -252,7 +252,7 @@ def _multiply_add(builder: Builder, sums: Value, inputs: Value, weights: Value, 
     if element == F32:
         return _fma(builder, inputs, weights, sums)
     low, high = (
-        _dot(builder, *(_shuffled(builder, x, x, lanes) for x in (sums, inputs, weights)), element)
+        _dot(builder, element, *(_shuffled(builder, x, x, lanes) for x in (sums, inputs, weights)))
         for lanes in (range(_HALF), range(_HALF, LANES))
     )
     return _shuffled(builder, low, high, range(LANES))
