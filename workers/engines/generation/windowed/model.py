@@ -12,7 +12,7 @@ from busload.workers.engines.generation.adapters.adapter import one_by_one
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.reference import agree, distance, probe_texts
 from busload.workers.engines.generation.windowed.stepped import SteppedGenerate, keep_only_start_tokens
-from busload.workers.engines.models.layers import LayerMaker, sample_inputs
+from busload.workers.engines.models.layers import LayerMaker, is_stock, sample_inputs
 from busload.workers.engines.models.stock import RowAdapters, swap_linears, widen
 from busload.workers.engines.ops.interface import Ops
 from busload.workers.engines.ops.reference import TorchOps
@@ -29,6 +29,9 @@ class PaddedModel:
     def __init__(
         self, checkpoint: ModelCheckpoint, model: Any, ops: Ops | None = None, expected: Tensor | None = None
     ) -> None:
+        # A swapped layer keeps no weights, and Reformer reads them only once a text is longer than any probe.
+        if ops and (not is_stock(model) or model.config.model_type == "reformer"):
+            raise NotImplementedError("it may compute with its linear layers' weights")
         keep_only_start_tokens(model)
         self._checkpoint = checkpoint
         self._model = model
