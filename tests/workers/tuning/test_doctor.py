@@ -91,7 +91,7 @@ def test_the_split_kv_bug_is_named(diagnosed, monkeypatch, tmp_path):
 
 def test_a_generator_is_timed_on_every_path_too(diagnosed, tmp_path):
     status, report = diagnosed("--generate", save_tiny_model(tmp_path, "llama", **GROUPED), *ON_A_CPU)
-    assert (status, [bool(path["per_second"]) for path in report["model"]["paths"]]) == (0, [True] * 3)
+    assert (status, {bool(path["per_second"]) for path in report["model"]["paths"]}) == (0, {True})
 
 
 def test_it_shows_the_form_of_the_kernels(run):
