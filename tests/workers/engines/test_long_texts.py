@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from busload.kinds.embed import EmbedBody
 from busload.kinds.generate import GenerateBody
-from busload.workers.engines.encoder import clipping, tokens, trial
+from busload.workers.engines.encoder import clipping, preprocessing, tokens
 from busload.workers.engines.encoder.clipping import Clipper
 from busload.workers.engines.encoder.prompts import NO_PROMPT
 from busload.workers.engines.generation import prompts
@@ -192,7 +192,7 @@ def test_an_engine_keeps_the_end_that_sentence_transformers_keeps(tmp_path, monk
 @pytest.mark.parametrize("part", [tokens.DirectTokenizer, Clipper])
 def test_the_probes_at_load_catch_a_part_that_keeps_the_wrong_end(tmp_path, monkeypatch, caplog, part):
     monkeypatch.setattr(part, "_keeps_end", property(lambda _: True, lambda *_: None), raising=False)
-    caplog.set_level("INFO", trial.log.name)
+    caplog.set_level("INFO", preprocessing.log.name)
     folder = encoders.save_tiny_embedder(tmp_path)
     engine = encoders.load(folder)
     assert f"runs without {'clipping' if part is Clipper else 'direct'}" in caplog.text

@@ -10,12 +10,12 @@ from torch import nn
 
 from busload.errors import ItemError, ModelLoadError
 from busload.kinds.classify import ClassifyBody, Label
-from busload.workers.engines.encoder.activations import score, with_activation
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.heads import ClassifierHead, is_classifier
 from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.precision import load_model
-from busload.workers.engines.encoder.trial import EncoderSpec
+from busload.workers.engines.encoder.rungs import EncoderSpec
+from busload.workers.engines.encoder.scores import scores
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
 
@@ -30,7 +30,7 @@ def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> Any:
     return load_model(CrossEncoder, checkpoint, options, processor_kwargs={"chat_template": None})
 
 
-class ClassifyEngine:
+class ClassifyEngine(Encoder):
     def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
         model = _open(checkpoint, options)
         stock: Any = model.transformers_model
@@ -41,29 +41,17 @@ class ClassifyEngine:
         spec = EncoderSpec(
             "scores", texts_per_item=(1, 2), load=partial(_open, checkpoint), head=ClassifierHead
         )
-        self._encoder = Encoder(model, spec, checkpoint, options)
-        info = self._encoder.describe(
-            len(self._labels), labels=self._labels, activation=type(self._activation).__name__
-        )
-        self.info = replace(info, labels=self._labels)
+        activation = type(self._activation).__name__
+        super().__init__(model, spec, checkpoint, options, labels=self._labels, activation=activation)
+        self.info = replace(self.info, dimensions=len(self._labels), labels=self._labels)
 
     def prepare(self, body: ClassifyBody) -> Sequence[Item | ItemError]:
-        sources = [tuple(texts) for texts in body.input]
-        slots = self._encoder.prepare(
-            sources,
-            "",
-            truncate=body.truncate,
-            direction=body.truncation_direction,
-            allow_empty=body.allow_empty,
-        )
-        return with_activation(slots, body.activation)
+        return self._preprocessing.prepare([tuple(texts) for texts in body.input], body, body.activation)
 
     def run(self, items: Sequence[Item]) -> BatchOutput:
-        scores, padding = score(self._encoder, items, self._activation)
-        return BatchOutput([list(map(Label, self._labels, row)) for row in scores], padding)
-
-    def close(self) -> None:
-        self._encoder.close()
+        logits, padding = self._answer(items)
+        rows = scores(logits, items, self._activation)
+        return BatchOutput([list(map(Label, self._labels, row)) for row in rows], padding)
 
 
 def _activation(config: Any) -> nn.Module:

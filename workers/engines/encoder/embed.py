@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Normalize, Router
@@ -15,8 +15,7 @@ from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.heads import EMBEDDING, PoolingHead
 from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.precision import load_model
-from busload.workers.engines.encoder.tokens import Tokenized
-from busload.workers.engines.encoder.trial import EncoderSpec
+from busload.workers.engines.encoder.rungs import EncoderSpec
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
 
@@ -32,54 +31,32 @@ def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> tuple[Senten
     return model, _take_off_normalize(model)
 
 
-class _Wanted(NamedTuple):
-    text: Tokenized
-    dimensions: int
-    normalize: bool
-
-
-class EmbedEngine:
+class EmbedEngine(Encoder):
     def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
         model, self._normalises = _open(checkpoint, options)
         spec = EncoderSpec(
             EMBEDDING, texts_per_item=(1,), load=lambda again: _open(checkpoint, again)[0], head=PoolingHead
         )
         poolings = [module for module in model.modules() if isinstance(module, Pooling)]
-        self._encoder = Encoder(model, spec, checkpoint, options)
-        self._dimensions = min(self._encoder.width, model.truncate_dim or self._encoder.width)
-        info = self._encoder.describe(
-            self._dimensions,
-            pooling=[(pooling.pooling_mode, pooling.include_prompt) for pooling in poolings],
-            normalisation=self._normalises,
-        )
-        self.info = replace(info, pooling=str(poolings[0].pooling_mode) if poolings else None)
+        pooling = [(each.pooling_mode, each.include_prompt) for each in poolings]
+        super().__init__(model, spec, checkpoint, options, pooling=pooling, normalisation=self._normalises)
+        self._dimensions = min(self._probes.width, model.truncate_dim or self._probes.width)
+        mode = str(poolings[0].pooling_mode) if poolings else None
+        self.info = replace(self.info, dimensions=self._dimensions, pooling=mode)
 
     def prepare(self, body: EmbedBody) -> Sequence[Item | ItemError]:
         dimensions = body.dimensions or self._dimensions
         if dimensions > self._dimensions:
             message = f"dimensions is {dimensions}, but this model's vectors have only {self._dimensions}"
             raise InvalidRequest(message, param="dimensions")
-        sources = [(text,) for text in body.input]
         form = (dimensions, self._normalises and body.normalize is not False)
-        slots = self._encoder.prepare(
-            sources, body.prompt_name, truncate=body.truncate, direction=body.truncation_direction
-        )
-        for slot in slots:
-            if isinstance(slot, Item):
-                slot.payload, slot.identity = _Wanted(slot.payload, *form), (slot.identity, form)
-        return slots
+        return self._preprocessing.prepare([(text,) for text in body.input], body, form)
 
     def run(self, items: Sequence[Item]) -> BatchOutput:
-        wanted: list[_Wanted] = [item.payload for item in items]
-        rows, padding = self._encoder.answer([one.text for one in wanted])
-        vectors = [
-            unit(row[:size]) if normalize else row[:size]
-            for row, (_, size, normalize) in zip(rows, wanted, strict=True)
-        ]
+        rows, padding = self._answer(items)
+        wanted = zip(rows, (item.payload.form for item in items), strict=True)
+        vectors = [unit(row[:size]) if normalize else row[:size] for row, (size, normalize) in wanted]
         return BatchOutput(vectors, padding)
-
-    def close(self) -> None:
-        self._encoder.close()
 
 
 def _take_off_normalize(layers: nn.Sequential) -> bool:

@@ -127,7 +127,7 @@ class PaddedPath:
     ) -> None:
         self._model = model
         self._output = output
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._cores = cores
         self._ops = ops
         self._device = model.device
@@ -137,7 +137,7 @@ class PaddedPath:
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
         self._cores.adjust()
         groups = self._groups(batch)
-        inputs = [batch_to_device(self._tokenizer.pad([batch[i] for i in g]), self._device) for g in groups]
+        inputs = [batch_to_device(self.tokenizer.pad([batch[i] for i in g]), self._device) for g in groups]
         computed = sum(features["input_ids"].numel() for features in inputs)
         forward = partial(self._model, **batch[0].prompt.arguments)
         outputs = [forward(inputs.pop(0))[self._output].reshape(len(group), -1) for group in groups]

@@ -4,14 +4,15 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from sentence_transformers.base.model import BaseModel
-from torch import Tensor
+from torch import Tensor, nn
 
+from busload.workers.engines.encoder.heads import Head
 from busload.workers.engines.encoder.packed import PackedBatch
 from busload.workers.engines.encoder.paths import (
     EncoderPath,
@@ -21,9 +22,9 @@ from busload.workers.engines.encoder.paths import (
     PaddedPath,
     StockLayers,
 )
+from busload.workers.engines.encoder.probes import Probes
 from busload.workers.engines.encoder.prompts import NO_PROMPT
-from busload.workers.engines.encoder.tokens import DirectTokenizer, Tokenized
-from busload.workers.engines.encoder.trial import EncoderSpec, Trial
+from busload.workers.engines.encoder.tokens import DirectTokenizer, EncoderTokenizer, Tokenized
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes
 from busload.workers.engines.ladder import Checked, Rung
@@ -43,17 +44,33 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05, to
 MakePath = Callable[[torch.dtype], EncoderPath]
 
 
+@dataclass(frozen=True)
+class EncoderSpec:
+    """What differs between the encoder engines."""
+
+    output: str  # the stock model's feature that holds the answers
+    texts_per_item: tuple[int, ...]  # 1 for a text, 2 for a pair, or both
+    load: Callable[[EngineOptions], BaseModel]
+    head: Callable[[Any], Head]
+
+
 class EncoderRungs:
     """A rung that changes the stock model takes it. A later one loads it again, as `options` say."""
 
     def __init__(
-        self, model: BaseModel, spec: EncoderSpec, trial: Trial, options: EngineOptions, cores: CoreShare
+        self,
+        model: BaseModel,
+        spec: EncoderSpec,
+        tokenizer: EncoderTokenizer,
+        probes: Probes,
+        options: EngineOptions,
+        cores: CoreShare,
     ) -> None:
         self._spec = spec
         self._options = options
         self._cores = cores
-        self._tokenizer = trial.tokenizer
-        self._probes = trial.probes
+        self._tokenizer = tokenizer
+        self._probes = probes
         self._device = model.device
         dtypes = encoder_dtypes(options.dtype, model.device)
         loaded = dtypes.index(next(model.parameters()).dtype)
@@ -150,7 +167,7 @@ class EncoderRungs:
         if dtype not in self._held:
             # There may be no room for two. The first lives on if a tokenizer uses its preprocessing.
             if (first := self._first_model()) is not None:
-                first.to("meta")
+                _empty(first)
             self._held.clear()
             gc.collect()
             self._held[dtype] = self._spec.load(replace(self._options, dtype=dtype_name(dtype)))
@@ -168,6 +185,12 @@ class EncoderRungs:
 def _backbone(model: BaseModel) -> Any:
     transformer: Any = model.transformers_model
     return transformer.base_model
+
+
+def _empty(model: BaseModel) -> None:
+    for layers in [part for part in model.modules() if isinstance(part, nn.ModuleList)]:
+        del layers[:]  # a backend may hold their weights
+    model.to("meta")
 
 
 def _check_kernels(ops: Ops, layers: Layers, dtype: torch.dtype) -> None:
