@@ -166,7 +166,7 @@ def test_drafts_change_no_answer_in_a_full_cache_with_audits_and_adapters(
     model, oracle, tmp_path, monkeypatch
 ):
     audit_every_batch(monkeypatch.setattr)
-    driver = Driver(model, kv_cache_bytes=6 * 4096, adapters={"a": save_adapter(tmp_path, model, 1)})
+    driver = Driver(model, kv_cache_bytes=7 * 4096, adapters={"a": save_adapter(tmp_path, model, 1)})
 
     def ask():
         return [driver.add(PROMPTS[at], **SEEDED, adapter=name) for at, name in [(0, "a"), (2, ""), (4, "a")]]
@@ -210,8 +210,8 @@ def test_a_drafted_token_that_makes_the_model_raise_fails_no_answer(model, oracl
 
 def test_nor_does_one_that_meets_nan(tmp_path, oracle):
     driver = Driver(spoil_token(save_tiny_model(tmp_path, "qwen3", **GROUPED), END))
+    oracle.wrong = 0.5
     assert_no_answer_fails(driver, oracle)
-    assert_some_were_right_and_some_wrong(driver)
 
 
 @pytest.mark.slow

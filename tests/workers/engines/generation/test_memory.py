@@ -78,7 +78,7 @@ def test_closed_engines_hold_no_memory(tmp_path, model_type):
     drivers, sizes = [], []
     for _ in range(4):
         drivers.append(closed_after_use(model))
-        loading._return_freed_memory()
+        loading.return_freed_memory()
         sizes.append(process.memory_info().rss)
     assert sizes[-1] - sizes[0] < weights / 2
     assert not [mapping for mapping in process.memory_maps() if mapping.path.startswith(model)]

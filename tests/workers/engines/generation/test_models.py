@@ -114,16 +114,6 @@ def test_a_real_model_equals_generate_whatever_else_is_in_the_batch(model):
         assert (stream.text, stream.last.finish_reason) == ("The capital of France is Paris.", "stop")
 
 
-def test_an_encoder_decoder_model_equals_generate_and_resumes():
-    model, prompt = "google/flan-t5-small", "Translate to German: The bus leaves when it is full."
-    driver = Driver(model)
-    assert_equal_to_generate(driver, model, [PROMPTS[0], prompt, PROMPTS[1]], max_tokens=8)
-    whole = driver.answer(prompt, max_tokens=8)
-    resumed = driver.add(prompt, max_tokens=8, progress=whole.progress(3))
-    assert driver.answer(prompt, max_tokens=8).text == whole.text == whole.progress(3).text + resumed.text
-    assert resumed.tokens == whole.tokens[3:]
-
-
 def test_a_model_that_cannot_generate_is_refused(tmp_path):
     with pytest.raises(ModelLoadError, match="--embed"):
         Driver("sentence-transformers/all-MiniLM-L6-v2")

@@ -158,6 +158,10 @@ class PagedEngine:
     def _accept(self, chunk: TokenChunk, choices: list[SampledToken | None], step: Step) -> None:
         answer, sequence = self._answers[chunk.sequence.number]
         answer.cached_tokens = min(sequence.cached or 0, len(answer.prompt.tokens))
+        if choices[0] is None and chunk.draft:  # a guess's NaN reaches the rows before it, despite their mask
+            self._pool.retract(sequence.blocks[chunk.start // self._pool.block_size :])
+            sequence.computed, sequence.drafter = chunk.start, None
+            return
         if choices[0] is None:
             self._settle(answer.extend(None), step)
             return

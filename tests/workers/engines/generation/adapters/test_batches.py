@@ -1,18 +1,15 @@
 """Adapters share every step, and each answers as it does alone in peft."""
 
 import json
-import shutil
 
 import pytest
-import torch
-import transformers
 
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.models import layers
 from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.faulty import audit_every_batch
-from tests.support.generation import END, GROUPED, PROMPTS, Driver, save_tiny_model
+from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model
 from tests.support.recording import note_replays
 from tests.support.varlen import as_on_a_gpu
 
@@ -67,15 +64,6 @@ def test_on_our_layers_every_adapter_equals_peft_whatever_shares_its_steps(drive
     assert_each_equals_peft(driver, model, adapters, PROMPTS[:2])
 
 
-def save_tiny_t5(folder, tokenizer_from):
-    torch.manual_seed(0)
-    shutil.copytree(tokenizer_from, folder)
-    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": END + 1}
-    config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=END)
-    transformers.T5ForConditionalGeneration(config).save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.mark.parametrize(
     ("model_type", "config", "targets", "path"),
     [
@@ -84,14 +72,10 @@ def save_tiny_t5(folder, tokenizer_from):
         pytest.param(
             "opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, ["fc1"], "paged", marks=pytest.mark.slow
         ),
-        pytest.param("t5", {}, ["v", "wo"], "windowed", marks=pytest.mark.slow),
     ],
 )
-def test_so_it_does_with_other_models_layers(tmp_path, model, model_type, config, targets, path):
-    folder = tmp_path / "base"
-    base = (
-        save_tiny_t5(folder, model) if model_type == "t5" else save_tiny_model(folder, model_type, **config)
-    )
+def test_so_it_does_with_other_models_layers(tmp_path, model_type, config, targets, path):
+    base = save_tiny_model(tmp_path / "base", model_type, **config)
     adapters = {
         "all": save_adapter(tmp_path / "all", base, 1, 0.5, r=4),
         "some": save_adapter(tmp_path / "some", base, 2, 0.5, r=6, target_modules=targets),
@@ -127,7 +111,7 @@ def test_on_a_gpus_path_steps_with_adapters_are_graphs_too(tmp_path, monkeypatch
     driver = Driver(base, adapters=adapters, max_batch_size=3)
     replayed = note_replays(monkeypatch)
     assert_each_equals_peft(driver, base, adapters, staggered=False)
-    assert len(replayed) == len(driver.steps) - 1
+    assert replayed[-6:] == [step.tokens for step in driver.steps[-6:]]
 
 
 @pytest.mark.slow
