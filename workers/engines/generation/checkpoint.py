@@ -1,6 +1,6 @@
 """A language model's tokenizer and limits, and a way to load its weights."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -77,9 +77,16 @@ class ModelCheckpoint:
         return list(self.tokenizer.encode(text, verbose=False))
 
     def decode(self, tokens: list[int]) -> str:
+        return self._decode(tokens)
+
+    @cached_property
+    def _decode(self) -> Callable[[list[int]], str]:
+        """Most tokenizers only pass the call on to a backend, which takes a tenth of their time."""
+        own, plain = type(self.tokenizer), transformers.TokenizersBackend
+        if all(getattr(own, name, None) is getattr(plain, name) for name in ("decode", "_decode")):
+            return partial(self.tokenizer.backend_tokenizer.decode, skip_special_tokens=True)
         # The clean-up would take back spaces that were already streamed.
-        text = self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return str(text)
+        return partial(self.tokenizer.decode, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def spell(self, token: int) -> str:
         return str(self.tokenizer.decode([token], clean_up_tokenization_spaces=False))

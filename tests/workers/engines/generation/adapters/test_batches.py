@@ -108,10 +108,10 @@ def test_on_a_gpus_path_steps_with_adapters_are_graphs_too(tmp_path, monkeypatch
     adapters = {
         name: save_adapter(tmp_path / name, base, **LLAMA_ADAPTERS[name]) for name in ("wide", "stable")
     }
-    driver = Driver(base, adapters=adapters, max_batch_size=3)
+    driver = Driver(base, adapters=adapters, max_batch_size=6)
     replayed = note_replays(monkeypatch)
     assert_each_equals_peft(driver, base, adapters, staggered=False)
-    assert replayed[-6:] == [step.tokens for step in driver.steps[-6:]]
+    assert replayed == [step.tokens for step in driver.steps[1:]]
 
 
 @pytest.mark.slow
