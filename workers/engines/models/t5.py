@@ -40,16 +40,16 @@ class T5:
             norm = replace(norm, gain=norm.gain * model.config.d_model**-0.5)
         self.decoder_norm = make.ops.norm(norm)
         self.head = make.linear(model.lm_head)
-        self.attention_specs = [layer.self_attention.spec for layer in self.decoder]
+        self.attention_specs = [layer.spec for layer in self.decoder]
 
     def encode(self, tokens: Indices, plan: Plan, slots: Plan, adapters: Indices | None = None) -> Rows:
         """Read whole prompts, whose `plan` has no cache, and store what the decoder needs in `slots`."""
         hidden = self.embed(tokens)
         for layer in self.encoder:
-            hidden = layer.feed_forward(layer.self_attention(hidden, plan, adapters), adapters)
+            hidden = layer.feed_forward(layer.attend(hidden, plan, adapters), adapters)
         hidden = self.encoder_norm(hidden)
         for layer in self.decoder:
-            layer.cross_attention.store(hidden, slots, adapters)
+            layer.cross.store(hidden, slots, adapters)
         return hidden
 
     def decode(
@@ -64,33 +64,33 @@ class T5:
         """The logits that follow the rows `wanted`. The plans differ only in their contexts."""
         hidden = self.embed(tokens)
         for layer in self.decoder:
-            hidden = layer.self_attention(hidden, plan, adapters)
-            hidden = layer.cross_attention(hidden, prompts, adapters)
+            hidden = layer.attend(hidden, plan, adapters)
+            hidden = layer.cross.attend(hidden, prompts, adapters)
             hidden = layer.feed_forward(hidden, adapters)
         return self.head(self.decoder_norm(self.gather(hidden, wanted)), wanted_adapters)
 
 
 class _Layer:
     def __init__(self, make: LayerMaker, stock: Any, spec: AttentionSpec, config: Any) -> None:
-        self.self_attention = _SelfAttention(make, stock.layer[0], spec)
-        if stock.is_decoder:
-            cross = replace(spec, causal=False, bias=None)
-            self.cross_attention = _CrossAttention(make, stock.layer[1], cross)
-        self.feed_forward = _FeedForward(make, stock.layer[-1], config)
-
-
-class _SelfAttention:
-    def __init__(self, make: LayerMaker, stock: Any, spec: AttentionSpec) -> None:
-        attention = stock.SelfAttention
+        attention, mlp = stock.layer[0].SelfAttention, stock.layer[-1].DenseReluDense
         self.spec = spec
-        self.norm = make.norm(stock.layer_norm)
+        self.attention_norm = make.norm(stock.layer[0].layer_norm)
         self.qkv = make.linear(attention.q, attention.k, attention.v)
         self.attention = make.ops.attention(spec)
         self.out = make.linear(attention.o)
+        if stock.is_decoder:
+            self.cross = _CrossAttention(make, stock.layer[1], replace(spec, causal=False, bias=None))
+        self.mlp_norm = make.norm(stock.layer[-1].layer_norm)
+        up = (mlp.wi_0, mlp.wi_1) if config.is_gated_act else (mlp.wi,)
+        self.up = make.linear(*up, activation=ACTIVATIONS[config.dense_act_fn], gated=config.is_gated_act)
+        self.down = make.linear(mlp.wo)
 
-    def __call__(self, hidden: Rows, plan: Plan, adapters: Indices | None) -> Rows:
-        qkv = self.attention.store(self.qkv(self.norm(hidden), adapters), plan)
+    def attend(self, hidden: Rows, plan: Plan, adapters: Indices | None) -> Rows:
+        qkv = self.attention.store(self.qkv(self.attention_norm(hidden), adapters), plan)
         return self.out(self.attention.attend(qkv, plan), adapters, residual=hidden)
+
+    def feed_forward(self, hidden: Rows, adapters: Indices | None) -> Rows:
+        return self.down(self.up(self.mlp_norm(hidden), adapters), adapters, residual=hidden)
 
 
 class _CrossAttention:
@@ -106,21 +106,9 @@ class _CrossAttention:
     def store(self, encoded: Rows, slots: Plan, adapters: Indices | None) -> None:
         self.without_queries.store(self.kv(encoded, adapters), slots)
 
-    def __call__(self, hidden: Rows, prompts: Plan, adapters: Indices | None) -> Rows:
+    def attend(self, hidden: Rows, prompts: Plan, adapters: Indices | None) -> Rows:
         queries = self.query(self.norm(hidden), adapters)
         return self.out(self.attention.attend(queries, prompts), adapters, residual=hidden)
-
-
-class _FeedForward:
-    def __init__(self, make: LayerMaker, stock: Any, config: Any) -> None:
-        dense, gated = stock.DenseReluDense, config.is_gated_act
-        up = (dense.wi_0, dense.wi_1) if gated else (dense.wi,)
-        self.norm = make.norm(stock.layer_norm)
-        self.up = make.linear(*up, activation=ACTIVATIONS[config.dense_act_fn], gated=gated)
-        self.down = make.linear(dense.wo)
-
-    def __call__(self, hidden: Rows, adapters: Indices | None) -> Rows:
-        return self.down(self.up(self.norm(hidden), adapters), adapters, residual=hidden)
 
 
 def _layers(make: LayerMaker, stack: Any) -> list[_Layer]:

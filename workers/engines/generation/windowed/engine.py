@@ -58,13 +58,11 @@ class WindowedEngine:
     def __init__(self, checkpoint: ModelCheckpoint, model: PaddedModel, cores: CoreShare) -> None:
         options = checkpoint.options
         size, tokens = _USUAL_LIMITS[checkpoint.device.type]
-        self.info = checkpoint.info(
-            model.name, options.max_batch_size or size, options.max_batch_tokens or tokens
-        )
+        self._max_tokens = options.max_batch_tokens or tokens
+        self.info = checkpoint.info(model.name, options.max_batch_size or size, self._max_tokens)
         self._checkpoint = checkpoint
         self._model = model
         self._cores = cores
-        self._max_tokens = self.info.max_batch_tokens
         self._share: FairShare[Rank] = FairShare(options.lower_rank_share)
         self._entries: dict[int, _Entry] = {}
         self._penalties = Penalties()
@@ -119,7 +117,7 @@ class WindowedEngine:
         except Exception as error:
             if is_fatal(error):
                 raise
-            self._recover(entries, error, step)
+            self._recover(entries, error, step, alone=batch.first_size == 1)
         self._share.record({rank: step.tokens}, costs)
         return step
 
@@ -205,8 +203,7 @@ class WindowedEngine:
                 self.abort(answer.number)
                 self._entries[answer.number] = later
 
-    def _recover(self, entries: list[_Entry], error: Exception, step: Step) -> None:
-        alone = self._batch is not None and self._batch.first_size == 1
+    def _recover(self, entries: list[_Entry], error: Exception, step: Step, *, alone: bool) -> None:
         self._batch = None
         if alone:
             step.deltas.append(entries[0].answer.fail_alone(error))
@@ -225,9 +222,7 @@ class WindowedEngine:
         """Just ahead of a batch: inside one, the probe would hold a row until the longest answer ends."""
         self.audit.requested = False
         try:
-            self.audit.distance = self._model.probe_distance(
-                list({e.adapter for e in self._entries.values()})
-            )
+            self.audit.distance = self._model.probe_distance({e.adapter for e in self._entries.values()})
         except Exception as error:  # no verdict; the batch will meet the same error, and deal with it
             if is_fatal(error):
                 raise

@@ -1,7 +1,7 @@
 """The model of the windowed path: transformers' own, and what probes show of the batches that it can take."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -50,10 +50,10 @@ class PaddedModel:
         self.may_shrink = self._can_drop_rows()
 
     def generate(self, inputs: list[list[int]], adapters: list[str], steps: int) -> SteppedGenerate:
-        rows = self._checkpoint.adapter_numbers(adapters)
-        return SteppedGenerate(self._model, inputs, steps, self._row_adapters, rows)
+        numbers = self._checkpoint.adapter_numbers(adapters)
+        return SteppedGenerate(self._model, inputs, steps, self._row_adapters, numbers)
 
-    def probe_distance(self, adapters: Sequence[str] = ()) -> float:
+    def probe_distance(self, adapters: Collection[str] = ()) -> float:
         """How far it strays from the stock model under these adapters, or else under all."""
         names = list(adapters or self._expected)
         return distance(self._probe_logits(names), torch.stack([self._expected[name] for name in names]))

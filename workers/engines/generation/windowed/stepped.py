@@ -61,17 +61,9 @@ class SteppedGenerate:
             elif isinstance(value, Tensor):  # masks and positions, which may come in several planes
                 state[name] = value.index_select(-2, index)
 
-    def _take_over(
-        self,
-        model: Any,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **state: Any,
-    ) -> Tensor:
-        self._ids, self._state = input_ids, state
-        self._force_first_token = logits_processor
+    def _take_over(self, model: Any, input_ids: Tensor, logits_processor: Any, **state: Any) -> Tensor:
+        del state["stopping_criteria"], state["generation_config"]  # the rest is for the model
+        self._ids, self._state, self._force_first_token = input_ids, state, logits_processor
         return input_ids
 
     def _forward(self, **how: Any) -> Tensor:
