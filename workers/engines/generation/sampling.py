@@ -26,20 +26,21 @@ from busload.workers.engines.ops.cpu.sampling import GAMMA, GROUP, MIXES, NO_TOK
 class Samples:
     """A batch's next tokens, still on the device."""
 
-    _numbers: Tensor  # each row's token; then, for each row in `_rivals`, its ids and their log probabilities
+    # Each row's token; then, for each row in `_rivals`, its ids and their log probabilities.
+    _numbers: Tensor | NDArray[np.int64]
     _rows: int
     _rivals: dict[int, int]  # for the rows that ask for log probabilities, how many rivals
 
     def read(self) -> list[SampledToken | None]:
         """A token for each row, or None where the row is not a distribution."""
-        numbers = self._numbers.cpu().numpy()
+        numbers = self._numbers.cpu().numpy() if isinstance(self._numbers, Tensor) else self._numbers
         logprobs = {}
         if self._rivals:
             ids, values = numbers[self._rows :].reshape(2, len(self._rivals), -1)
             rows = zip(self._rivals.items(), ids.astype(np.int64).tolist(), values.tolist(), strict=True)
             for (row, rivals), row_ids, row_values in rows:
                 logprobs[row] = list(zip(row_ids, row_values, strict=True))[: rivals + 1]
-        tokens = enumerate(numbers[: self._rows].astype(np.int64).tolist())
+        tokens = enumerate(map(int, numbers[: self._rows].tolist()))
         return [None if token == NO_TOKEN else SampledToken(token, logprobs.get(at)) for at, token in tokens]
 
 
@@ -62,10 +63,11 @@ def sample(
     logits = masked(logits, answers, drafts)
     scores = penalties.apply(biased(logits, rows), answers, drafts)
     draws = np.array([_settings(answer, logits.shape[1]) for answer in rows], np.float32), np.array(states)
-    numbers = tokens = torch.from_numpy(choose(scores, *draws)) if scores.is_cpu else _choose(scores, *draws)
+    numbers = choose(scores, *draws) if scores.is_cpu else _choose(scores, *draws)
     rivals = {row: n for row, answer in enumerate(rows) if (n := answer.prompt.body.logprobs) is not None}
     if rivals:
-        parts = (numbers, *_logprobs(logits, tokens, rivals))
+        tokens = torch.as_tensor(numbers)
+        parts = (tokens, *_logprobs(logits, tokens, rivals))
         numbers = torch.cat([part.flatten().double() for part in parts])  # which holds any token exactly
     return Samples(numbers, len(rows), rivals)
 

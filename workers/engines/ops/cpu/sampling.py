@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numba import types
 from numpy.typing import NDArray
 from torch import Tensor
@@ -48,8 +49,10 @@ class _Batch(NamedTuple):
 def choose(scores: Tensor, settings: NDArray[np.float32], states: NDArray[np.int64]) -> NDArray[np.int64]:
     """`settings` has each row's temperature (0 is greedy), top_k, top_p and min_p; `states` its generator."""
     rows, width = scores.shape
-    if scores.itemsize != 4 or scores.stride(1) != 1 or settings.shape != (rows, 4) or len(states) != rows:
-        raise ValueError("each row needs dense float32 scores, its settings and a state")
+    if settings.shape != (rows, 4) or len(states) != rows:
+        raise ValueError("each row needs its settings and a state")
+    if scores.dtype != torch.float32 or scores.stride(1) != 1:
+        scores = scores.float().contiguous()
     tokens, weights = np.empty(rows, np.int64), np.empty(width + GROUP, np.float32)
     addresses = (array.ctypes.data for array in (settings, states, tokens, weights))
     compiled_choice()(
