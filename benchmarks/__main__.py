@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -13,7 +12,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.figures import Results
 from benchmarks.plan import BUILD, DTYPES, Plan, progress
-from benchmarks.suite import BENCHMARKS, measure
+from benchmarks.suite import BENCHMARKS, interrupt_on_sigterm, measure
 from busload.errors import BusloadError
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
@@ -36,12 +35,12 @@ def main() -> int:
         dtypes=list(dict.fromkeys(arguments.dtype or DTYPES)),
         models=arguments.model,
     )
-    _interrupt_on_sigterm()
+    interrupt_on_sigterm()
     finished, failed = {}, []
     for name in arguments.names or BENCHMARKS:
         print(f"{name}: {BENCHMARKS[name][0]}", file=sys.stderr, flush=True)
         # A process each: engines change torch's threads and hold memory, and that must not reach the next.
-        with ProcessPoolExecutor(1, get_context("spawn"), initializer=_interrupt_on_sigterm) as pool:
+        with ProcessPoolExecutor(1, get_context("spawn"), initializer=interrupt_on_sigterm) as pool:
             outcome = pool.submit(measure, name, replace(plan, folder=plan.folder / name))
             if error := outcome.exception():
                 failed.append(name)
@@ -54,11 +53,6 @@ def main() -> int:
     if failed:
         print(f"No figures for: {', '.join(failed)}. The logs are in {plan.folder}.", file=sys.stderr)
     return 1 if failed else 0
-
-
-def _interrupt_on_sigterm() -> None:
-    """As on Ctrl-C, so that a benchmark stops the servers that it started."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def _report(path: Path, images: Path) -> int:
