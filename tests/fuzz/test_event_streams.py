@@ -85,7 +85,7 @@ def test_any_stream_is_refused_or_gives_only_what_can_be_counted_and_stored(stre
         return
     for chunk in found:
         if usage := chunk.usage:
-            cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
+            cached = usage.cached_tokens
             assert all(0 <= (n or 0) < 2**53 for n in (usage.prompt_tokens, usage.completion_tokens, cached))
         for choice in chunk.choices or ():
             logprobs = choice.logprobs and choice.logprobs.entries(2)

@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from functools import partial
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ import orjson
 from busload.batching.retry import RetryBudget
 from busload.errors import ConfigurationError, ItemError, ModelLoadError, TransientError
 from busload.workers.engines.protocol import EngineOptions
-from busload.workers.engines.remote import faults
+from busload.workers.engines.remote import faults, replies
 from busload.workers.engines.remote.silence import SilenceLimit
 
 T = TypeVar("T")
@@ -47,35 +46,28 @@ class Backend:
             limits=httpx.Limits(max_connections=concurrency, max_keepalive_connections=concurrency),
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
         )
-        self._silence = SilenceLimit()
+        self.silence = SilenceLimit()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="backend", daemon=True)
         self._thread.start()
-
-    @property
-    def idle(self) -> bool:
-        return self._silence.idle
 
     def start(self, call: Coroutine[Any, Any, T]) -> Future[T]:
         """Run a call on the client's thread. Cancelling the future closes the call's connection."""
         return asyncio.run_coroutine_threadsafe(call, self._loop)
 
-    async def post(self, route: str, fields: dict[str, Any]) -> bytes:
+    async def post(self, route: str, fields: dict[str, Any], expected: type[replies.M]) -> replies.M:
         """A successful reply. Anything else raises `Refused` or `TransientError`."""
-        content, _ = await self.post_with_headers(route, fields)
-        return content
-
-    async def post_with_headers(self, route: str, fields: dict[str, Any]) -> tuple[bytes, httpx.Headers]:
-        async with self._call(route, fields) as (reply, pieces):
-            return b"".join([piece async for piece in pieces]), reply.headers
+        async with self._call(route, fields) as (headers, pieces):
+            return replies.parse(expected, b"".join([piece async for piece in pieces]), headers)
 
     @asynccontextmanager
-    async def stream(self, route: str, fields: dict[str, Any]) -> AsyncIterator[AsyncIterator[bytes]]:
-        """The same, for a reply of server-sent events."""
-        async with self._call(route, fields) as (reply, pieces):
-            if not reply.headers.get("content-type", "").startswith("text/event-stream"):
+    async def stream(self, fields: dict[str, Any]) -> AsyncIterator[AsyncIterator[replies.ReplyChunk]]:
+        """The same for a chat or a completion, whose reply is server-sent events."""
+        route = "chat/completions" if "messages" in fields else "completions"
+        async with self._call(route, fields) as (headers, pieces):
+            if not headers.get("content-type", "").startswith("text/event-stream"):
                 raise faults.unreadable()
-            yield pieces
+            yield replies.chunks(pieces)
 
     async def seems_up(self) -> bool:
         """A check that costs no model time. A server without the route is up all the same."""
@@ -89,8 +81,8 @@ class Backend:
         """The first form of a call that the backend takes. If there is none, close and refuse to load."""
         failures = []
         for form in forms:
-            outcome = self.attempt(partial(probe, form))
-            if not isinstance(outcome, ItemError | TransientError):
+            outcome = self.attempt(probe, form)
+            if not isinstance(outcome, faults.Failure):
                 return form
             failures.append(outcome)
             if isinstance(outcome, TransientError):
@@ -98,12 +90,20 @@ class Backend:
         self.close()
         raise ModelLoadError(f"cannot use {self.model} at {self.address}: {failures[0].message}")
 
-    def attempt(self, probe: Callable[[], Coroutine[Any, Any, T]]) -> T | ItemError | TransientError:
+    def attempt(self, probe: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T | faults.Failure:
         """Try for an ability that the backend need not have."""
-        try:
-            return self.start(_with_retries(probe)).result()
-        except (ItemError, TransientError) as failure:
-            return failure
+        budget = RetryBudget(attempts=PROBE_ATTEMPTS)
+        failures = 0
+        while True:
+            try:
+                return self.start(probe(*args)).result()
+            except ItemError as error:
+                return error
+            except TransientError as error:
+                failures += 1
+                if (delay := budget.delay(failures, time.monotonic(), error.retry_after)) is None:
+                    return TransientError(f"{error.message}; check --backend-url, and that it is up")
+                time.sleep(delay)
 
     def close(self) -> None:
         self.start(self._hang_up()).result()
@@ -114,18 +114,18 @@ class Backend:
     @asynccontextmanager
     async def _call(
         self, route: str, fields: dict[str, Any]
-    ) -> AsyncIterator[tuple[httpx.Response, AsyncIterator[bytes]]]:
+    ) -> AsyncIterator[tuple[httpx.Headers, AsyncIterator[bytes]]]:
         content = orjson.dumps({"model": self.model, **fields})
         try:
             async with (
-                self._silence.guard() as hear,
+                self.silence.guard() as hear,
                 self._client.stream("POST", self._url(route), content=content) as reply,
             ):
                 if not reply.is_success:
                     await reply.aread()
-                    retry_after = faults.retry_after(reply.headers)
+                    retry_after = reply.headers.get("retry-after", "")
                     raise faults.explain(reply.status_code, reply.text, fields, retry_after)
-                yield reply, _pieces(reply, hear)
+                yield reply.headers, _pieces(reply, hear)
         except TimeoutError:
             raise faults.Unreachable("the backend went silent") from None
         except httpx.RequestError as error:
@@ -152,20 +152,6 @@ async def _pieces(reply: httpx.Response, hear: Callable[[], None]) -> AsyncItera
     async for piece in reply.aiter_bytes():
         hear()
         yield piece
-
-
-async def _with_retries(probe: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    budget = RetryBudget(attempts=PROBE_ATTEMPTS)
-    failures = 0
-    while True:
-        try:
-            return await probe()
-        except TransientError as error:
-            failures += 1
-            delay = budget.delay(failures, time.monotonic(), error.retry_after)
-            if delay is None:
-                raise TransientError(f"{error.message}; check --backend-url, and that it is up") from None
-            await asyncio.sleep(delay)
 
 
 def _base_url(given: str) -> httpx.URL:

@@ -1,10 +1,10 @@
 """What the engines share that make one HTTP call for each batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from busload.errors import InvalidRequest, ItemError, TransientError
 from busload.kinds.embed import EmbedBody
@@ -14,31 +14,40 @@ from busload.workers.engines.remote import faults
 from busload.workers.engines.remote.backend import Backend
 from busload.workers.engines.remote.health import BackendHealth
 
-Form = TypeVar("Form")
 Row = TypeVar("Row")
 
 BATCH_SIZE = 32  # the most that text-embeddings-inference takes by default
 BATCH_TOKENS = 16_384
 
 
-class RemoteBatchEngine(ABC, Generic[Form]):
+class Form(NamedTuple):
+    """One way to ask for vectors or scores."""
+
+    route: str
+    texts_field: str
+    extras: Mapping[str, Any]
+
+
+class RemoteBatchEngine(ABC):
     """A batch engine that speaks the first of `forms` that its backend takes."""
+
+    _dimensions = 0  # an embedder's, which its first probe finds out
 
     def __init__(self, options: EngineOptions, forms: Iterable[Form], concurrency: int) -> None:
         concurrency = options.backend_concurrency or concurrency
         self._backend = Backend(options, concurrency)
         self._form = self._backend.first_accepted(forms, self._probe)
         self._health = BackendHealth(self._backend, partial(self._probe, self._form))
-        facts = self._facts()
-        prompts = {"prompts": dict(options.prompts)} if options.prompts else {}
+        facts = {"dimensions": self._dimensions, "prompts": dict(options.prompts)}
+        known = {name: fact for name, fact in facts.items() if fact}
         self.info = EngineInfo(
-            fingerprint=fingerprint(remote=options.model, **facts, **prompts),
+            fingerprint=fingerprint(remote=options.model, **known),
             max_batch_size=options.max_batch_size or BATCH_SIZE,
             max_batch_tokens=options.max_batch_tokens or BATCH_TOKENS,
             description=f"remote, {self._backend.address}, {concurrency} calls at once",
             device="remote",
             concurrency=concurrency,
-            **facts,
+            dimensions=self._dimensions or None,
         )
 
     @property
@@ -60,10 +69,6 @@ class RemoteBatchEngine(ABC, Generic[Form]):
     async def _call(self, items: Sequence[Item]) -> tuple[Sequence[Any], int | None]:
         """A value for each item, and the backend's count of their tokens."""
 
-    def _facts(self) -> dict[str, Any]:
-        """What the first probe found out about the model, as fields of `EngineInfo`."""
-        return {}
-
     async def _run(self, items: Sequence[Item]) -> BatchOutput:
         try:
             values, tokens = await self._call(items)
@@ -75,9 +80,7 @@ class RemoteBatchEngine(ABC, Generic[Form]):
             if isinstance(error, faults.Crashed) and len(items) > 1:
                 raise ItemError(f"{error.message} to this batch only") from None
             raise
-        return BatchOutput(
-            values, tokens=_apportion(tokens, [item.tokens for item in items]) if tokens else None
-        )
+        return BatchOutput(values, tokens=_apportion(tokens, items) if tokens else None)
 
 
 def check_truncation(body: EmbedBody | RerankBody, *, can_refuse_long_texts: bool) -> None:
@@ -97,8 +100,8 @@ def in_order(rows: Sequence[tuple[int, Row]], count: int) -> list[Row]:
     return [by_index[index] for index in range(count)]
 
 
-def _apportion(total: int, estimates: Sequence[int]) -> list[int]:
+def _apportion(total: int, items: Sequence[Item]) -> list[int]:
     """Share out a batch's token count, which is all that a backend reports, so that the parts sum to it."""
-    whole = sum(estimates)
-    marks = [total * part // whole for part in accumulate(estimates, initial=0)]
+    estimates = list(accumulate((item.tokens for item in items), initial=0))
+    marks = [total * part // estimates[-1] for part in estimates]
     return [stop - start for start, stop in pairwise(marks)]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from busload.errors import ItemError
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines.remote.backend import estimate_tokens
-from busload.workers.engines.remote.conformance import Expectation
+
+LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")  # of a chat: the older spelling, and the newer
 
 # Servers refuse fields that they do not know, so these go only when the caller has set them.
 _OPTIONAL = {
@@ -30,18 +30,18 @@ _USUAL_ANSWER_TOKENS = 256
 
 @dataclass(frozen=True, slots=True)
 class BackendCall:
-    route: str
+    body: GenerateBody  # of the request that it gives one answer to
     fields: dict[str, Any]
-    rivals: int | None  # None if no logprobs were asked for
     prompt_tokens: int  # an estimate
-    cost: int  # the tokens that it may take in all, by which the ranks share the backend
-    max_tokens: int | None
-    stop: list[str]
-    expectation: Expectation | None  # None if it has neither a constraint nor tools
+    is_constrained: bool  # by a constraint, or by tools
+
+    @property
+    def cost(self) -> int:
+        """The tokens that it may take in all, by which the ranks share the backend."""
+        return self.prompt_tokens + (self.body.max_tokens or _USUAL_ANSWER_TOKENS)
 
 
-def calls_for(body: GenerateBody, chat_limit_field: str) -> list[BackendCall | ItemError]:
-    """`chat_limit_field` is this backend's spelling of `max_tokens` in a chat."""
+def calls_for(body: GenerateBody, limit_field: str) -> list[BackendCall]:
     shared = {
         "stream": True,
         "stream_options": {"include_usage": True},
@@ -51,32 +51,15 @@ def calls_for(body: GenerateBody, chat_limit_field: str) -> list[BackendCall | I
         **body.model_dump(include=_OPTIONAL, exclude_defaults=True),
         **_constraint(body),
     }
-    if expectation := Expectation.of(body):
+    if is_constrained := bool(body.tools or body.constraint):
         # Left to the worker, which must know if one is why an answer falls short.
         shared.pop("stop", None)
-    if body.messages:
-        route = "chat/completions"
-        sources = [_chat(body, chat_limit_field)]
-    else:
-        route = "completions"
-        sources = [_completion(body, prompt) for prompt in body.prompt or ()]
-    calls: list[BackendCall | ItemError] = []
-    for fields, tokens in sources:
-        cost = tokens + (body.max_tokens or _USUAL_ANSWER_TOKENS)
-        for answer in range(body.n):
-            call = BackendCall(
-                route,
-                shared | fields | _seed(body, answer),
-                body.logprobs,
-                tokens,
-                cost,
-                body.max_tokens,
-                body.stop,
-                expectation,
-            )
-            is_empty = fields.get("prompt") == ""
-            calls.append(ItemError("the prompt is empty", code="empty_input") if is_empty else call)
-    return calls
+    sources = [_completion(body, prompt) for prompt in body.prompt or ()] or [_chat(body, limit_field)]
+    return [
+        BackendCall(body, shared | fields | _seed(body, answer), tokens, is_constrained)
+        for fields, tokens in sources
+        for answer in range(body.n)
+    ]
 
 
 def _constraint(body: GenerateBody) -> dict[str, Any]:

@@ -2,22 +2,20 @@
 
 import asyncio
 import base64
-import re
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from busload.errors import InvalidRequest, ItemError, TransientError
+from busload.errors import InvalidRequest, ItemError
 from busload.kinds.embed import EmbedBody
 from busload.wire.tokenizers import find_prompt
 from busload.workers.engines.protocol import EngineOptions, Item
 from busload.workers.engines.remote import faults
 from busload.workers.engines.remote.backend import PROBE_TEXT, estimate_tokens
-from busload.workers.engines.remote.batch import RemoteBatchEngine, check_truncation, in_order
-from busload.workers.engines.remote.replies import EmbeddingsReply, ReplyEmbedding, parse
+from busload.workers.engines.remote.batch import Form, RemoteBatchEngine, check_truncation, in_order
+from busload.workers.engines.remote.replies import EmbeddingsReply, ReplyEmbedding
 
 CONCURRENCY = 4
 
@@ -29,20 +27,11 @@ _SAME_VECTOR = 1e-4  # the distance, as a share of its length, that rounding exp
 
 Vector = NDArray[np.float32]
 
-
-class EmbedForm(NamedTuple):
-    """One way to ask for vectors."""
-
-    route: str
-    texts_field: str
-    extras: Mapping[str, Any]
-
-
-_OPENAI_FORMS = [EmbedForm("embeddings", "input", {"encoding_format": name}) for name in ("base64", "float")]
+_OPENAI_FORMS = [Form("embeddings", "input", {"encoding_format": name}) for name in ("base64", "float")]
 # These servers cut a long text on OpenAI's route, and can be told not to only on their own.
 _UNCUT_FORMS = (
-    EmbedForm("/embed", "inputs", {"truncate": False}),  # text-embeddings-inference
-    EmbedForm("/api/embed", "input", {"truncate": False}),  # Ollama
+    Form("/embed", "inputs", {"truncate": False}),  # text-embeddings-inference
+    Form("/api/embed", "input", {"truncate": False}),  # Ollama
 )
 
 
@@ -51,13 +40,12 @@ class _Wanted(NamedTuple):
     truncate: bool
 
 
-class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
+class RemoteEmbedder(RemoteBatchEngine):
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        self._width = 0
         super().__init__(options, _OPENAI_FORMS, CONCURRENCY)
         self._cutting_form = self._form
-        self._uncut_form: EmbedForm | None = None  # one in which the backend refuses a long text
+        self._uncut_form: Form | None = None  # one in which the backend refuses a long text
         self._safe_tokens: int | None = None  # if there is none, and it cuts: it reads at least so many
         self._counts_tokens = False  # truly, so that a text that it cut has just that count
         self._probe_long_texts()
@@ -65,17 +53,14 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
     def prepare(self, body: EmbedBody) -> list[Item | ItemError]:
         prompt = find_prompt(self._options.prompts, body.prompt_name) if body.prompt_name else ""
         if body.normalize is False and self._normalizes:
-            raise InvalidRequest(
-                "the backend gives only unit vectors, so normalize=false cannot be honoured",
-                code="unsupported_parameter",
-                param="normalize",
-            )
+            message = "the backend gives only unit vectors, so normalize=false cannot be honoured"
+            raise InvalidRequest(message, code="unsupported_parameter", param="normalize")
         check_truncation(body, can_refuse_long_texts=self._uncut_form is not None)
-        if body.dimensions and body.dimensions > self._width:
-            message = f"dimensions is {body.dimensions}, but the model has only {self._width}"
+        if body.dimensions and body.dimensions > self._dimensions:
+            message = f"dimensions is {body.dimensions}, but the model has only {self._dimensions}"
             raise InvalidRequest(message, param="dimensions")
         wanted = _Wanted(
-            None if body.dimensions == self._width else body.dimensions,
+            None if body.dimensions == self._dimensions else body.dimensions,
             self._options.truncate if body.truncate is None else body.truncate,
         )
         truncated = False if self._uncut_form and not wanted.truncate else None
@@ -86,9 +71,9 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
             for text in body.input
         ]
 
-    async def _probe(self, form: EmbedForm) -> None:
+    async def _probe(self, form: Form) -> None:
         (vector,), _ = await self._embed(form, [PROBE_TEXT])
-        self._width = self._width or len(vector)
+        self._dimensions = self._dimensions or len(vector)
         self._normalizes = bool(abs(np.linalg.norm(vector) - 1) < 0.01)
 
     def _probe_long_texts(self) -> None:
@@ -98,7 +83,7 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
         for form in (self._form, *_UNCUT_FORMS):
             if form is not self._form and not self._takes(form):
                 continue
-            match self._backend.attempt(partial(self._embed, form, long_text)):
+            match self._backend.attempt(self._embed, form, long_text):
                 case ItemError(code="input_too_long"):
                     self._uncut_form = form
                     break
@@ -115,12 +100,12 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
     def _probe_words_read(self) -> int | None:
         """Over half of the limit of a backend that cuts. None if it is not seen to."""
         words = _LONG_PROBE_WORDS
-        while words and self._backend.attempt(partial(self._is_unread_past, "a " * words)) is True:
+        while words and self._backend.attempt(self._is_unread_past, "a " * words) is True:
             words //= 2
         return words if 0 < words < _LONG_PROBE_WORDS else None
 
-    def _takes(self, form: EmbedForm) -> bool:
-        return not isinstance(self._backend.attempt(partial(self._probe, form)), ItemError | TransientError)
+    def _takes(self, form: Form) -> bool:
+        return not isinstance(self._backend.attempt(self._probe, form), faults.Failure)
 
     async def _call(self, items: Sequence[Item]) -> tuple[list[Vector | ItemError], int | None]:
         dimensions, truncate = cast(_Wanted, items[0].key)
@@ -160,27 +145,21 @@ class RemoteEmbedder(RemoteBatchEngine[EmbedForm]):
             np.linalg.norm(plain - longer) <= _SAME_VECTOR * np.linalg.norm(plain)
         )
 
-    def _facts(self) -> dict[str, Any]:
-        return {"dimensions": self._width}
-
     async def _embed(
-        self, form: EmbedForm, texts: list[str], dimensions: int | None = None
+        self, form: Form, texts: list[str], dimensions: int | None = None
     ) -> tuple[list[Vector], int | None]:
         fields = {form.texts_field: texts, **form.extras} | ({"dimensions": dimensions} if dimensions else {})
-        content, headers = await self._backend.post_with_headers(form.route, fields)
-        answer = parse(EmbeddingsReply, content)
+        answer = await self._backend.post(form.route, fields, EmbeddingsReply)
         rows = [(place if row.index is None else row.index, row) for place, row in enumerate(answer.data)]
         tokens = answer.usage.prompt_tokens if answer.usage else None
-        if re.fullmatch("[0-9]{1,9}", counted := headers.get("x-compute-tokens", "")):
-            tokens = int(counted)  # text-embeddings-inference's
         return [_vector(row) for row in in_order(rows, len(texts))], tokens
 
     def _checked(self, vector: Vector, dimensions: int | None) -> Vector | ItemError:
-        if len(vector) == (dimensions or self._width):
+        if len(vector) == (dimensions or self._dimensions):
             return vector if np.isfinite(vector).all() else ItemError("the backend returned NaN or infinity")
         if dimensions:
             return faults.unsupported("dimensions", f"returned {len(vector)} dimensions, not {dimensions}")
-        message = f"the backend's vectors went from {self._width} to {len(vector)} dimensions"
+        message = f"the backend's vectors went from {self._dimensions} to {len(vector)} dimensions"
         return faults.Misconfigured(f"{message}; if its model has changed, restart the worker")
 
 

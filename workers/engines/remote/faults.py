@@ -5,12 +5,13 @@ A complaint may quote the caller's text or our key, so it is searched for known 
 
 import re
 import time
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection
 from email.utils import parsedate_to_datetime
 
 from busload.errors import ItemError, TransientError
 from busload.workers.engines.protocol import STREAM_INTERRUPTED
+
+Failure = ItemError | TransientError
 
 LONGEST_RETRY_AFTER = 120.0
 
@@ -86,9 +87,7 @@ def unsupported(param: str, symptom: str) -> Refused:
     return Refused(f"the backend {symptom}; leave {param} out", code="unsupported_parameter", param=param)
 
 
-def explain(
-    status: int, complaint: str, sent: Collection[str], retry_after: float | None = None
-) -> Refused | TransientError:
+def explain(status: int, complaint: str, sent: Collection[str], retry_after: str = "") -> Failure:
     """The error for a call with the fields `sent` that was answered with `status`."""
     answered = f"the backend answered {status}"
     if status in (401, 403):
@@ -101,7 +100,7 @@ def explain(
             return too_long(answered)
         return Refused(f"{answered}: the text is too long for its model; shorten it", code="prompt_too_long")
     if status in _PASSING or (status >= 500 and status != 501):
-        return _PASSING.get(status, TransientError)(answered, retry_after=retry_after)
+        return _PASSING.get(status, TransientError)(answered, retry_after=_pause(retry_after))
     mentioned = dict.fromkeys(re.findall(r"\w+", complaint))
     blamed = [word for word in mentioned if word in sent and word not in _EVER_PRESENT]
     if blamed:
@@ -109,13 +108,11 @@ def explain(
     return Refused(f"{answered}; its own log may say why")
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The pause that a reply asks for, as seconds or as a date."""
-    value = headers.get("retry-after", "")
-    seconds = None
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
-        seconds = float(value)
-    else:
-        with suppress(ValueError, OverflowError):
-            seconds = parsedate_to_datetime(value).timestamp() - time.time()
-    return None if seconds is None else min(max(seconds, 0.0), LONGEST_RETRY_AFTER)
+def _pause(header: str) -> float | None:
+    """Retry-After gives seconds or a date."""
+    is_number = re.fullmatch(r"[0-9]+(\.[0-9]+)?", header)
+    try:
+        seconds = float(header) if is_number else parsedate_to_datetime(header).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 0.0), LONGEST_RETRY_AFTER)

@@ -5,16 +5,15 @@ import time
 from collections import defaultdict
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from busload.batching.fairness import FairShare, Rank
 from busload.batching.retry import RetryBudget
 from busload.errors import ItemError, TransientError
-from busload.kinds.generate import ChatMessage, GenerateBody
+from busload.kinds.generate import GenerateBody
 from busload.workers.engines.protocol import (
     Delta,
     EngineInfo,
@@ -25,43 +24,21 @@ from busload.workers.engines.protocol import (
     Step,
     fingerprint,
 )
-from busload.workers.engines.remote import faults, resume
-from busload.workers.engines.remote.answer import AnswerReader, RemoteAnswer, join
-from busload.workers.engines.remote.backend import PROBE_TEXT, Backend
-from busload.workers.engines.remote.calls import BackendCall, calls_for
-from busload.workers.engines.remote.extras import find_extras, with_extras
+from busload.workers.engines.remote import faults
+from busload.workers.engines.remote.answer import RemoteAnswer, join
+from busload.workers.engines.remote.backend import Backend
+from busload.workers.engines.remote.calls import calls_for
+from busload.workers.engines.remote.dialect import Dialect
 from busload.workers.engines.remote.health import BackendHealth
 
 CONCURRENCY = 32
 BATCH_TOKENS = 2**20  # the backend forms the real batches
 STEP_SECONDS = 0.02
-THINKING_TOKENS = 2048
-
-
-class BackendProbe(NamedTuple):
-    body: GenerateBody
-    chat_limit_field: str
-
-    def call(self) -> BackendCall:
-        (call,) = calls_for(*self)
-        assert isinstance(call, BackendCall)
-        return call
 
 
 class Postponed(NamedTuple):
     sequence: int
     outage: Outage
-
-
-# Some hosted models take only the newer spelling of the limit, and some that reason fail a call whose limit
-# leaves no room for text. A base model takes no chat at all.
-_PROBES = [
-    BackendProbe(
-        GenerateBody(messages=[ChatMessage(role="user", content=PROBE_TEXT)], max_tokens=limit), field
-    )
-    for limit in (1, THINKING_TOKENS)
-    for field in ("max_tokens", "max_completion_tokens")
-] + [BackendProbe(GenerateBody(prompt=[PROBE_TEXT], max_tokens=1), "max_tokens")]
 
 
 class RemoteGenerator:
@@ -77,12 +54,9 @@ class RemoteGenerator:
         self._inbox: SimpleQueue[Delta | Postponed] = SimpleQueue()
         self._paused_until = 0.0
         self._retries = self._retries_reported = 0
-        probe = self._backend.first_accepted(_PROBES, self._probe)
-        self._chat_limit_field = probe.chat_limit_field
-        self._resumes = self._backend.attempt(partial(self._probe_resuming, probe.call())) is True
-        self._extras = find_extras(probe.call(), self._refuses)
-        self._health = BackendHealth(self._backend, partial(self._probe, probe))
-        resuming = ", resumes streams" if self._resumes else ""
+        self._dialect = dialect = Dialect(self._backend)
+        self._health = BackendHealth(self._backend, partial(dialect.try_call, dialect.probe))
+        resuming = ", resumes streams" if dialect.resumes else ""
         self.info = EngineInfo(
             fingerprint=fingerprint(remote=options.model),
             max_batch_size=slots,
@@ -96,14 +70,17 @@ class RemoteGenerator:
         return self._health.outage
 
     def prepare(self, body: GenerateBody) -> list[Item | ItemError]:
-        calls = calls_for(body, self._chat_limit_field)
-        return [Item(call, call.prompt_tokens) if isinstance(call, BackendCall) else call for call in calls]
+        return [
+            ItemError("the prompt is empty", code="empty_input")
+            if call.fields.get("prompt") == ""
+            else Item(call, call.prompt_tokens)
+            for call in calls_for(body, self._dialect.limit_field)
+        ]
 
     def add(self, sequence: int, item: Item, rank: Rank, progress: SavedProgress) -> Delta | None:
-        call = _for_vllm(item.payload) if self._resumes else item.payload
-        call = with_extras(call, self._extras, item.tenant)
+        call = self._dialect.translate(item.payload, item.tenant)
         answer = RemoteAnswer(sequence, call, progress, self._inbox.put)
-        if answer.begun and not answer.resumable:
+        if not answer.can_go_on:
             return Delta(sequence, error=faults.interrupted("a worker stopped"))
         self._lines[rank][sequence] = item.turn, answer
         return None
@@ -199,42 +176,3 @@ class RemoteGenerator:
                 if last.error is None:
                     self._budget.succeeded()
                 return last
-
-    async def _probe(self, probe: BackendProbe) -> None:
-        await self._try_call(probe.call())
-
-    async def _try_call(self, call: BackendCall) -> None:
-        await AnswerReader(self._backend, 0, call, _discard).read(call.route, call.fields)
-
-    def _refuses(self, call: BackendCall) -> bool:
-        """An outage is no refusal: it must not cost the tenants their salt."""
-        return isinstance(self._backend.attempt(partial(self._try_call, call)), ItemError)
-
-    async def _probe_resuming(self, probe: BackendCall) -> bool:
-        """Whether the backend tokenizes as it does for a call, reports an answer's ids, and takes ids."""
-        call = _with_ids(probe)
-        prompt_ids = await resume.tokenize(self._backend, call)
-        first = AnswerReader(self._backend, 0, call, _discard)
-        await first.read(call.route, call.fields)
-        if first.prompt_ids != prompt_ids or not first.token_ids:
-            return False
-        await resume.detokenize(self._backend, first.token_ids)
-        second = AnswerReader(self._backend, 0, call, _discard)
-        await second.read(*resume.continuation(call, prompt_ids, 1, thinking=False))
-        return second.prompt_ids == prompt_ids
-
-
-def _with_ids(call: BackendCall) -> BackendCall:
-    return replace(call, fields=call.fields | resume.WITH_IDS)
-
-
-def _for_vllm(call: BackendCall) -> BackendCall:
-    """With the fields that other backends might refuse."""
-    fields: dict[str, Any] = call.fields | resume.WITH_IDS
-    if tools := fields.get("tools"):  # it holds only a strict tool's arguments to their schema
-        fields["tools"] = [tool | {"function": tool["function"] | {"strict": True}} for tool in tools]
-    return replace(call, fields=fields)
-
-
-def _discard(delta: Delta) -> None:
-    pass

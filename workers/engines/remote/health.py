@@ -43,7 +43,7 @@ class BackendHealth:
         idle_for = 0.0
         while True:
             await asyncio.sleep(RECHECK_SECONDS)
-            idle_for = idle_for + RECHECK_SECONDS if self._backend.idle else 0.0
+            idle_for = idle_for + RECHECK_SECONDS if self._backend.silence.idle else 0.0
             if self.outage:
                 await asyncio.sleep(self._pause)
                 await self._check()

@@ -3,14 +3,14 @@
 import math
 import re
 from codecs import BOM_UTF8
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
     AliasChoices,
+    AliasPath,
     BaseModel,
-    BeforeValidator,
     Field,
     ValidationError,
     model_validator,
@@ -29,14 +29,10 @@ TokenId = Annotated[int, Field(ge=0, lt=2**32)]
 Logprob = Annotated[float, Field(lt=math.inf), AfterValidator(lambda logprob: max(logprob, -9999.0))]
 
 
-class PromptDetails(BaseModel):
-    cached_tokens: Count = None
-
-
 class ReplyUsage(BaseModel):
     prompt_tokens: Count = None
     completion_tokens: Count = None
-    prompt_tokens_details: PromptDetails | None = None
+    cached_tokens: Count = Field(None, validation_alias=AliasPath("prompt_tokens_details", "cached_tokens"))
 
 
 class ReplyEmbedding(BaseModel):
@@ -58,6 +54,10 @@ class EmbeddingsReply(BaseModel):
             usage = {"prompt_tokens": reply.get("prompt_eval_count")}
             return {"data": [{"embedding": vector} for vector in reply["embeddings"]], "usage": usage}
         return reply
+
+    def model_post_init(self, headers: Any) -> None:
+        if re.fullmatch("[0-9]{1,9}", counted := headers.get("x-compute-tokens", "")):
+            self.usage = ReplyUsage(prompt_tokens=int(counted))  # text-embeddings-inference's
 
 
 class ReplyScore(BaseModel):
@@ -122,15 +122,11 @@ class ReplyLogprobs(BaseModel):
         ]
 
 
-class ReplyFunction(BaseModel):
-    name: str | None = None
-    arguments: str | None = None
-
-
 class ReplyToolCall(BaseModel):
     index: int | None = None
     id: str | None = None
-    function: Annotated[ReplyFunction, BeforeValidator(lambda function: function or {})] = ReplyFunction()
+    name: str | None = Field(None, validation_alias=AliasPath("function", "name"))
+    arguments: str | None = Field(None, validation_alias=AliasPath("function", "arguments"))
 
 
 class ReplyDelta(BaseModel):
@@ -173,9 +169,9 @@ class ReplyChunk(BaseModel):
         return self.prompt_token_ids or (self.choices[0].prompt_token_ids if self.choices else None)
 
 
-def parse(model: type[M], data: bytes) -> M:
+def parse(model: type[M], data: bytes, headers: Mapping[str, str] | None = None) -> M:
     try:
-        return model.model_validate_json(data)
+        return model.model_validate_json(data, context=headers)
     except ValidationError:
         raise unreadable() from None
 

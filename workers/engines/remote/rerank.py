@@ -1,15 +1,15 @@
 """Reranking by a backend: one HTTP call for each batch, whose documents share a query."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from busload.errors import InvalidRequest, ItemError
 from busload.kinds.rerank import RerankBody
 from busload.workers.engines.protocol import EngineOptions, Item
 from busload.workers.engines.remote.backend import PROBE_TEXT, estimate_tokens
-from busload.workers.engines.remote.batch import RemoteBatchEngine, check_truncation, in_order
-from busload.workers.engines.remote.replies import ScoresReply, parse
+from busload.workers.engines.remote.batch import Form, RemoteBatchEngine, check_truncation, in_order
+from busload.workers.engines.remote.replies import ScoresReply
 
 CONCURRENCY = 16  # more than for embedding, since two queries cannot share a call
 
@@ -18,19 +18,10 @@ _SCALE_QUERY = "What is the capital of France?"
 _SCALE_DOCUMENTS = ["Paris is the capital of France.", "Stir the soup, and add salt.", "zq 7 xv"]
 _LEAST_PROBABILITY = 1e-15
 
-
-class RerankForm(NamedTuple):
-    """One way to ask for scores."""
-
-    route: str
-    documents_field: str
-    extras: Mapping[str, Any]
-
-
 _FORMS = (
-    RerankForm("rerank", "documents", {"truncate_prompt_tokens": -1}),  # vLLM; llama.cpp ignores the extra
-    RerankForm("rerank", "documents", {}),  # the same, for a server that refuses unknown fields
-    RerankForm("/rerank", "texts", {"truncate": True}),  # text-embeddings-inference
+    Form("rerank", "documents", {"truncate_prompt_tokens": -1}),  # vLLM; llama.cpp ignores the extra
+    Form("rerank", "documents", {}),  # the same, for a server that refuses unknown fields
+    Form("/rerank", "texts", {"truncate": True}),  # text-embeddings-inference
 )
 
 
@@ -39,7 +30,7 @@ class _Wanted(NamedTuple):
     activation: str | None
 
 
-class RemoteReranker(RemoteBatchEngine[RerankForm]):
+class RemoteReranker(RemoteBatchEngine):
     def __init__(self, options: EngineOptions) -> None:
         self._gives_logits: bool | None = None  # found out when a request first needs to know
         super().__init__(options, _FORMS, CONCURRENCY)
@@ -61,7 +52,7 @@ class RemoteReranker(RemoteBatchEngine[RerankForm]):
             for one in wanted
         ]
 
-    async def _probe(self, form: RerankForm) -> None:
+    async def _probe(self, form: Form) -> None:
         await self._score(form, PROBE_TEXT, [PROBE_TEXT])
 
     async def _call(self, items: Sequence[Item]) -> tuple[list[float], int | None]:
@@ -72,9 +63,8 @@ class RemoteReranker(RemoteBatchEngine[RerankForm]):
         scores, tokens = await self._score(self._form, str(items[0].key), [one.text for one in wanted])
         if _are_logits(scores):
             self._gives_logits = True
-        return [
-            self._activated(score, one.activation) for score, one in zip(scores, wanted, strict=True)
-        ], tokens
+        activations = (one.activation for one in wanted)
+        return list(map(self._activated, scores, activations)), tokens
 
     def _activated(self, score: float, activation: str | None) -> float:
         if not math.isfinite(score):
@@ -85,9 +75,9 @@ class RemoteReranker(RemoteBatchEngine[RerankForm]):
             return math.log(max(score, _LEAST_PROBABILITY) / max(1 - score, _LEAST_PROBABILITY))
         return score
 
-    async def _score(self, form: RerankForm, query: str, texts: list[str]) -> tuple[list[float], int | None]:
-        fields = {"query": query, form.documents_field: texts, **form.extras}
-        answer = parse(ScoresReply, await self._backend.post(form.route, fields))
+    async def _score(self, form: Form, query: str, texts: list[str]) -> tuple[list[float], int | None]:
+        fields = {"query": query, form.texts_field: texts, **form.extras}
+        answer = await self._backend.post(form.route, fields, ScoresReply)
         rows = [(row.index, math.nan if row.score is None else row.score) for row in answer.results]
         return in_order(rows, len(texts)), answer.usage.prompt_tokens if answer.usage else None
 

@@ -1,13 +1,13 @@
 """Going on from token ids, through what vLLM adds to OpenAI's API."""
 
 import re
-from typing import Any
+from dataclasses import replace
 
 from busload.workers.engines.protocol import SavedProgress
 from busload.workers.engines.remote import faults
 from busload.workers.engines.remote.backend import Backend
-from busload.workers.engines.remote.calls import BackendCall
-from busload.workers.engines.remote.replies import DetokenizeReply, TokenizeReply, parse
+from busload.workers.engines.remote.calls import LIMIT_FIELDS, BackendCall
+from busload.workers.engines.remote.replies import DetokenizeReply, TokenizeReply
 
 WITH_IDS = {"return_token_ids": True}
 
@@ -19,28 +19,22 @@ _TAIL_CHARACTERS = 64
 
 async def tokenize(backend: Backend, call: BackendCall) -> list[int]:
     """The ids of a call's prompt, or of its chat as the template renders it."""
-    source: dict[str, Any] = {
-        name: call.fields[name] for name in ("prompt", *_RENDERED) if name in call.fields
-    }
-    return parse(TokenizeReply, await backend.post("/tokenize", source)).tokens
+    source = {name: call.fields[name] for name in ("prompt", *_RENDERED) if name in call.fields}
+    return (await backend.post("/tokenize", source, TokenizeReply)).tokens
 
 
 async def detokenize(backend: Backend, token_ids: list[int]) -> str:
-    return parse(DetokenizeReply, await backend.post("/detokenize", {"tokens": token_ids})).prompt
+    return (await backend.post("/detokenize", {"tokens": token_ids}, DetokenizeReply)).prompt
 
 
-def continuation(
-    call: BackendCall, token_ids: list[int], max_tokens: int | None, thinking: bool
-) -> tuple[str, dict[str, Any]]:
-    """The route and fields of a call for what follows `token_ids`."""
+def continuation(call: BackendCall, ids: list[int], limit: int | None, thinking: bool = False) -> BackendCall:
+    """The call for what follows these token ids."""
     if thinking:
         # Only the chat route tells reasoning from text. It takes ids as from a prefill done elsewhere.
-        fields = call.fields | {"kv_transfer_params": {"prompt_token_ids": token_ids}}
-        return call.route, fields | dict.fromkeys(
-            fields.keys() & {"max_tokens", "max_completion_tokens"}, max_tokens
-        )
+        limits = {name: limit for name in LIMIT_FIELDS if name in call.fields}
+        return replace(call, fields=call.fields | limits | {"kv_transfer_params": {"prompt_token_ids": ids}})
     fields = {name: value for name, value in call.fields.items() if name not in _CHAT_ONLY}
-    return "completions", fields | {"prompt": token_ids, "max_tokens": max_tokens, "logprobs": call.rivals}
+    return replace(call, fields=fields | {"prompt": ids, "max_tokens": limit, "logprobs": call.body.logprobs})
 
 
 def unsent(decoded: str, sent: SavedProgress) -> tuple[str, str]:

@@ -13,7 +13,7 @@ OVERTAKING_SECONDS = 10.0
 
 
 @dataclass(slots=True, eq=False)
-class _Turn:
+class _Call:
     began: float
     heard: float = -math.inf
     heard_ahead: float = -math.inf  # the last byte of the calls ahead of it that have ended
@@ -21,7 +21,7 @@ class _Turn:
     def hear(self) -> None:
         self.heard = time.monotonic()
 
-    def may_wait_for(self, other: "_Turn") -> bool:
+    def may_wait_for(self, other: "_Call") -> bool:
         return other.began <= self.began + OVERTAKING_SECONDS
 
 
@@ -33,35 +33,33 @@ class SilenceLimit:
     """
 
     def __init__(self) -> None:
-        self._turns: set[_Turn] = set()
+        self._calls: set[_Call] = set()
 
     @property
     def idle(self) -> bool:
-        return not self._turns
+        return not self._calls
 
     @asynccontextmanager
     async def guard(self) -> AsyncIterator[Callable[[], None]]:
         """Raises `TimeoutError`. Call what it yields whenever bytes arrive."""
-        self._turns.add(turn := _Turn(time.monotonic()))
-        try:
-            async with asyncio.timeout(None) as timeout:
-                watch = asyncio.create_task(self._expire(turn, timeout))
-                try:
-                    yield turn.hear
-                finally:
-                    watch.cancel()
-        finally:
-            self._turns.remove(turn)
-            for other in self._turns:
-                if other.may_wait_for(turn):
-                    other.heard_ahead = max(other.heard_ahead, turn.heard)
+        async with asyncio.timeout(None) as timeout:
+            self._calls.add(call := _Call(time.monotonic()))
+            watch = asyncio.create_task(self._expire(call, timeout))
+            try:
+                yield call.hear
+            finally:
+                watch.cancel()
+                self._calls.remove(call)
+                for other in self._calls:
+                    if other.may_wait_for(call):
+                        other.heard_ahead = max(other.heard_ahead, call.heard)
 
-    async def _expire(self, turn: _Turn, timeout: asyncio.Timeout) -> None:
+    async def _expire(self, call: _Call, timeout: asyncio.Timeout) -> None:
         while True:
-            if (left := self._last_sign(turn) + SILENCE_SECONDS - time.monotonic()) <= 0:
+            if (left := self._last_sign(call) + SILENCE_SECONDS - time.monotonic()) <= 0:
                 return timeout.reschedule(0)
             await asyncio.sleep(left)
 
-    def _last_sign(self, turn: _Turn) -> float:
-        ahead = (other.heard for other in self._turns if turn.may_wait_for(other))
-        return max(turn.began, turn.heard_ahead, *ahead)
+    def _last_sign(self, call: _Call) -> float:
+        ahead = (other.heard for other in self._calls if call.may_wait_for(other))
+        return max(call.began, call.heard_ahead, *ahead)

@@ -1,9 +1,9 @@
 """A backend's streamed tool calls, in the one form that busload sends."""
 
-import os
 from collections.abc import Sequence
 
 from busload.kinds.generate import ToolCallDelta
+from busload.kinds.generate.answers import new_call_id
 from busload.workers.engines.remote import faults
 from busload.workers.engines.remote.replies import ReplyToolCall
 
@@ -28,7 +28,7 @@ class CallReader:
         return [ToolCallDelta(n, arguments="{}") for n, has in enumerate(self._has_arguments) if not has]
 
     def _read(self, piece: ReplyToolCall) -> ToolCallDelta:
-        name, arguments = piece.function.name, piece.function.arguments or ""
+        name, arguments = piece.name, piece.arguments or ""
         position = self._positions.get(piece.index)
         if position is not None and not (name and piece.id and piece.id != self._ids[position]):
             self._has_arguments[position] |= bool(arguments)
@@ -36,6 +36,6 @@ class CallReader:
         if not name:
             raise faults.unreadable()
         position = self._positions[piece.index] = len(self._ids)
-        self._ids.append(piece.id or f"call_{os.urandom(12).hex()}")
+        self._ids.append(piece.id or new_call_id())
         self._has_arguments.append(bool(arguments))
         return ToolCallDelta(position, self._ids[position], name, arguments)

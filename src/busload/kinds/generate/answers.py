@@ -1,6 +1,7 @@
 """A generation's answers, as callers see them: whole, or in the chunks of a stream."""
 
 import json
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -38,6 +39,11 @@ class ToolCallDelta:
     @classmethod
     def from_dict(cls, stored: Json) -> Self:
         return cls(stored["index"], stored.get("id"), stored.get("name"), stored["arguments"])
+
+
+def new_call_id() -> str:
+    """A worker that takes over need not know it: it is sent once, in the call's first piece."""
+    return f"call_{secrets.token_hex(12)}"
 
 
 def join_tool_calls(deltas: Iterable[ToolCallDelta]) -> list[ToolCall]:
