@@ -1,12 +1,15 @@
 """A request's `reasoning_effort`, in the words of one model's template."""
 
+from typing import get_args
+
 from busload.errors import InvalidRequest
+from busload.kinds.generate.body import ReasoningEffort
 from busload.wire.results import Json
 from busload.workers.engines.generation.chat.learning import ANSWER, QUESTION
 from busload.workers.engines.generation.chat.syntax import Thinking
 from busload.workers.engines.generation.chat.template import ChatTemplate
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_EFFORTS = get_args(ReasoningEffort)  # from none up
 # Each family has its own name for the switch, and ignores the others.
 _ON = {"enable_thinking": True, "thinking": True}
 _OFF = {"enable_thinking": False, "thinking": False, "thinking_budget": 0}

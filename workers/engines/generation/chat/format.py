@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
@@ -24,20 +24,14 @@ from busload.workers.engines.generation.chat.turns import arrangements, joined, 
 
 log = logging.getLogger(__name__)
 
+_Conversation = tuple[CallSyntax, list[Json], list[Json]]  # the turns and tools as a template takes them
+
 
 @dataclass(frozen=True, slots=True)
 class ChatPrompt:
     tokens: list[int]
     shape: ReplyShape
     grammar: str | None
-
-
-class _Conversation(NamedTuple):
-    """A chat as a template takes it."""
-
-    syntax: CallSyntax
-    turns: list[Json]
-    tools: list[Json]
 
 
 class ChatFormat:
@@ -121,10 +115,10 @@ class ChatFormat:
             names = generic.called_names(messages)
             tools = [_tool(function) for function in functions]
             for turns in arrangements([_turn(message, names) for message in messages]):
-                yield _Conversation(syntax, turns, tools)
+                yield syntax, turns, tools
         if has_tools:
             for turns in arrangements(joined(generic.turns(messages, functions))):
-                yield _Conversation(generic.SYNTAX, turns, [])
+                yield generic.SYNTAX, turns, []
 
     def _escaped(
         self, turns: list[Json], tools: list[Json], variables: Json
@@ -170,10 +164,10 @@ class ChatFormat:
 def _first_whole(conversations: Iterator[_Conversation], render: Callable[..., str]) -> _Conversation:
     """The first that the template takes, and leaves nothing out of."""
     refusal = None
-    for conversation in conversations:
+    for syntax, turns, tools in conversations:
         try:
-            if shows_all(conversation.turns, partial(render, tools=conversation.tools)):
-                return conversation
+            if shows_all(turns, partial(render, tools=tools)):
+                return syntax, turns, tools
         except InvalidRequest as error:
             refusal = refusal or error
     message = "the model's chat template would leave out some of these messages; send a prompt instead"

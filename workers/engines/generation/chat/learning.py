@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence, Set
-from typing import Any
+from collections.abc import Callable, Sequence, Set
 
 from busload.wire.results import Json
 from busload.workers.engines.generation.chat.syntax import TAG, ArgumentTags, CallSyntax, Thinking
@@ -64,33 +63,25 @@ def learn_calls(template: ChatTemplate, end_tokens: Sequence[str]) -> CallSyntax
     chat = template.transcript([QUESTION, _calling({"zq_a": "zq_value"}), result], _TOOLS)
     if not ("zq_purpose" in chat and "zq_result" in chat):
         return None
-    writer = _CallWriter(template, end_tokens)
-    syntax = _json_syntax(writer) or _tagged_syntax(writer)
+    before, _, after = template.transcript([QUESTION, ANSWER], _TOOLS).partition("zq_text")
+    before = before.rstrip()
+
+    def write(*arguments: Json) -> str:
+        """The text of calls, without the chat around them."""
+        chat = template.transcript([QUESTION, _calling(*arguments)], _TOOLS)
+        if not (before and chat.startswith(before)):
+            return ""
+        text = chat.removeprefix(before).removesuffix(after)
+        for token in end_tokens:
+            text = text.partition(token)[0]
+        return text.strip()
+
+    syntax = _json_syntax(write) or _tagged_syntax(write)
     # What is left of our own words, such as a second copy of the name, is no fixed markup.
     return None if "zq_" in repr(syntax) else syntax
 
 
-class _CallWriter:
-    """Gives the text of calls, without the chat around them."""
-
-    def __init__(self, template: ChatTemplate, end_tokens: Sequence[str]) -> None:
-        self._template = template
-        self._end_tokens = end_tokens
-        chat = template.transcript([QUESTION, ANSWER], _TOOLS)
-        self._before, _, self._after = chat.partition("zq_text")
-
-    def __call__(self, *arguments: Json) -> str:
-        chat = self._template.transcript([QUESTION, _calling(*arguments)], _TOOLS)
-        before = self._before.rstrip()
-        if not (before and chat.startswith(before)):
-            return ""
-        text = chat.removeprefix(before).removesuffix(self._after)
-        for token in self._end_tokens:
-            text = text.partition(token)[0]
-        return text.strip()
-
-
-def _json_syntax(write: _CallWriter) -> CallSyntax | None:
+def _json_syntax(write: Callable[..., str]) -> CallSyntax | None:
     arguments = {"zq_a": "zq_value"}
     for layout in (json.dumps(arguments), json.dumps(arguments, separators=(",", ":"))):
         if (one := _gaps(write(arguments), "zq_first", layout)) and one[0] and one[1]:
@@ -101,7 +92,7 @@ def _json_syntax(write: _CallWriter) -> CallSyntax | None:
     return None
 
 
-def _tagged_syntax(write: _CallWriter) -> CallSyntax | None:
+def _tagged_syntax(write: Callable[..., str]) -> CallSyntax | None:
     bare = _gaps(write({}), "zq_first")
     numbers = _gaps(write({"zq_a": 7101, "zq_b": 7202}), "zq_first", "zq_a", "7101", "zq_b", "7202")
     string = _gaps(write({"zq_a": "zq_value"}), "zq_first", "zq_a", "zq_value")
@@ -123,7 +114,7 @@ def _tagged_syntax(write: _CallWriter) -> CallSyntax | None:
 
 
 def _calling(*arguments: Json) -> Json:
-    calls: list[Any] = [
+    calls = [
         {"id": _ID, "type": "function", "function": {"name": name, "arguments": given}}
         for name, given in zip(("zq_first", "zq_second"), arguments, strict=False)
     ]

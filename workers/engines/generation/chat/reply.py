@@ -1,14 +1,17 @@
 """Readers of an answer's tokens, which sort what the model writes into reasoning, text and tool calls."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from busload.batching.text_stream import Detokenizer, StopFilter
-from busload.kinds.generate import ToolCallDelta
-from busload.workers.engines.generation.chat.calls import JsonCalls, whole_calls
-from busload.workers.engines.generation.chat.shape import ReplyShape
+from busload.kinds.generate.answers import ToolCallDelta, new_call_id
+from busload.workers.engines.generation.chat.shape import Calling, ReplyShape
+from busload.workers.engines.generation.chat.syntax import Thinking
 from busload.workers.engines.generation.chat.tagged import CallParser
+
+T = TypeVar("T")
+Waits = Generator[None, None, T]  # it yields whenever it needs more text
 
 
 @dataclass(slots=True)
@@ -64,7 +67,7 @@ class Reply:
 class MarkedReply(Reply):
     """A reply whose parts are found by their markers.
 
-    Each part has a method, which takes what it can of the held text. Once done, it returns the next part's.
+    transformers' response parser would end a call at a closing marker even inside a JSON string.
     """
 
     def __init__(
@@ -74,105 +77,118 @@ class MarkedReply(Reply):
         self._shape = shape
         self._parser = parser
         self._held = ""
-        self._is_over = False
-        self._json = JsonCalls(shape.calling.syntax) if shape.calling else None
-        self._part: _Part = self._thought if shape.in_thought else self._start
+        self._is_over = self._is_cut = False
+        self._reading = self._reply(shape.thinking, shape.calling)
 
     def _read(self, text: str) -> None:
         self._held += text
-        while not self.is_stopped and (following := self._part()):
-            self._part = following
+        next(self._reading, None)
 
     def _release(self, is_cut: bool) -> None:
-        if is_cut and self._part in (self._gap, self._answer, self._tagged_calls):
-            return  # what they hold is the start of some markup
-        self._is_over = True
+        self._is_over, self._is_cut = True, is_cut
         self._read("")
 
-    def _start(self) -> "_Part | None":
-        if thinking := self._shape.thinking:
-            if self._may_become(thinking.opening):
-                return None
-            if self._skip(thinking.opening):
-                return self._thought
-        return self._answer
+    def _reply(self, thinking: Thinking | None, calling: Calling | None) -> Waits[None]:
+        if thinking and (self._shape.in_thought or (yield from self._skip(thinking.opening))):
+            yield from self._thought(thinking)
+        if calling and (yield from self._reaches_calls(calling)):
+            self.unsent.text += self._stops.flush()
+            yield from (self._tagged_calls if calling.syntax.tags else self._json_calls)(calling)
+            return
+        while True:
+            self._say(self._take())
+            yield
 
-    def _thought(self) -> "_Part | None":
-        assert self._shape.thinking
-        closing = self._shape.thinking.closing
-        self._think(self._take_until(closing))
-        return self._gap if self._skip(closing) else None
+    def _thought(self, thinking: Thinking) -> Waits[None]:
+        self._think(self._take_until(thinking.closing))
+        while not self._held.startswith(thinking.closing):
+            yield
+            self._think(self._take_until(thinking.closing))
+        self._take(len(thinking.closing))
+        yield from self._skip(thinking.gap)
+        self._drop_if_cut_in(thinking.gap)
+        # Where calls come first or not at all, more spaces make it text.
+        if not self._shape.constraint and (self._shape.call_marker or not self._shape.calling):
+            while not self._held.lstrip():
+                yield
+            self._held = self._held.lstrip()
 
-    def _gap(self) -> "_Part | None":
-        assert self._shape.thinking
-        if self._may_become(self._shape.thinking.gap):
-            return None
-        self._skip(self._shape.thinking.gap)
-        return self._answer if self._shape.constraint else self._spaces_before_answer
-
-    def _spaces_before_answer(self) -> "_Part | None":
-        if self._shape.calling and not self._shape.call_marker:
-            return self._answer  # calls come first or not at all, so these spaces make it text
-        self._held = self._held.lstrip()
-        return self._answer if self._held else None
-
-    def _answer(self) -> "_Part | None":
-        calling = self._shape.calling
-        if calling is None:
-            return self._text
-        if self._shape.call_marker:
-            return self._text_before_calls
-        if calling.required or self._held.startswith(calling.syntax.opening):
-            return self._calls
-        return None if self._may_become(calling.syntax.opening) else self._text
-
-    def _text(self) -> None:
-        self._say(self._take())
-
-    def _text_before_calls(self) -> "_Part | None":
+    def _reaches_calls(self, calling: Calling) -> Waits[bool]:
+        """Say whatever text may come before calls."""
         marker = self._shape.call_marker
-        assert marker
-        text = self._take_until(marker)
-        calls_begin = self._held.startswith(marker)
-        # Whitespace that only sets the calls apart is no text.
-        said = text if self._is_over and not calls_begin else text.rstrip()
-        self._say(said)
-        if calls_begin:
-            return self._calls
-        self._held = text[len(said) :] + self._held
-        return None
+        if not marker:
+            is_call = calling.required or (yield from self._begins_with(calling.syntax.opening))
+            self._drop_if_cut_in(calling.syntax.opening)
+            return is_call
+        while True:
+            text = self._take_until(marker)
+            calls_begin = self._held.startswith(marker)
+            # Whitespace that only sets the calls apart is no text.
+            said = text if self._is_over and not calls_begin else text.rstrip()
+            self._say(said)
+            if calls_begin:
+                return not self.is_stopped
+            self._held = text[len(said) :] + self._held
+            yield
 
-    def _calls(self) -> "_Part":
-        assert self._shape.calling
-        self.unsent.text += self._stops.flush()
-        return self._tagged_calls if self._shape.calling.syntax.tags else self._json_calls
-
-    def _json_calls(self) -> None:
-        assert self._json
-        self._call(self._json.feed(self._take()))
-
-    def _tagged_calls(self) -> None:
+    def _tagged_calls(self, calling: Calling) -> Waits[None]:
         """They are read together at the end. If they are malformed, the caller gets them as text."""
         assert self._parser
-        assert self._shape.calling
-        if self._is_over:
-            text = self._take()
-            self._call(whole_calls(self._parser.parse(text, self._shape.calling.functions)))
-            if not self.has_calls:
-                self.is_malformed = True
-                self._say(text)
+        while not self._is_over:
+            yield
+        if self._is_cut:
+            return
+        for index, (name, arguments) in enumerate(self._parser.parse(self._held, calling.functions)):
+            self._call(ToolCallDelta(index, new_call_id(), name, arguments))
+        if not self.has_calls:
+            self.is_malformed = True
+            self._say(self._held)
 
-    def _call(self, deltas: list[ToolCallDelta]) -> None:
-        self.unsent.calls += deltas
-        self.has_calls = self.has_calls or bool(deltas)
+    def _json_calls(self, calling: Calling) -> Waits[None]:
+        index, lead = 0, calling.syntax.opening
+        while lead:
+            yield from self._take_past(lead)
+            name = yield from self._take_past(calling.syntax.middle)
+            yield from self._json_arguments(ToolCallDelta(index, new_call_id(), name))
+            index, lead = index + 1, calling.syntax.between or ""
 
-    def _may_become(self, marker: str) -> bool:
-        return not self._is_over and len(self._held) < len(marker) and marker.startswith(self._held)
+    def _json_arguments(self, piece: ToolCallDelta) -> Waits[None]:
+        """Pass an object on as it is written, up to the brace that closes it."""
+        depth, in_string, is_escaped = 0, False, False
+        while True:
+            for length, character in enumerate(self._held, 1):
+                if is_escaped:
+                    is_escaped = False
+                elif character == '"':
+                    in_string = not in_string
+                elif in_string:
+                    is_escaped = character == "\\"
+                elif character in "{}":
+                    depth += 1 if character == "{" else -1
+                    if depth == 0:
+                        return self._call(replace(piece, arguments=self._take(length)))
+            if piece.id or self._held:
+                self._call(replace(piece, arguments=self._take()))
+            piece = ToolCallDelta(piece.index)
+            yield
 
-    def _skip(self, marker: str) -> bool:
-        found = self._held.startswith(marker)
+    def _call(self, piece: ToolCallDelta) -> None:
+        self.unsent.calls.append(piece)
+        self.has_calls = True
+
+    def _begins_with(self, marker: str) -> Waits[bool]:
+        while not self._is_over and marker.startswith(self._held) and marker != self._held:
+            yield
+        return self._held.startswith(marker)
+
+    def _skip(self, marker: str) -> Waits[bool]:
+        found = yield from self._begins_with(marker)
         self._held = self._held.removeprefix(marker)
         return found
+
+    def _drop_if_cut_in(self, markup: str) -> None:
+        if self._is_cut and markup.startswith(self._held):
+            self._held = ""
 
     def _take(self, length: int | None = None) -> str:
         taken = self._held[:length]
@@ -181,14 +197,14 @@ class MarkedReply(Reply):
 
     def _take_until(self, marker: str) -> str:
         """The held text up to the marker, or up to what may turn out to be the marker."""
-        held = self._held
-        if (at := held.find(marker)) >= 0:
-            return self._take(at)
-        tails = () if self._is_over else range(max(len(held) - len(marker), 0), len(held))
-        return self._take(next((at for at in tails if marker.startswith(held[at:])), None))
+        before = self._held.partition(marker)[0] if self._is_over else StopFilter([marker]).feed(self._held)
+        return self._take(len(before))
 
-
-_Part = Callable[[], "_Part | None"]
+    def _take_past(self, marker: str) -> Waits[str]:
+        while marker not in self._held:
+            yield
+        before, _, self._held = self._held.partition(marker)
+        return before
 
 
 class ParsedReply(Reply):

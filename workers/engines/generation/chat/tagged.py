@@ -14,13 +14,14 @@ from busload.kinds.generate.chat import Function
 from busload.kinds.generate.constraints import Constraint
 from busload.kinds.generate.schemas import referred_to
 from busload.wire.results import Json
-from busload.workers.engines.generation.chat.lark import ANY_TEXT, Lark
+from busload.workers.engines.generation.chat.lark import Lark
 from busload.workers.engines.generation.chat.syntax import ArgumentTags, CallSyntax
 
 _OBJECT_KEYWORDS = {"$defs", "type", "properties", "required", "additionalProperties"}
 _STRING_KEYWORDS = {"type", "enum", "const"}
 _OTHER_TYPES = ("object", "array", "integer", "number", "boolean", "null")
 _MAX_COPIED_CHARS = 2_000_000  # each parameter's rule holds a copy of the definitions
+_TO_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 class _Inexpressible(Exception):
@@ -53,7 +54,7 @@ class CallParser:
             by_name = {each.name: each for each in functions}
             if not all(_is_intact(call["arguments"], by_name[call["name"]]) for call in calls):
                 return []
-            return [(call["name"], _to_json(call["arguments"])) for call in calls]
+            return [(call["name"], _TO_JSON.encode(call["arguments"])) for call in calls]
         except Exception:  # the response template is the model's own program
             return []
 
@@ -63,9 +64,8 @@ class CallParser:
             _parameters(function)
         except _Inexpressible:
             return False
-        return self.parse(syntax.write([(function.name, "")]), [Function(name=function.name)]) == [
-            (function.name, "{}")
-        ]
+        name = function.name
+        return self.parse(syntax.write([(name, "")]), [Function(name=name)]) == [(name, "{}")]
 
     def reads(self, syntax: CallSyntax) -> bool:
         """Whether it reads back a call as `grammar` would have it written."""
@@ -105,7 +105,7 @@ def _value(parameter: _Parameter, tags: ArgumentTags, lark: Lark) -> str:
             lark.exactly(f"{tags.quote}{c}{tags.unquote}{tags.after_value}") for c in parameter.choices
         ]
     else:
-        options = [f"{lark.exactly(tags.quote)} {lark.until(tags.unquote or tags.after_value, ANY_TEXT)}"]
+        options = [f"{lark.exactly(tags.quote)} {lark.until(tags.unquote or tags.after_value)}"]
     if parameter.nullable:
         options.append(lark.exactly(f"null{tags.after_value}"))
     return " | ".join(options)
@@ -123,10 +123,6 @@ def _is_intact(arguments: Json, function: Function) -> bool:
         else not each.required
         for each in _parameters(function)
     )
-
-
-def _to_json(arguments: Json) -> str:
-    return json.dumps(arguments, ensure_ascii=False, allow_nan=False)
 
 
 def _types(function: Function) -> Json:

@@ -5,9 +5,9 @@ import math
 import sys
 import threading
 import time
-from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import lru_cache
 
 from busload.errors import InvalidRequest
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
@@ -29,7 +29,7 @@ class GrammarCompiler:
     def __init__(self, checkpoint: ModelCheckpoint) -> None:
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_AT_ONCE, "grammar")
-        self._kept: OrderedDict[tuple[Source, bool, str], Future[PacedGrammar]] = OrderedDict()
+        self._submit = lru_cache(_KEPT)(lambda *key: self._threads.submit(self._paced, *key))
         self._budget = Budget()
         self._vocabulary: Vocabulary | None = None
         try:
@@ -45,18 +45,14 @@ class GrammarCompiler:
         """
         if self._vocabulary is None:
             raise InvalidRequest("this model's tokenizer cannot be held to a constraint", param=param)
-        key = source, begins_text and self._vocabulary.drops_first_space, param
-        with self._lock:
-            future = self._kept.pop(key, None) or self._threads.submit(self._paced, self._vocabulary, *key)
-            self._kept[key] = future
-            if len(self._kept) > _KEPT:
-                self._kept.popitem(last=False)
-        return future
+        drops_space = begins_text and self._vocabulary.drops_first_space
+        with self._lock:  # or two requests that came together might both miss
+            return self._submit(self._vocabulary, source, drops_space, param)
 
     def close(self) -> None:
         """A slow grammar's own thread ends once no answer refers to it."""
         self._threads.shutdown(cancel_futures=True)
-        self._kept.clear()
+        self._submit.cache_clear()
         self._vocabulary = None
 
     def _paced(self, vocabulary: Vocabulary, source: Source, drops_space: bool, param: str) -> PacedGrammar:

@@ -100,6 +100,11 @@ def test_a_call_that_is_cut_says_length_and_no_markup_becomes_text(model):
     assert cut.parts == ("", "", [], "length")
 
 
+def test_a_cut_where_a_thought_or_a_call_could_begin_leaves_no_markup_as_text(model):
+    cut = model("qwen in plain text").says(OSLO, tools=TOOLS, max_tokens=1, **NUMBER)
+    assert cut.parts == ("", "", [], "length")
+
+
 NAMED = {"tool_choice": {"type": "function", "function": {"name": "clock"}}}
 
 
