@@ -7,11 +7,11 @@ import torch
 from torch.nn.functional import pad
 
 from busload.workers.engines.ops.cpu.compiler import kernel
+from busload.workers.engines.ops.cpu.heads import Heads, page_of, store_keys
 from busload.workers.engines.ops.cpu.maths import exp, tanh
 from busload.workers.engines.ops.cpu.memory import round_up
 from busload.workers.engines.ops.cpu.native import Pointer
 from busload.workers.engines.ops.cpu.pages import (
-    BLOCK_TABLE,
     CONTEXT_END,
     CONTEXT_START,
     FIRST_ROW,
@@ -24,7 +24,6 @@ from busload.workers.engines.ops.cpu.pages import (
 )
 from busload.workers.engines.ops.cpu.panels import SHORT, short_tile, tall_tile
 from busload.workers.engines.ops.cpu.program import Rows
-from busload.workers.engines.ops.cpu.rows import inverse_rms
 from busload.workers.engines.ops.cpu.simd import (
     Tile,
     add_products,
@@ -34,7 +33,6 @@ from busload.workers.engines.ops.cpu.simd import (
     load_first,
     load_halves,
     prefetch,
-    scatter,
     splat,
     store,
     store_first,
@@ -47,6 +45,7 @@ from busload.workers.engines.ops.cpu.threads import Task
 from busload.workers.engines.ops.interface import AttentionSpec
 
 _UNBOUNDED = 2**40
+_AHEAD = 6 * PAGE  # tokens whose keys or values are on their way from memory
 # A thread's scratch holds a tile's softmax factors, its mixed values, its queries and then its scores.
 _MIXED = LANES
 _QUERIES = _MIXED + TALL * LANES
@@ -75,7 +74,7 @@ class CpuAttention:
             )
         if not plan.layout:
             rows.pages = program.allocate(plan.blocks, Layout.of(torch.float32, [spec]).elements())
-        program.launch(_store, self._arguments(rows, plan, None), plan.pieces, 1, spec.kv_heads)
+        program.launch(store_keys, self._arguments(rows, plan, None), plan.pieces, 1, spec.kv_heads)
         return rows
 
     def attend(self, rows: Rows, plan: PlanVariables) -> Rows:
@@ -83,10 +82,10 @@ class CpuAttention:
         rows.require_shape(plan.rows, max(rows.width, spec.widths[0]))
         output = rows.like(spec.heads * spec.value_size)
         program.need_scratch(_QUERIES + TALL * round_up(spec.key_size, LANES), plan.score_floats)
-        program.launch(_attend, self._arguments(rows, plan, output), plan.pieces, 1, spec.kv_heads)
+        program.launch(attend, self._arguments(rows, plan, output), plan.pieces, 1, spec.kv_heads)
         return output
 
-    def _arguments(self, rows: Rows, plan: PlanVariables, output: Rows | None) -> "_Attention":
+    def _arguments(self, rows: Rows, plan: PlanVariables, output: Rows | None) -> Heads:
         spec = self._spec
         alone = Layout.of(torch.float32, [spec])
         layout, layer, cache = (
@@ -95,7 +94,7 @@ class CpuAttention:
         if cache is None or layer < 0 or layout.layers[layer] != alone.layers[0]:
             raise ValueError("this layer's keys have no place in the cache")
         behind = spec.window - 1 if spec.window else _UNBOUNDED
-        return _Attention(
+        return Heads(
             rows, rows.width, output, plan.words, cache, layout.elements(), layout.elements(before=layer),
             spec.heads, spec.kv_heads, spec.key_size, spec.value_size,
             self._rope, self._gains, float(spec.head_norms[0].epsilon if spec.head_norms else 0),
@@ -104,169 +103,105 @@ class CpuAttention:
         )  # fmt: skip
 
 
-class _Attention(NamedTuple):
-    """A task's rows are pieces of the plan, and its columns are heads of keys."""
+class _Queries(NamedTuple):
+    """A tile of queries that share a head of keys. They are numbered through a piece, token by token."""
 
-    rows: Pointer
-    width: int
-    output: Pointer
-    plan: Pointer
-    cache: Pointer
-    block_elements: int
-    layer_offset: int
-    heads: int
-    kv_heads: int
-    key_size: int
-    value_size: int
-    rope: Pointer
-    gains: Pointer
-    epsilon: float
-    scale: float
-    behind: int  # how far a token sees
-    ahead: int
-    cap: float
-    bias: Pointer
-    bias_width: int
+    piece: Pointer
+    head: int
+    first: int
+    size: int
+    start: int  # the positions that any of them can see
+    end: int
+    scores: Pointer  # by position
+    stride: int
 
 
 @kernel
-def _page(op: _Attention, piece: Pointer, head: int, position: int) -> Pointer:
-    """The keys of the block that a position is in. Its values follow them."""
-    block = op.plan[piece[BLOCK_TABLE] + position // PAGE]
-    return op.cache + (
-        block * op.block_elements + op.layer_offset + head * PAGE * (op.key_size + op.value_size)
-    )
-
-
-@kernel
-def _store(op: _Attention, task: Task) -> None:
-    group = op.heads // op.kv_heads
-    for number in range(task.first_row, task.end_row):
-        piece = op.plan + number * PIECE_WORDS
-        for nth in range(piece[ROWS]):
-            row, position = op.rows + (piece[FIRST_ROW] + nth) * op.width, piece[POSITION] + nth
-            for head in range(task.first_column, task.end_column):
-                key = row + (op.heads + head) * op.key_size
-                value = row + (op.heads + op.kv_heads) * op.key_size + head * op.value_size
-                for query in range(head * group, (head + 1) * group):
-                    _rotate(op, row + query * op.key_size, 0, position)
-                _rotate(op, key, op.key_size, position)
-                page, slot = _page(op, piece, head, position), position % PAGE
-                for at in range(0, op.key_size, LANES):
-                    left = op.key_size - at
-                    scatter(page + at * PAGE + slot, PAGE, load_first(key + at, left), left)
-                page += PAGE * op.key_size + slot * op.value_size
-                for at in range(0, op.value_size, LANES):
-                    store_first(page + at, load_first(value + at, op.value_size - at), op.value_size - at)
-
-
-@kernel
-def _rotate(op: _Attention, head: Pointer, gain: int, position: int) -> None:
-    """In place, after its norm."""
-    size, half = op.key_size, op.key_size // 2
-    if op.gains:
-        factor = inverse_rms(head, size, op.epsilon)
-        for at in range(0, size, LANES):
-            normed = load_first(head + at, size - at) * factor * load_first(op.gains + gain + at, size - at)
-            store_first(head + at, normed, size - at)
-    if op.rope:
-        for at in range(0, half, LANES):
-            left, angles = half - at, op.rope + position * size + at
-            cos, sin = load_first(angles, left), load_first(angles + half, left)
-            first, second = load_first(head + at, left), load_first(head + half + at, left)
-            store_first(head + at, first * cos - second * sin, left)
-            store_first(head + half + at, second * cos + first * sin, left)
-
-
-@kernel
-def _attend(op: _Attention, task: Task) -> None:
-    """The queries that share a head of keys are taken a tile at a time, token by token."""
-    group = op.heads // op.kv_heads
+def attend(op: Heads, task: Task) -> None:
+    group, scaled = op.heads // op.kv_heads, task.scratch + _QUERIES
+    scores = scaled + TALL * -(-op.key_size // LANES) * LANES
     for number in range(task.first_row, task.end_row):
         piece = op.plan + number * PIECE_WORDS
         for head in range(task.first_column, task.end_column):
             for first in range(0, piece[ROWS] * group, TALL):
-                _attend_tile(op, piece, head, first, min(TALL, piece[ROWS] * group - first), task.scratch)
+                size = min(TALL, piece[ROWS] * group - first)
+                start = _visible(op, piece, first // group)[0]
+                end = _visible(op, piece, (first + size - 1) // group)[1]
+                # Scores begin at a whole vector, so that a softmax adds the same lanes in any tile.
+                origin = start - start % LANES
+                stride = (-(-(end - origin) // LANES) * LANES) | 16
+                queries = _Queries(piece, head, first, size, start, end, scores + -origin, stride)
+                _attend_tile(op, queries, task.scratch)
 
 
 @kernel
-def _attend_tile(op: _Attention, piece: Pointer, head: int, first: int, count: int, scratch: Pointer) -> None:
-    group = op.heads // op.kv_heads
-    queries, mixed = scratch + _QUERIES, scratch + _MIXED
-    scores = queries + TALL * -(-op.key_size // LANES) * LANES
-    for nth in range(count):
-        token, query = divmod(first + nth, group)
-        source = op.rows + (piece[FIRST_ROW] + token) * op.width + (head * group + query) * op.key_size
+def _attend_tile(op: Heads, queries: _Queries, scratch: Pointer) -> None:
+    piece, size, group = queries.piece, queries.size, op.heads // op.kv_heads
+    scaled, mixed, origin = scratch + _QUERIES, scratch + _MIXED, queries.start - queries.start % LANES
+    for nth in range(size):
+        token, head = _whose(queries, nth, group)
+        source = op.rows + (piece[FIRST_ROW] + token) * op.width + head * op.key_size
         for at in range(0, op.key_size, LANES):
-            store(queries + nth * op.key_size + at, load_first(source + at, op.key_size - at) * op.scale)
+            store(scaled + nth * op.key_size + at, load_first(source + at, op.key_size - at) * op.scale)
 
-    # Scores begin at a whole vector's position, so that a softmax adds the same lanes in any tile.
-    start = _visible(op, piece, piece[POSITION] + first // group)[0]
-    end = _visible(op, piece, piece[POSITION] + (first + count - 1) // group)[1]
-    origin = start - start % LANES
-    length = -(-(end - origin) // LANES) * LANES
-    stride = length + 16
-    for at in range(origin, end, LANES):
-        low, high = _page(op, piece, head, at), _page(op, piece, head, min(at + PAGE, end - 1))
-        next_low = _page(op, piece, head, min(at + 2 * PAGE, end - 1))
-        next_high = _page(op, piece, head, min(at + 3 * PAGE, end - 1))
-        place, pair = scores + (at - origin), (low, high, next_low, next_high)
-        if count > SHORT:
-            store_tile(place, stride, count, _score(tall_tile(), queries, op.key_size, count, pair))
-        else:
-            store_tile(place, stride, count, _score(short_tile(), queries, op.key_size, count, pair))
+    if size > SHORT:
+        _score(tall_tile(), op, queries, scaled)
+    else:
+        _score(short_tile(), op, queries, scaled)
 
-    for nth in range(count):
-        token, query = divmod(first + nth, group)
-        position = piece[POSITION] + token
-        own = scores + nth * stride
+    for nth in range(size):
+        token, head = _whose(queries, nth, group)
+        scores, length = queries.scores + (nth * queries.stride + origin), queries.end - origin
         if op.cap or op.bias:
-            _adjust(op, own, length, head * group + query, origin - position)
-        seen = _visible(op, piece, position)
-        scratch[nth] = _softmax(own, length, seen[0] - origin, seen[1] - origin)
+            _adjust(op, scores, length, head, origin - piece[POSITION] - token)
+        start, end = _visible(op, piece, token)
+        scratch[nth] = _softmax(scores, length, start - origin, end - origin)
 
     for at in range(0, op.value_size, LANES):
-        weights = scores + -origin
-        if count > SHORT:
-            store_tile(
-                mixed,
-                LANES,
-                count,
-                _mix(tall_tile(), op, piece, head, weights, stride, count, start, end, at),
-            )
+        if size > SHORT:
+            store_tile(mixed, LANES, size, _mix(tall_tile(), op, queries, at))
         else:
-            store_tile(
-                mixed,
-                LANES,
-                count,
-                _mix(short_tile(), op, piece, head, weights, stride, count, start, end, at),
-            )
-        for nth in range(count):
-            token, query = divmod(first + nth, group)
-            output = (
-                op.output + ((piece[FIRST_ROW] + token) * op.heads + head * group + query) * op.value_size
-            )
+            store_tile(mixed, LANES, size, _mix(short_tile(), op, queries, at))
+        for nth in range(size):
+            token, head = _whose(queries, nth, group)
+            output = op.output + ((piece[FIRST_ROW] + token) * op.heads + head) * op.value_size
             store_first(output + at, load(mixed + nth * LANES) * scratch[nth], op.value_size - at)
 
 
 @kernel
-def _visible(op: _Attention, piece: Pointer, position: int) -> tuple[int, int]:
-    start = min(max(position - op.behind, piece[CONTEXT_START]), piece[CONTEXT_END])
-    return start, min(max(position + op.ahead + 1, start), piece[CONTEXT_END])
+def _whose(queries: _Queries, nth: int, group: int) -> tuple[int, int]:
+    """A query's token in the piece, and its head."""
+    token, member = divmod(queries.first + nth, group)
+    return token, queries.head * group + member
 
 
 @kernel
-def _score(tile: Tile, queries: Pointer, size: int, count: int, pages: tuple[Pointer, ...]) -> Tile:
-    low, high, next_low, next_high = pages
-    for k in range(size):
-        prefetch(next_low + k * PAGE)
-        prefetch(next_high + k * PAGE)
-        tile = add_products(tile, queries, size, count, k, load_halves(low + k * PAGE, high + k * PAGE))
-    return tile
+def _visible(op: Heads, piece: Pointer, token: int) -> tuple[int, int]:
+    start = min(max(piece[POSITION] + token - op.behind, piece[CONTEXT_START]), piece[CONTEXT_END])
+    return start, min(max(piece[POSITION] + token + op.ahead + 1, start), piece[CONTEXT_END])
 
 
 @kernel
-def _adjust(op: _Attention, scores: Pointer, length: int, head: int, first_distance: int) -> None:
+def _keys(op: Heads, queries: _Queries, position: int) -> Pointer:
+    """Past the end it is the last page again, whose scores are then masked."""
+    return page_of(op, queries.piece, queries.head, min(position, queries.end - 1))
+
+
+@kernel
+def _score(zeros: Tile, op: Heads, queries: _Queries, scaled: Pointer) -> None:
+    for at in range(queries.start - queries.start % LANES, queries.end, LANES):
+        low, high, tile = _keys(op, queries, at), _keys(op, queries, at + PAGE), zeros
+        next_low, next_high = _keys(op, queries, at + _AHEAD), _keys(op, queries, at + _AHEAD + PAGE)
+        for k in range(op.key_size):
+            prefetch(next_low + k * PAGE)
+            prefetch(next_high + k * PAGE)
+            keys = load_halves(low + k * PAGE, high + k * PAGE)
+            tile = add_products(tile, scaled, op.key_size, queries.size, k, keys)
+        store_tile(queries.scores + at, queries.stride, queries.size, tile)
+
+
+@kernel
+def _adjust(op: Heads, scores: Pointer, length: int, head: int, first_distance: int) -> None:
     for at in range(0, length, LANES):
         values = load(scores + at)
         if op.cap:
@@ -297,23 +232,12 @@ def _softmax(scores: Pointer, length: int, start: int, end: int) -> float:
 
 
 @kernel
-def _mix(
-    tile: Tile,
-    op: _Attention,
-    piece: Pointer,
-    head: int,
-    weights: Pointer,
-    stride: int,
-    count: int,
-    start: int,
-    end: int,
-    column: int,
-) -> Tile:
+def _mix(tile: Tile, op: Heads, queries: _Queries, column: int) -> Tile:
     offset = PAGE * op.key_size + column
-    for at in range(start - start % PAGE, end, PAGE):
-        values = _page(op, piece, head, at) + offset
-        ahead = _page(op, piece, head, min(at + 2 * PAGE, end - 1)) + offset
-        for slot in range(max(start - at, 0), min(end - at, PAGE)):
-            prefetch(ahead + slot * op.value_size)
-            tile = add_products(tile, weights, stride, count, at + slot, load(values + slot * op.value_size))
+    for at in range(queries.start - queries.start % PAGE, queries.end, PAGE):
+        page, next_page = _keys(op, queries, at) + offset, _keys(op, queries, at + _AHEAD) + offset
+        for slot in range(max(queries.start - at, 0), min(queries.end - at, PAGE)):
+            prefetch(next_page + slot * op.value_size)
+            values = load(page + slot * op.value_size)
+            tile = add_products(tile, queries.scores, queries.stride, queries.size, at + slot, values)
     return tile

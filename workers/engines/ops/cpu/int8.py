@@ -6,6 +6,7 @@ weights undo both. Each row is rounded on a scale of its own, so no item can coa
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,13 +60,18 @@ _DAMPING = 1.0
 _TINY = 1e-12
 
 
+class Scales(NamedTuple):
+    smoothing: Pointer  # what to multiply each input by
+    steps: Pointer  # of each output
+    offsets: Pointer  # what the inputs' zero adds to each sum
+
+
 def room(inputs: int) -> int:
     """The channels of a rotated row."""
     return round_up(inputs, _BLOCK)
 
 
-def quantise(weight: Tensor, samples: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Whole weights, what to multiply each input by, and each output's step and offset."""
+def quantise(weight: Tensor, samples: Tensor | None) -> tuple[Tensor, Scales]:
     weight = weight.float()
     scales = (
         torch.ones(weight.shape[1]) if samples is None else (_peaks(samples.float()) / _peaks(weight)).sqrt()
@@ -77,13 +83,13 @@ def quantise(weight: Tensor, samples: Tensor | None) -> tuple[Tensor, Tensor, Te
         whole = _nearest(pairs).flatten(0, 1).T
     else:
         whole = _compensated(pairs, _paired(_rotated(samples / scales))).flatten(0, 1).T
-    return whole.to(torch.int8), 1 / scales, steps, _INPUT_ZERO * whole.sum(1)
+    return whole.to(torch.int8), Scales(1 / scales, steps, _INPUT_ZERO * whole.sum(1))
 
 
 @kernel
-def stage(source: Pointer, width: int, staged: Pointer, smoothing: Pointer, rotated: Pointer) -> float:
+def stage(source: Pointer, width: int, staged: Pointer, scales: Scales, rotated: Pointer) -> float:
     """Smooths, rotates and rounds a row. Returns its step, which is NaN if anything in the row is."""
-    peaks = sums = splat(0.0)
+    smoothing, peaks, sums = scales.smoothing, splat(0.0), splat(0.0)
     for at in range(0, width, _BLOCK):
         left = width - at
         low = hadamard(load_first(source + at, left) * load_first(smoothing + at, left))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from busload.workers.engines.ops.cpu import int8, target
-from busload.workers.engines.ops.cpu.adapters import CpuAdapters
+from busload.workers.engines.ops.cpu.adapters import Adapted, CpuAdapters, lead_up, no_adapters
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.maths import ACTIVATIONS, activate
 from busload.workers.engines.ops.cpu.memory import Weights, narrowest, round_up, supported
@@ -19,9 +19,11 @@ from busload.workers.engines.ops.cpu.threads import Task
 from busload.workers.engines.ops.interface import LinearSpec
 
 _ROWS_A_TASK = 4 * TALL
-# A thread's scratch holds each row's step in int8, the sums of a panel and of its gated twin, and the inputs.
-_SUMS = LANES
-_STAGED = _SUMS + 2 * _ROWS_A_TASK * LANES
+_BYTES_A_TASK = 2**21  # of weights. A thread reads memory fastest in a long stretch
+# A thread's scratch holds each row's step in int8, then its sums, and then its inputs. A row's sums are a
+# vector for a panel and one for its gated twin, and the same from its adapter.
+_SUMS, _SUMS_WIDTH = LANES, 4 * LANES
+_STAGED = _SUMS + _ROWS_A_TASK * _SUMS_WIDTH
 
 
 class CpuLinear:
@@ -30,18 +32,16 @@ class CpuLinear:
     def __init__(
         self, spec: LinearSpec, dtype: torch.dtype, weights: Weights, library: OneDnnProduct | None
     ) -> None:
-        halves = 2 if spec.gated else 1
+        halves = 1 + spec.gated
         self._inputs, self._outputs = spec.weight.shape[1], len(spec.weight) // halves
         self._activation, self._gated = ACTIVATIONS.index(spec.activation), spec.gated
         self._bias = None if spec.bias is None else weights.keep(spec.bias.expand(len(spec.weight)))
-        self._adapters = CpuAdapters(spec, dtype, weights)
+        self._adapters = CpuAdapters(spec, dtype, weights) if any(spec.adapters) else None
         self._library = library
-        self._stage, self._smoothing, self._steps, self._offsets = _stage, None, None, None
-        weight, staged = spec.weight, torch.float32
+        weight, staged, scales = spec.weight, torch.float32, int8.Scales(None, None, None)
         if dtype == torch.int8:
-            weight, *scales = int8.quantise(weight, spec.samples)
-            self._smoothing, self._steps, self._offsets = map(weights.keep, scales)
-            self._stage, staged = int8.stage, torch.uint8
+            weight, scales = int8.quantise(weight, spec.samples)
+            staged, scales = torch.uint8, int8.Scales(*map(weights.keep, scales))
         elif dtype == torch.bfloat16 and target.BFLOAT16:
             staged = dtype
         else:
@@ -49,26 +49,27 @@ class CpuLinear:
         per_lane = 4 // staged.itemsize
         panels = weights.keep(torch.cat([in_panels(half, per_lane) for half in weight.chunk(halves)]), dtype)
         self._panels = panels.view(torch.float32) if per_lane > 1 else panels
-        self._staged = torch.empty(0, dtype=staged)
+        self._staged, self._scales = torch.empty(0, dtype=staged), scales
 
     def __call__(self, rows: Rows, adapters: Indices | None = None, residual: Rows | None = None) -> Rows:
-        program, depth = rows.program, self._panels.shape[1]
+        program, output = rows.program, rows.like(self._outputs)
         rows.require_shape(rows.count, self._inputs)
         if residual:
             residual.require_shape(rows.count, self._outputs)
-        addend = self._adapters(rows, adapters)
-        if self._library and rows.is_large:
-            addend, depth = self._library(rows, addend), 0
+        adapted = self._adapters.lead_down(rows, adapters) if self._adapters and adapters else None
+        products = self._library(rows) if self._library and rows.is_large else None
+        depth = 0 if products else self._panels.shape[1]
         # An odd number of cache lines, so that the rows do not all compete for the same few places.
         words = (round_up(depth, LANES) // 16 | 1) * 16
         program.need_scratch(_STAGED + _ROWS_A_TASK * words + int8.room(self._inputs))
-        output = rows.like(self._outputs)
         arguments = _Linear(
-            rows, self._inputs, self._stage, self._staged, words * 4 // self._staged.itemsize,
-            self._smoothing, self._panels, depth, self._steps, self._offsets, self._bias, addend,
-            self._activation, self._gated, residual, output, self._outputs,
+            rows, self._inputs, int8.stage if self._staged.itemsize == 1 else _stage, self._staged,
+            words * 4 // self._staged.itemsize, self._panels, depth, self._scales, products, self._bias,
+            lead_up if adapted else no_adapters, adapted, self._activation, self._gated, residual, output,
+            self._outputs,
         )  # fmt: skip
-        program.launch(_linear, arguments, rows.count, _ROWS_A_TASK, -(-self._outputs // LANES))
+        columns, splits = -(-self._outputs // LANES), -(-self._panels.nbytes // _BYTES_A_TASK)
+        program.launch(_linear, arguments, rows.count, _ROWS_A_TASK, columns, splits)
         return output
 
 
@@ -78,13 +79,13 @@ class _Linear(NamedTuple):
     stage: Any  # the kernel that copies a row into the scratch
     staged: Pointer  # only for its type
     stride: int  # of the staged rows
-    smoothing: Pointer
     panels: Pointer
     depth: int
-    steps: Pointer
-    offsets: Pointer
+    scales: int8.Scales
+    products: Pointer  # from oneDNN, in place of the panels'
     bias: Pointer
-    addend: Pointer  # more to add before the activation, for each row
+    adapt: Any
+    adapted: Adapted | None
     activation: int
     gated: int
     residual: Pointer
@@ -100,36 +101,45 @@ def _linear(op: _Linear, task: Task) -> None:
         spare = view(staged + _ROWS_A_TASK * op.stride, sums)
         for row in range(count):
             source = op.rows + (task.first_row + row) * op.inputs
-            task.scratch[row] = op.stage(source, op.inputs, staged + row * op.stride, op.smoothing, spare)
+            task.scratch[row] = op.stage(source, op.inputs, staged + row * op.stride, op.scales, spare)
     for panel in range(task.first_column, task.end_column):
+        column, is_adapted = panel * LANES, False
         for half in range(1 + op.gated):
-            weights = op.panels + (half * panels + panel) * op.depth * LANES
-            multiply(sums + half * LANES, 2 * LANES, staged, op.stride, count, weights, op.depth)
-        column = panel * LANES
-        left = op.outputs - column
+            number = half * panels + panel
+            weights = op.panels + number * op.depth * LANES
+            multiply(sums + half * LANES, _SUMS_WIDTH, staged, op.stride, count, weights, op.depth)
+            is_adapted = op.adapt(op.adapted, task, number, sums + (2 + half) * LANES, _SUMS_WIDTH)
         for row in range(count):
-            own, place = sums + row * 2 * LANES, (task.first_row + row) * op.outputs + column
-            values = activate(_completed(op, task, row, column, left, load(own)), op.activation)
+            place, left = (task.first_row + row) * op.outputs + column, op.outputs - column
+            values = activate(_completed(op, task, row, column, 0, is_adapted), op.activation)
             if op.gated:
-                values *= _completed(op, task, row, op.outputs + column, left, load(own + LANES))
+                values *= _completed(op, task, row, column, 1, is_adapted)
             if op.residual:
                 values += load_first(op.residual + place, left)
             store_first(op.output + place, values, left)
 
 
 @kernel
-def _completed(op: _Linear, task: Task, row: int, column: int, left: int, sums: Vector) -> Vector:
-    if op.steps:
-        sums = (from_integers(sums) - load(op.offsets + column)) * load(op.steps + column) * task.scratch[row]
+def _completed(op: _Linear, task: Task, row: int, column: int, half: int, is_adapted: bool) -> Vector:
+    """A vector of a row's sums, with all that comes before the activation."""
+    own, at = task.scratch + _SUMS + row * _SUMS_WIDTH + half * LANES, half * op.outputs + column
+    sums = load(own)
+    if op.products:
+        first = (task.first_row + row) * (1 + op.gated) * op.outputs
+        sums = load_first(op.products + first + at, op.outputs - column)
+    if op.scales.steps:
+        sums = (
+            (from_integers(sums) - load(op.scales.offsets + at))
+            * load(op.scales.steps + at)
+            * task.scratch[row]
+        )
     if op.bias:
-        sums += load(op.bias + column)
-    if op.addend:
-        sums += load_first(op.addend + (task.first_row + row) * (1 + op.gated) * op.outputs + column, left)
-    return sums
+        sums += load(op.bias + at)
+    return sums + load(own + 2 * LANES) if is_adapted else sums
 
 
 @kernel
-def _stage(source: Pointer, width: int, staged: Pointer, smoothing: Pointer, rotated: Pointer) -> float:
+def _stage(source: Pointer, width: int, staged: Pointer, scales: int8.Scales, rotated: Pointer) -> float:
     for at in range(0, width, LANES):
         store(staged + at, load_first(source + at, width - at))
     return 1.0

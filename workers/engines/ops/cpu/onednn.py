@@ -1,7 +1,6 @@
 """A large step's matrix products on oneDNN, which can use AMX. It needs a copy of the weights."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,19 +17,15 @@ class OneDnnProduct:
         self._outputs, self._dtype, self._threads = len(weight), dtype, threads
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), LARGE)
 
-    def __call__(self, rows: Rows, addend: Rows | None) -> Rows:
-        """The product, plus `addend`."""
-        sums = addend or rows.like(self._outputs)
-        rows.program.call_back(partial(self._multiply, Tensor.add_ if addend else Tensor.copy_), rows, sums)
-        return sums
+    def __call__(self, rows: Rows) -> Rows:
+        products = rows.like(self._outputs)
+        rows.program.call_back(self._multiply, rows, products)
+        return products
 
-    def _multiply(self, put: Callable[[Tensor, Tensor], Tensor], rows: Tensor, sums: Tensor) -> None:
-        before = torch.get_num_threads()
+    def _multiply(self, rows: Tensor, products: Tensor) -> None:
+        before, linear = torch.get_num_threads(), torch.ops.mkldnn._linear_pointwise
         torch.set_num_threads(self._threads())
         try:
-            put(
-                sums,
-                torch.ops.mkldnn._linear_pointwise(rows.to(self._dtype), self._packed, None, "none", [], ""),
-            )
+            products.copy_(linear(rows.to(self._dtype), self._packed, None, "none", [], ""))
         finally:
             torch.set_num_threads(before)

@@ -9,7 +9,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +23,8 @@ from busload.workers.engines.ops.cpu.native import FLOATS, POINTERS
 from busload.workers.engines.ops.cpu.threads import TABLE_WIDTH, TASK, Header, ThreadPool
 
 
-class Variable(NamedTuple):
+@dataclass(frozen=True)
+class Variable:
     slot: int
     type: Any = types.int64
 
@@ -93,11 +94,10 @@ class Program:
         self._scratch = max(self._scratch, floats)
         self._more_scratch |= {more} if more else set()
 
-    def launch(self, kernel: Any, arguments: Any, rows: Variable, rows_a_task: int, columns: int = 1) -> None:
-        """The kernel is compiled for the types in the named tuple `arguments`. None is a null pointer."""
-        typed = types.BaseTuple.from_types([_type_of(each) for each in arguments], type(arguments))
-        header = Header(entry_point(kernel, typed, TASK), rows, rows_a_task, columns)
-        self._steps.append((*header, *arguments))
+    def launch(self, kernel: Any, arguments: Any, *grid: Variable | int) -> None:
+        """The kernel is compiled for the types in the named tuple `arguments`. `grid` ends its `Header`."""
+        header = Header(entry_point(kernel, _type_of(arguments), TASK), *grid)
+        self._steps.append([*header, *_flattened(arguments)])
 
     def call_back(self, function: Callable[..., None], *buffers: Rows) -> None:
         """Leave the table here, to call a Python function on the buffers as tensors."""
@@ -184,11 +184,21 @@ def _type_of(argument: Any) -> Any:
             return argument.type
         case Tensor():
             return POINTERS[argument.dtype]
-        case None:
+        case None:  # a null pointer
             return FLOATS
         case float():
             return types.float64
+        case tuple():
+            return types.BaseTuple.from_types([_type_of(each) for each in argument], type(argument))
     return types.Dispatcher(argument) if is_jitted(argument) else types.int64
+
+
+def _flattened(argument: Any) -> list[Any]:
+    return (
+        [leaf for each in argument for leaf in _flattened(each)]
+        if isinstance(argument, tuple)
+        else [argument]
+    )
 
 
 def _word(argument: Any) -> int:

@@ -47,8 +47,9 @@ class Header(NamedTuple):
 
     kernel: int  # its address; 0 ends the table
     rows: Any
-    rows_a_task: int
-    columns: int
+    rows_a_task: Any
+    columns: Any = 1
+    splits: Any = 1  # the least number of tasks to share the columns among
 
 
 TASK = types.NamedTuple([types.int64] * 4 + [FLOATS, types.int64], Task)
@@ -60,7 +61,7 @@ _LINGER_NS = 300_000  # for a step that follows at once; waking a thread takes a
 
 # The words that the threads share. Tasks are numbered from the start of the process, and never again.
 _CLAIMED, _OPENED, _DONE, _OPERATOR, _FIRST_TASK, _SPLITS, _THREADS, _SCRATCH, _SCRATCH_BYTES = range(9)
-_KERNEL, _ROWS, _ROWS_A_TASK, _COLUMNS, _ARGUMENTS = range(len(Header._fields) + 1)
+_KERNEL, _ROWS, _ROWS_A_TASK, _COLUMNS, _LEAST_SPLITS, _ARGUMENTS = range(len(Header._fields) + 1)
 
 
 class ThreadPool:
@@ -150,8 +151,10 @@ def _open(shared: Pointer, operator: Pointer) -> None:
         _write(shared + _OPERATOR, 0)
         return
     blocks = -(-operator[_ROWS] // operator[_ROWS_A_TASK])
-    wanted = _TASKS_A_THREAD * shared[_THREADS] if shared[_THREADS] > 1 else 1
-    shared[_SPLITS] = min(-(-wanted // blocks), operator[_COLUMNS])
+    threads, splits = shared[_THREADS], operator[_LEAST_SPLITS]
+    if blocks < _TASKS_A_THREAD * threads:
+        splits = -(-splits // threads) * threads
+    shared[_SPLITS] = min(splits, operator[_COLUMNS])
     shared[_FIRST_TASK] = shared[_OPENED]
     _write(shared + _OPERATOR, _address(operator))
     _write(shared + _OPENED, shared[_OPENED] + blocks * shared[_SPLITS])
