@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+from transformers.activations import NewGELUActivation
 
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.ops.interface import Attention, AttentionSpec, Indices, Ops, Plan, Rows
@@ -55,6 +56,9 @@ def widen(model: nn.Module) -> bool:
     model.float()
     for layer in swapped:  # a model may cast its rows to the dtype of `.weight`
         layer.weight = torch.tensor(torch.nan).expand_as(layer.weight)
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if type(module) is NewGELUActivation:  # the same function, in eight operators
+            model.set_submodule(name, nn.GELU("tanh"))
     return True
 
 
@@ -68,11 +72,18 @@ class _Linear(nn.Module):
         self._is_head = is_head
 
     def forward(self, hidden: Tensor) -> Tensor:
-        rows = hidden.reshape(-1, hidden.shape[-1])
+        *leading, width = hidden.shape
+        rows = hidden.reshape(-1, width)
         numbers = self._adapters.in_head if self._is_head else self._adapters.numbers
         if numbers is not None and len(numbers) != len(rows):
             numbers = numbers.repeat(len(rows) // len(numbers))
-        return self._product(rows, numbers).to(hidden.dtype).unflatten(0, hidden.shape[:-1])
+        output = self._product(rows, numbers)
+        return _like(hidden, output).view(*leading, output.shape[1])
+
+
+def _like(given: Tensor, output: Tensor) -> Tensor:
+    """Even a cast that does nothing takes a noticeable part of a small step."""
+    return output if output.dtype == given.dtype else output.to(given.dtype)
 
 
 class AttentionBridge:
@@ -101,7 +112,7 @@ class AttentionBridge:
         layers = iter(self._layers)
 
         def attend(_: nn.Module, *states: Tensor, **__: object) -> Tensor:
-            rows = torch.cat([heads[0].transpose(0, 1).flatten(1) for heads in states], dim=1)
+            rows = torch.cat([heads.transpose(1, 2).reshape(heads.shape[2], -1) for heads in states], dim=1)
             return next(layers)(rows, plan)
 
         return _attending(attend)
@@ -159,7 +170,7 @@ def _attention(
     if attention_mask is not None or any(isinstance(option, Tensor) for option in options.values()):
         raise NotImplementedError("its attention has a mask, a bias or sinks of its own")
     mixed = _attend.get()(module, query, key, value, **options)
-    return mixed.to(query.dtype).view(1, query.shape[2], query.shape[1], -1), None
+    return _like(query, mixed).view(1, query.shape[2], query.shape[1], -1), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

@@ -91,7 +91,8 @@ class CpuOps:
 
 def _dense(given: Any) -> Any:
     if isinstance(given, Tensor):
-        return given.to("cpu", torch.float32).contiguous()
+        is_dense = given.is_cpu and given.dtype == torch.float32 and given.is_contiguous()
+        return given if is_dense else given.to("cpu", torch.float32).contiguous()
     return np.ascontiguousarray(given, np.int64).ravel() if isinstance(given, np.ndarray) else given
 
 
@@ -99,7 +100,7 @@ def _form(given: Any) -> Hashable:
     """What a recording depends on."""
     if isinstance(given, PagedPlan):
         return PagedPlan, given.cache and given.cache.layout
-    return None if given is None else (given.shape[1:], len(given) >= LARGE)
+    return None if given is None else (given.shape[1:], given.shape[0] >= LARGE)
 
 
 def _stand_in(program: Program, given: Any) -> Rows | Indices | PlanVariables | None:
@@ -122,7 +123,7 @@ def _values(given: Any) -> Sequence[int]:
     """Of its stand-in's variables."""
     match given:
         case Tensor():
-            return len(given), given.data_ptr()
+            return given.shape[0], given.data_ptr()
         case np.ndarray():
             numbers = given.tolist()
             return len(numbers), given.ctypes.data, min(numbers, default=0), max(numbers, default=-1)
