@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.figures import Results
 from benchmarks.plan import BUILD, DTYPES, Plan, progress
-from benchmarks.suite import BENCHMARKS, interrupt_on_sigterm, measure
+from benchmarks.suite import BENCHMARKS, measure
 from busload.errors import BusloadError
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
@@ -35,12 +35,11 @@ def main() -> int:
         dtypes=list(dict.fromkeys(arguments.dtype or DTYPES)),
         models=arguments.model,
     )
-    interrupt_on_sigterm()
     finished, failed = {}, []
     for name in arguments.names or BENCHMARKS:
         print(f"{name}: {BENCHMARKS[name][0]}", file=sys.stderr, flush=True)
         # A process each: engines change torch's threads and hold memory, and that must not reach the next.
-        with ProcessPoolExecutor(1, get_context("spawn"), initializer=interrupt_on_sigterm) as pool:
+        with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
             outcome = pool.submit(measure, name, replace(plan, folder=plan.folder / name))
             if error := outcome.exception():
                 failed.append(name)

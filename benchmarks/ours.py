@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
+from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
 
 import uvloop
-from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
 from benchmarks.checks import DIMENSIONS, Vector
 from benchmarks.load import Round, Send
@@ -33,9 +34,13 @@ def start_worker(stack: Stack, *arguments: str, **flags: str | None) -> Process:
     """A worker on the CPU, where the peers are too. `stack.ready` waits for it.
 
     Busy workers find each other under HF_HOME and divide the cores. Sides that take turns must not, so each
-    has an HF_HOME of its own around the common models.
+    has an HF_HOME of its own around the common models and compiled kernels.
     """
-    env = {"HF_HOME": str(stack.folder / f"home-{len(stack.processes)}"), "HF_HUB_CACHE": HF_HUB_CACHE}
+    home, kernels = stack.folder / f"home-{len(stack.processes)}", Path("busload", "kernels")
+    (HF_HOME / kernels).mkdir(parents=True, exist_ok=True)
+    (home / kernels).parent.mkdir(parents=True)
+    (home / kernels).symlink_to(HF_HOME / kernels)
+    env = {"HF_HOME": str(home), "HF_HUB_CACHE": HF_HUB_CACHE}
     return stack.worker(*arguments, device="cpu", wait=False, env=env, **flags)
 
 

@@ -1,7 +1,6 @@
 """The list of benchmarks, and how one is run."""
 
 import shutil
-import signal
 import time
 from datetime import UTC, datetime
 from importlib import import_module
@@ -40,11 +39,6 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "weights": ("Tenants' shares of a model by weight, and a claim's cost among 1,000 of them", ()),
     "window": ("The self-tuning window against fixed ones, on a simulated clock", ()),
 }
-
-
-def interrupt_on_sigterm() -> None:
-    """As on Ctrl-C, so that a benchmark stops the servers that it started."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def measure(name: str, plan: Plan) -> Result:
