@@ -83,3 +83,15 @@ def test_behind_an_encoder_an_answer_resumes(bart):
     driver = Driver(bart)
     whole = driver.answer(PROMPTS[1], ignore_eos=True)
     assert driver.answer(PROMPTS[1], ignore_eos=True, progress=whole.progress(5)).tokens == whole.tokens[5:]
+
+
+def test_a_tenants_prompts_of_like_length_share_a_batch(bloom):
+    driver = Driver(bloom, max_batch_size=2)
+    first, _, alike = driver.add_all(["A bus", PROMPTS[1], "A tram"])
+    assert driver.step().sequences == [first.number, alike.number]
+
+
+def test_no_tenant_loses_its_place_for_the_length_of_its_prompt(bloom):
+    driver = Driver(bloom, max_batch_size=2)
+    first, other, _ = driver.add("A bus"), driver.add(PROMPTS[1], tenant="other"), driver.add("A tram")
+    assert driver.step().sequences == [first.number, other.number]

@@ -5,6 +5,7 @@ an answer goes on in a later batch from the tokens that it has.
 """
 
 import logging
+from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,10 +32,9 @@ _WORTHWHILE_STEPS = 16  # a batch pays for its prompts again, so it is not opene
 @dataclass(eq=False, slots=True)
 class _Entry:
     answer: Answer
+    item: Item
     rank: Rank
-    turn: float
     max_batch_size: int  # of any batch that it is in; halved whenever one fails
-    adapter: str
     live: bool = True
     skipped: int = 0  # how many of its answer's tokens went into its latest batch with the prompt
 
@@ -73,7 +73,7 @@ class WindowedEngine:
         answer = Answer(sequence, item.payload, self._checkpoint.for_adapter(item.adapter), progress)
         if answer.has_ended:
             return answer.report()
-        self._entries[sequence] = _Entry(answer, rank, item.turn, self.info.max_batch_size, item.adapter)
+        self._entries[sequence] = _Entry(answer, item, rank, self.info.max_batch_size)
         return None
 
     def abort(self, sequence: int) -> None:
@@ -100,7 +100,6 @@ class WindowedEngine:
         step = Step([])
         if not self._entries:
             return step
-        self._cores.adjust(for_torch=self._model.needs_torch_threads)
         if self._batch and self._is_spent(self._batch):
             self._batch = None
         costs = {rank: self._cost(rank) for rank in {entry.rank for entry in self._entries.values()}}
@@ -111,6 +110,8 @@ class WindowedEngine:
         if self.audit.requested and not self._batch:
             self._run_audit()
         batch = self._batch = self._batch or self._open(self._next_entries(rank))
+        # A recurrent model spends most of a prompt's time outside its linear layers.
+        self._cores.adjust(for_torch=self._model.needs_torch_threads or batch.steps == 0)
         entries = batch.live
         try:
             self._settle(batch, self._run(batch, step), step)
@@ -125,11 +126,20 @@ class WindowedEngine:
         answer = entry.answer
         return [*answer.prompt.tokens, *(() if self._checkpoint.has_encoder else answer.tokens)]
 
+    def _line(self, rank: Rank) -> list[_Entry]:
+        """Places go to tenants by turn. Each puts answers under way first, and then those that pad least."""
+        line = sorted((e for e in self._entries.values() if e.rank == rank), key=lambda e: e.item.turn)
+        width = line[0].item.tokens
+        own: defaultdict[str, deque[_Entry]] = defaultdict(deque)
+        for entry in sorted(line, key=lambda e: (not e.answer.has_reported, abs(e.item.tokens - width))):
+            own[entry.item.tenant].append(entry)
+        return [own[entry.item.tenant].popleft() for entry in line]
+
     def _next_entries(self, rank: Rank) -> list[_Entry]:
         chosen: list[_Entry] = []
         size = self.info.max_batch_size
         width = 0
-        for entry in sorted((e for e in self._entries.values() if e.rank == rank), key=lambda e: e.turn):
+        for entry in self._line(rank):
             length = len(self._input(entry))
             if chosen and length != width and not self._model.may_pad:
                 continue
@@ -162,7 +172,7 @@ class WindowedEngine:
         steps = self._checkpoint.context - (0 if self._checkpoint.has_encoder else max(map(len, inputs)))
         for entry, tokens in zip(entries, inputs, strict=True):
             entry.skipped = len(tokens) - len(entry.answer.prompt.tokens)
-        call = self._model.generate(inputs, [entry.adapter for entry in entries], steps)
+        call = self._model.generate(inputs, [entry.item.adapter for entry in entries], steps)
         return _PaddedBatch(entries, call, len(entries), steps)
 
     def _run(self, batch: _PaddedBatch, step: Step) -> Tensor:
@@ -222,7 +232,7 @@ class WindowedEngine:
         """Just ahead of a batch: inside one, the probe would hold a row until the longest answer ends."""
         self.audit.requested = False
         try:
-            self.audit.distance = self._model.probe_distance({e.adapter for e in self._entries.values()})
+            self.audit.distance = self._model.probe_distance({e.item.adapter for e in self._entries.values()})
         except Exception as error:  # no verdict; the batch will meet the same error, and deal with it
             if is_fatal(error):
                 raise
