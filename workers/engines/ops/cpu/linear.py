@@ -22,7 +22,7 @@ _ROWS_A_TASK = 4 * TALL
 _BYTES_A_TASK = 2**21  # of weights. A thread reads memory fastest in a long stretch
 # A thread's scratch holds each row's step in int8, then its sums, and then its inputs. A row's sums are a
 # vector for a panel and one for its gated twin, and the same from its adapter.
-_SUMS, _SUMS_WIDTH = LANES, 4 * LANES
+_SUMS, _SUMS_WIDTH = round_up(_ROWS_A_TASK, LANES), 4 * LANES
 _STAGED = _SUMS + _ROWS_A_TASK * _SUMS_WIDTH
 
 
