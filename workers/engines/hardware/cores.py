@@ -10,7 +10,7 @@ import socket
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -30,6 +30,16 @@ _FORGET_AFTER = 3600.0
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's CPU quota."""
     return max(1, math.floor(min(_host_cores(), cgroup.cpu_quota())))
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class CoreShare:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from llvmlite import binding
 
-from busload.workers.engines.ops.cpu import backend, compiler, program, threads
+from busload.workers.engines.ops.cpu import backend, compiler, program, sampling, threads
 from busload.workers.engines.ops.interface import AttentionSpec, LinearSpec, LowRank, NormSpec, Segment
 
 
@@ -32,11 +32,13 @@ def main(triple, cpu, features):
     with (
         mock.patch.object(program, "entry_point", lambda *kernel: kernels.add(kernel) or 1),
         mock.patch.object(threads, "entry_point", lambda *kernel: kernels.add(kernel) or 1),
+        mock.patch.object(sampling, "entry_point", lambda *kernel: kernels.add(kernel) or 1),
         mock.patch.object(threads.ThreadPool, "run"),
         mock.patch.object(backend, "onednn_wins", return_value=False),
     ):
         for dtype in (torch.float32, torch.bfloat16, torch.int8):
             record_every_kernel(dtype)
+        sampling.compiled_choice()
     for kernel in kernels:
         module = compiler.llvm_module(*kernel)
         module.triple, module.data_layout = triple, str(machine.target_data)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from busload.workers.engines.hardware.cores import torch_threads
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.memory import round_up
 from busload.workers.engines.ops.cpu.native import Pointer
@@ -132,6 +133,7 @@ def _nearest(pairs: Tensor) -> Tensor:
     return whole
 
 
+@torch_threads(1)  # at each of its many small operators, several would wait for one that has lost its core
 def _compensated(exact: Tensor, samples: Tensor) -> Tensor:
     """The channels that are rounded later make up for the earlier ones' errors, as in GPTQ.
 

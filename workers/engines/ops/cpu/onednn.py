@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from busload.workers.engines.hardware.cores import torch_threads
 from busload.workers.engines.ops.cpu.program import Rows
 
 LARGE = 64  # rows
@@ -23,9 +24,6 @@ class OneDnnProduct:
         return products
 
     def _multiply(self, rows: Tensor, products: Tensor) -> None:
-        before, linear = torch.get_num_threads(), torch.ops.mkldnn._linear_pointwise
-        torch.set_num_threads(self._threads())
-        try:
-            products.copy_(linear(rows.to(self._dtype), self._packed, None, "none", [], ""))
-        finally:
-            torch.set_num_threads(before)
+        with torch_threads(self._threads()):
+            given = rows.to(self._dtype)
+            products.copy_(torch.ops.mkldnn._linear_pointwise(given, self._packed, None, "none", [], ""))
