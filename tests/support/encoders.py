@@ -1,7 +1,9 @@
 """Texts, tiny random models and short cuts for the tests of the embedding and rerank engines."""
 
 import functools
+import itertools
 from pydoc_data.topics import topics
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 
 from busload.kinds.embed import EmbedBody
 from busload.workers.engines.encoder import embed
+from busload.workers.engines.encoder.rungs import EncoderRungs
 from busload.workers.engines.protocol import EngineOptions
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -31,12 +34,17 @@ def passages(count):
 
 
 def load(model, *, engine=embed, path="", **options):
-    """An engine, by default in float32 on one core. With `path`, as it is once audits have led it there."""
+    """An engine, by default in float32 on one core. With `path`, its ladder begins there."""
     # It cuts long texts, as the stock library does.
     defaults = {"device": "cpu", "dtype": "float32", "threads": 1, "truncate": True}
-    loaded = engine.load(EngineOptions(str(model), **{**defaults, **options}))
-    while path and loaded.info.ladder.rung != f"{path}, {loaded.info.dtype}":
-        loaded.info.ladder.descend()
+    rungs = EncoderRungs.__iter__
+
+    def from_path(self):
+        return itertools.dropwhile(lambda rung: rung.name != f"{path}, {rung.dtype}", rungs(self))
+
+    with mock.patch.object(EncoderRungs, "__iter__", from_path if path else rungs):
+        loaded = engine.load(EngineOptions(str(model), **{**defaults, **options}))
+    assert not path or loaded.info.ladder.rung == f"{path}, {loaded.info.dtype}"
     return loaded
 
 

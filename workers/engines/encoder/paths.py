@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
@@ -89,64 +90,54 @@ class StockLayers:
         return states
 
 
+@dataclass
 class PackedPath:
+    ops: Ops
+    layers: Layers
+    head: Head
+    cores: CoreShare
     allowance = 0
 
-    def __init__(self, ops: Ops, layers: Layers, head: Head, cores: CoreShare) -> None:
-        self._ops = ops
-        self._layers = layers
-        self._head = head
-        self._cores = cores
-
     @torch.inference_mode()
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
-        self._cores.adjust(for_torch=False)
+        self.cores.adjust(for_torch=False)
         packed = PackedBatch(batch)
-        states = self._layers(packed, self._ops.plan(packed.segments), self._head.wanted(packed))
-        return EncoderOutput(_on_host(self._head(states, packed)))
+        states = self.layers(packed, self.ops.plan(packed.segments), self.head.wanted(packed))
+        return EncoderOutput(_on_host(self.head(states, packed)))
 
     def close(self) -> None:
-        self._ops.close()
+        self.ops.close()
 
 
+@dataclass
 class PaddedPath:
-    """The model's own forward pass, on groups of similar length; without `pad`, of equal length.
+    """The model's own forward pass, on groups of similar length; without `pad`, of equal length."""
 
-    `ops` is the backend that its linear layers were moved to, if they were.
-    """
+    model: BaseModel
+    output: str
+    tokenizer: EncoderTokenizer
+    cores: CoreShare
+    pad: bool
+    ops: Ops | None = None  # that its linear layers were moved to
 
-    def __init__(
-        self,
-        model: BaseModel,
-        output: str,
-        tokenizer: EncoderTokenizer,
-        cores: CoreShare,
-        *,
-        pad: bool,
-        ops: Ops | None = None,
-    ) -> None:
-        self._model = model
-        self._output = output
-        self.tokenizer = tokenizer
-        self._cores = cores
-        self._ops = ops
-        self._device = model.device
-        self.allowance = _PADDING_ALLOWANCE[self._device.type] if pad else 0
+    def __post_init__(self) -> None:
+        self._device = self.model.device
+        self.allowance = _PADDING_ALLOWANCE[self._device.type] if self.pad else 0
 
     @torch.inference_mode()
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
-        self._cores.adjust()
+        self.cores.adjust()
         groups = self._groups(batch)
         inputs = [batch_to_device(self.tokenizer.pad([batch[i] for i in g]), self._device) for g in groups]
         computed = sum(features["input_ids"].numel() for features in inputs)
-        forward = partial(self._model, **batch[0].prompt.arguments)
-        outputs = [forward(inputs.pop(0))[self._output].reshape(len(group), -1) for group in groups]
+        forward = partial(self.model, **batch[0].prompt.arguments)
+        outputs = [forward(inputs.pop(0))[self.output].reshape(len(group), -1) for group in groups]
         rows = _on_host(torch.cat(outputs))[np.argsort(list(chain.from_iterable(groups)))]
         return EncoderOutput(rows, padding=computed - sum(len(item.ids) for item in batch))
 
     def close(self) -> None:
-        if self._ops:
-            self._ops.close()
+        if self.ops:
+            self.ops.close()
 
     def _groups(self, batch: Sequence[Tokenized]) -> list[list[int]]:
         """An item that brings its own features runs alone."""
