@@ -77,7 +77,7 @@ class _Linear(nn.Module):
         numbers = self._adapters.in_head if self._is_head else self._adapters.numbers
         if numbers is not None and len(numbers) != len(rows):
             numbers = numbers.repeat(len(rows) // len(numbers))
-        output = self._product(rows, numbers)
+        output: Tensor = self._product(rows, numbers)
         return _like(hidden, output).view(*leading, output.shape[1])
 
 
@@ -122,29 +122,19 @@ def _store_and_attend(attention: Attention, rows: Rows, plan: Plan) -> Rows:
     return attention.attend(attention.store(rows, plan), plan)
 
 
-def _spec(
-    layer: int,
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    is_causal: bool | None = None,
-    **_: object,
-) -> AttentionSpec:
+def _spec(layer: int, module: nn.Module, *states: Tensor, **options: Any) -> AttentionSpec:
+    query, key, value = states
+    scale, causal = options.get("scaling"), options.get("is_causal")
     return AttentionSpec(
         heads=query.shape[1],
         kv_heads=key.shape[1],
         key_size=key.shape[3],
         value_size=value.shape[3],
-        scale=key.shape[3] ** -0.5 if scaling is None else scaling,
+        scale=key.shape[3] ** -0.5 if scale is None else scale,
         layer=layer,
-        causal=getattr(module, "is_causal", False) if is_causal is None else is_causal,
-        window=sliding_window,
-        cap=softcap,
+        causal=getattr(module, "is_causal", False) if causal is None else causal,
+        window=options.get("sliding_window"),
+        cap=options.get("softcap"),
     )
 
 

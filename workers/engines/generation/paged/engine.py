@@ -225,9 +225,9 @@ def _runs_beside_the_host(device: torch.device) -> bool:
 
 
 def _draft_budget(device: torch.device, sequences: int) -> DraftBudget:
-    """Reading the weights takes a CPU as long as a few rows do, and a GPU as long as many."""
+    """Reading the weights takes a CPU as long as 20 rows do in float32, and a GPU as long as many."""
     if device.type == "cpu":
-        return DraftBudget(rows=16, step_cost=11)
+        return DraftBudget(rows=16, step_cost=20)
     # The memory that is kept for a step holds a full batch's logits.
     return DraftBudget(rows=min(max(sequences, 16), 64), step_cost=64)
 
