@@ -25,7 +25,7 @@ from busload.workers.engines.protocol import Delta, Item, SavedProgress, Step
 
 log = logging.getLogger(__name__)
 
-_USUAL_LIMITS = {"cpu": (16, 1024), "cuda": (64, 8192)}  # sequences, and padded prompt tokens
+_USUAL_LIMITS = {"cpu": (16, 4096), "cuda": (64, 8192)}  # sequences, and padded prompt tokens
 _WORTHWHILE_STEPS = 16  # a batch pays for its prompts again, so it is not opened for fewer steps than this
 
 
