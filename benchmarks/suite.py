@@ -23,6 +23,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "drafts": ("Generation with drafts from the prompt, against generation without", ()),
     "structured": ("Constrained generation against free, and the steps that forced tokens save", ()),
     "adapters": ("Four LoRA adapters in one batch, against the base and against taking turns", ()),
+    "sharing": ("A worker at its first start, idle, beside another and beside a busy process", ()),
     "worker-cpu": ("A worker's CPU per request, against a plain Celery task", ()),
     "scaling": ("Throughput with 1 to 8 workers", ()),
     "redis-limit": ("The request rate at which one Redis becomes the limit", ()),
