@@ -81,6 +81,14 @@ def view(builder: Builder, pointer: Value, like: Value) -> Value:
     return builder.bitcast(pointer, like.type)
 
 
+@primitive(types.int64)
+def per_line(builder: Builder, pointer: Value) -> Value:
+    """How many of its elements a cache line holds."""
+    return I64(
+        64 // next(dtype.itemsize for dtype, kind in _ELEMENTS.items() if kind == pointer.type.pointee)
+    )
+
+
 def _advance(builder: Builder, pointer: Value, elements: Value) -> Value:
     return builder.gep(pointer, [elements])
 

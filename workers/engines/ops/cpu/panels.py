@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from busload.workers.engines.ops.cpu.compiler import kernel
-from busload.workers.engines.ops.cpu.native import Pointer
+from busload.workers.engines.ops.cpu.native import Pointer, per_line
 from busload.workers.engines.ops.cpu.simd import Tile, add_products, load, prefetch, store_tile, zeros
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 
@@ -34,43 +34,26 @@ def multiply(
     for tile in range(tiles):
         first, count = tile * TALL, min(TALL, rows - tile * TALL)
         ahead = panel + (_AHEAD if tiles == 1 else depth * (LANES + tile * pace))
-        place, given = sums + first * sums_stride, inputs + first * stride
+        place, given = (
+            sums + first * sums_stride,
+            (inputs + first * stride, stride, count, panel, depth, ahead, pace),
+        )
         if count > SHORT:
-            store_tile(
-                place,
-                sums_stride,
-                count,
-                _product(tall_tile(), given, stride, count, panel, depth, ahead, pace),
-            )
+            store_tile(place, sums_stride, count, _product(tall_tile(), given))
         elif count > 1:
-            store_tile(
-                place,
-                sums_stride,
-                count,
-                _product(short_tile(), given, stride, count, panel, depth, ahead, pace),
-            )
+            store_tile(place, sums_stride, count, _product(short_tile(), given))
         else:
-            store_tile(
-                place,
-                sums_stride,
-                count,
-                _product(_lone_tile(), given, stride, count, panel, depth, ahead, pace),
-            )
+            store_tile(place, sums_stride, count, _product(_lone_tile(), given))
 
 
 @kernel
-def _product(
-    tile: Tile,
-    inputs: Pointer,
-    stride: int,
-    count: int,
-    panel: Pointer,
-    depth: int,
-    ahead: Pointer,
-    pace: int,
-) -> Tile:
-    for k in range(depth):
-        prefetch(ahead + k * pace)
-        prefetch(ahead + k * pace + pace // 2)
+def _product(tile: Tile, given: tuple[Pointer, int, int, Pointer, int, Pointer, int]) -> Tile:
+    inputs, stride, count, panel, depth, ahead, pace = given
+    for k in range(0, depth - 1, 2):
+        for line in range(0, 2 * LANES, per_line(panel)):
+            prefetch(ahead + (k * pace + line))
         tile = add_products(tile, inputs, stride, count, k, load(panel + k * LANES))
+        tile = add_products(tile, inputs, stride, count, k + 1, load(panel + (k + 1) * LANES))
+    if depth % 2:
+        tile = add_products(tile, inputs, stride, count, depth - 1, load(panel + (depth - 1) * LANES))
     return tile
