@@ -136,6 +136,14 @@ def test_an_activation_is_accurate_far_from_zero_too(activation):
     )
 
 
+@pytest.mark.parametrize("silent", [70, 100])
+def test_int8_serves_channels_that_were_silent_in_its_samples(silent):
+    random, ops = noise(0), CpuOps(torch.int8)
+    spec, rows = LinearSpec(random(30, 100), samples=random(20, 100)), random(5, 100)
+    spec.samples[:, :silent] = 0
+    assert_close(ops.record(ops.linear(spec))(rows), REFERENCE.linear(spec)(rows), TOLERANCES[torch.int8])
+
+
 def test_int8_sums_do_not_overflow_on_the_largest_numbers():
     ops, spike = CpuOps(torch.int8), torch.zeros(3, 4096)
     spike[:, ::64] = torch.tensor([[1.0], [-1.0], [1.0]])  # rotated, every number is the row's largest

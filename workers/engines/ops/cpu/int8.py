@@ -108,9 +108,9 @@ def stage(source: Pointer, width: int, staged: Pointer, scales: Scales, rotated:
 
 
 def _peaks(rows: Tensor) -> Tensor:
-    """A channel that was all but silent on these few sentences may not be on other text."""
+    """A channel that was silent on these sentences may not be on other text. After a ReLU, most are."""
     peaks = rows.abs().amax(dim=0)
-    return peaks.clamp(min=max(float(peaks.median()) / 4, _TINY))
+    return peaks.clamp(min=float(peaks[peaks > 0].median()) / 4 if peaks.any() else 1.0)
 
 
 def _rotated(rows: Tensor) -> Tensor:
