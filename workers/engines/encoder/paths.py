@@ -126,7 +126,7 @@ class PaddedPath:
 
     @torch.inference_mode()
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
-        self.cores.adjust()
+        self.cores.adjust(for_torch=self.ops is None)
         groups = self._groups(batch)
         inputs = [batch_to_device(self.tokenizer.pad([batch[i] for i in g]), self._device) for g in groups]
         computed = sum(features["input_ids"].numel() for features in inputs)
