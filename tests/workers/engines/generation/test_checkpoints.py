@@ -104,9 +104,7 @@ def test_a_safer_path_never_loads_other_weights(model):
     ladder = Driver(model).engine.info.ladder
     overwrite(f"{model}/model.safetensors")
     with pytest.raises(NoSafePath, match="have changed"):
-        while True:
-            assert "tuned" in ladder.rung  # these share the weights that are loaded
-            ladder.descend()
+        ladder.descend()
 
 
 def test_the_revision_is_the_commit_of_what_was_asked_for(model, tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ class PaddedModel:
         self._row_adapters = RowAdapters()
         self._long, self.probe = probe_texts(checkpoint)
         alone = {name: self._probe_logits([name])[0] for name in one_by_one(checkpoint.adapters, model)}
-        self._expected = alone if expected is None else alone | {"": expected}
+        self.expected = alone if expected is None else alone | {"": expected}
         adapters = [adapter.read(model) for adapter in checkpoint.adapters]
         make = LayerMaker(ops or TorchOps(checkpoint.device, checkpoint.dtype), model, adapters)
         self.ops = make.ops
@@ -55,8 +55,8 @@ class PaddedModel:
 
     def probe_distance(self, adapters: Collection[str] = ()) -> float:
         """How far it strays from the stock model under these adapters, or else under all."""
-        names = list(adapters or self._expected)
-        return distance(self._probe_logits(names), torch.stack([self._expected[name] for name in names]))
+        names = list(adapters or self.expected)
+        return distance(self._probe_logits(names), torch.stack([self.expected[name] for name in names]))
 
     def _probe_logits(self, adapters: list[str], texts: list[list[int]] | None = None) -> Tensor:
         """What follows each text, or else the short one, when its final token is fed as a decode step."""
@@ -68,7 +68,7 @@ class PaddedModel:
     def _ignores_padding(self) -> bool:
         """Some recurrent models read their padding; those batch only prompts of one length."""
         padded = self._probe_logits(["", ""], [self._long, self.probe])[-1]
-        if not (ignores := agree(padded, self._expected[""], self._checkpoint.dtype)):
+        if not (ignores := agree(padded, self.expected[""], self._checkpoint.dtype)):
             log.warning("padding changes this model's output, so only prompts of equal length share a batch")
         return ignores
 
@@ -84,4 +84,4 @@ class PaddedModel:
             if is_fatal(error):
                 raise
             return False
-        return agree(found, self._expected[""], self._checkpoint.dtype)
+        return agree(found, self.expected[""], self._checkpoint.dtype)

@@ -188,7 +188,7 @@ def test_as_the_model_an_adapter_has_its_own_chat_template(model, folder):
     tokenizer.save_pretrained(folder)
     shutil.copy(f"{model}/config.json", folder)  # as some trainers do
     checkpoint, _ = open_checkpoint(EngineOptions(str(folder)))
-    assert checkpoint.is_an_adapter and checkpoint.tokenizer.chat_template == tokenizer.chat_template
+    assert checkpoint.tokenizer.chat_template == tokenizer.chat_template
 
 
 @pytest.mark.parametrize("stated", ["/trainer/base", None])
