@@ -98,9 +98,9 @@ class AttentionBridge:
         model.set_attn_implementation(_IMPLEMENTATION)
         asked: list[AttentionSpec] = []
 
-        def note(*call: Any, **options: Any) -> Tensor:
-            asked.append(spec := _spec(len(asked), *call, **options))
-            return call[1].new_zeros(call[1].shape[2], spec.heads * spec.value_size)
+        def note(module: nn.Module, query: Tensor, *others: Tensor, **options: Any) -> Tensor:
+            asked.append(spec := _spec(len(asked), module, query, *others, **options))
+            return query.new_zeros(query.shape[2], spec.heads * spec.value_size)
 
         with _attending(note):
             run()
