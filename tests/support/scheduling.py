@@ -12,7 +12,7 @@ from busload.batching.scheduler.sequences import SequenceState
 
 
 class Simulation:
-    """An engine whose KV cache holds, for each token, all the text that it saw, so that a wrong read shows."""
+    """An engine whose KV cache holds, for each token, all the text that it saw, so a wrong read shows."""
 
     def __init__(
         self, blocks=1000, block_size=4, places=4, tokens=64, share=0.1, forced=0, rows=0, step_cost=11

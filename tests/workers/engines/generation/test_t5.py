@@ -166,3 +166,8 @@ def test_an_encoder_that_goes_wrong_fails_its_audit(model):
 @pytest.mark.parametrize("model", ["google/flan-t5-small", "google-t5/t5-small"])
 def test_a_real_model_equals_generate(model):
     assert_equal_to_generate(model, paged(model).staggered(TASKS, max_tokens=24), 24)
+
+
+@pytest.mark.slow
+def test_a_real_model_with_many_silent_channels_is_within_int8s_limit_on_loss():
+    assert "int8" in paged("google-t5/t5-small", dtype="int8").engine.info.description

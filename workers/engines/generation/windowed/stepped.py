@@ -24,6 +24,9 @@ def keep_only_start_tokens(model: Any) -> None:
 
 
 class SteppedGenerate:
+    _ids: Tensor  # all that the decoder has read
+    _state: dict[str, Any]  # its other arguments
+
     def __init__(
         self, model: Any, inputs: list[list[int]], steps: int, rows: RowAdapters, adapters: Indices | None
     ) -> None:
