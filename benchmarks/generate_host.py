@@ -34,15 +34,14 @@ def run(plan: Plan) -> list[Table]:
     with loading(options):
         small, _ = open_checkpoint(options)
     eager, replayed = FreeEngine(small), FreeEngine(small, graphs=True)
-    tables = [_operators(FreeEngine(small, fused=False), eager, replayed)]
+    tables = [_operators(eager, replayed)]
     for sequences in plan.size(SEQUENCES, SEQUENCES[:1]):
         tables += _times(plan, sequences, eager, replayed)
     return tables
 
 
-def _operators(stock: FreeEngine, eager: FreeEngine, replayed: FreeEngine) -> Table:
+def _operators(eager: FreeEngine, replayed: FreeEngine) -> Table:
     sides = {
-        "stock layers, greedy": (stock, {"temperature": 0}),
         "eager, greedy": (eager, {"temperature": 0}),
         "eager, sampled": (eager, SAMPLED),
         "eager, with penalties": (eager, PENALISED),
