@@ -5,6 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
+from operator import eq
 
 
 def block_key(previous: bytes, tokens: Sequence[int]) -> bytes:
@@ -23,6 +24,8 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        # By a published block: the key and tokens of the latest to follow it, in any sequence.
+        self._followers: dict[int, tuple[bytes, Sequence[int]]] = {}
 
     @property
     def free(self) -> int:
@@ -34,6 +37,12 @@ class BlockPool:
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks that already contain the longest prefix of `keys`."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
+
+    def find_part(self, previous: int, tokens: Sequence[int]) -> tuple[int, int] | None:
+        """A block that follows `previous` and begins as `tokens` do, and for how many of them it does."""
+        key, theirs = self._followers.get(previous, (b"", ()))
+        alike = sum(takewhile(bool, map(eq, tokens, theirs)))
+        return (self._block_of[key], alike) if alike and key in self._block_of else None
 
     def in_use(self, blocks: Iterable[int]) -> int:
         """How many of these are held already, so that sharing them takes nothing from the free ones."""
@@ -53,8 +62,10 @@ class BlockPool:
         self._holders.update(dict.fromkeys(blocks, 1))
         return blocks
 
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, key: bytes, previous: int | None, tokens: Sequence[int]) -> None:
         """Offer a full block for sharing. Nobody writes to it again."""
+        if previous in self._key_of:
+            self._followers[previous] = key, tokens
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
@@ -64,6 +75,7 @@ class BlockPool:
         for block in blocks:
             if block in self._key_of:
                 del self._block_of[self._key_of.pop(block)]
+                self._followers.pop(block, None)
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first: the end of a prefix is no use without its start, so it is overwritten sooner.

@@ -24,6 +24,8 @@ class StepPlan:
     preemptions: int = 0
     lower_prefill: int = 0  # prompt tokens of all but the most urgent rank
     filling: set[bytes] = field(default_factory=set)  # keys of the blocks that it completes
+    # Blocks to fill at once, even if the chunks then fail or never run, and the blocks to fill them from.
+    copies: dict[int, int] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -94,9 +96,10 @@ class Scheduler:
             # The last token is always computed anew, since its output is wanted.
             sequence.computed = min(sequence.computed + accepted, len(sequence.tokens) - 1)
             self._name_blocks(sequence)
-        filled = slice(chunk.start // self._pool.block_size, sequence.computed // self._pool.block_size)
-        for block, key in zip(sequence.blocks[filled], sequence.keys[filled], strict=False):
-            self._pool.publish(block, key)
+        size, blocks = self._pool.block_size, sequence.blocks
+        for at in range(chunk.start // size, min(sequence.computed // size, len(sequence.keys), len(blocks))):
+            previous, tokens = blocks[at - 1] if at else None, sequence.tokens[at * size : (at + 1) * size]
+            self._pool.publish(blocks[at], sequence.keys[at], previous, tokens)
 
     def _in_order(self) -> Iterator[SequenceState]:
         for rank in sorted(self._lines):
@@ -215,6 +218,10 @@ class Scheduler:
         self._pool.share(shared)
         sequence.blocks = shared + self._pool.take(blocks - len(shared))
         sequence.computed = len(shared) * self._pool.block_size
+        # A shared prefix seldom ends where a block does, and a copy costs less than one token.
+        if shared and (part := self._pool.find_part(shared[-1], sequence.tokens[sequence.computed : -1])):
+            plan.copies[sequence.blocks[len(shared)]], alike = part
+            sequence.computed += alike
         sequence.admitted_early = early
         if sequence.cached is None:
             sequence.cached = sequence.computed

@@ -48,8 +48,17 @@ class Simulation:
         block, offset = divmod(position, self.pool.block_size)
         return sequence.blocks[block], offset
 
-    def step(self):
+    def schedule(self):
         batch = self.scheduler.schedule()
+        self.memory |= {
+            (target, at): self.memory[source, at]
+            for target, source in batch.copies.items()
+            for at in range(self.pool.block_size)
+        }
+        return batch
+
+    def step(self):
+        batch = self.schedule()
         chunks = list(batch.chunks.values())
         assert bool(chunks) == bool(self.ends)
         assert len(chunks) <= self.places

@@ -4,7 +4,7 @@ from busload.batching.scheduler.blocks import BlockPool, block_key
 def published(pool, *keys):
     blocks = pool.take(len(keys))
     for block, key in zip(blocks, keys, strict=True):
-        pool.publish(block, key)
+        pool.publish(block, key, None, ())
     return blocks
 
 

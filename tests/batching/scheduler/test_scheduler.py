@@ -29,7 +29,7 @@ def test_every_sequence_finishes_on_its_own_keys_and_all_blocks_come_back(
         if event == "step":
             run.step()
         elif event == "lose a step":
-            run.scheduler.schedule()
+            run.schedule()
         elif isinstance(event, tuple):
             run.add(*event, encoded=has_encoder * (len(event[0]) - 1))
         elif run.ends:
@@ -117,6 +117,16 @@ def test_answers_to_one_prompt_compute_it_once_even_when_they_arrive_together():
     sequences = [run.add(range(17), 2) for _ in range(3)]
     run.drain()
     assert [sequence.cached for sequence in sequences] == [0, 16, 16]
+
+
+@pytest.mark.parametrize(("salt", "cached"), [(b"", 10), (b"another tenant", 0)])
+def test_a_prefix_that_ends_inside_a_block_is_shared_to_its_last_token(salt, cached):
+    run = Simulation()
+    run.add(range(17), 2)
+    run.drain()
+    second = run.add([*range(10), 99, 99], 2, salt=salt)
+    run.drain()
+    assert second.cached == cached
 
 
 def test_a_lower_turn_gets_a_place_at_once_and_the_one_that_it_displaces_loses_nothing():

@@ -82,6 +82,9 @@ class KVCache(Protocol):
 
     blocks: int
 
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        """Whole blocks, all at once."""
+
 
 class Embedding(Protocol):
     def __call__(self, ids: Indices, residual: Rows | None = None) -> Rows: ...

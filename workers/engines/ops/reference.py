@@ -38,6 +38,13 @@ class SlotCache:
     blocks: int
     keys: list[Tensor]
     values: list[Tensor]
+    block_size: int
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        read, written = upload(np.array([sources, targets]), self.keys[0].device)
+        for slots in (*self.keys, *self.values):
+            blocks = slots.unflatten(0, (-1, self.block_size))
+            blocks[written] = blocks[read]
 
 
 class SlotPlan(NamedTuple):
@@ -79,7 +86,8 @@ class TorchOps:
     def cache(self, layers: Sequence[AttentionSpec], blocks: int) -> Any:
         zeros = partial(torch.zeros, blocks * self.block_size, dtype=self.dtype, device=self.device)
         keys = [zeros(layer.kv_heads, layer.key_size) for layer in layers]
-        return SlotCache(blocks, keys, [zeros(layer.kv_heads, layer.value_size) for layer in layers])
+        values = [zeros(layer.kv_heads, layer.value_size) for layer in layers]
+        return SlotCache(blocks, keys, values, self.block_size)
 
     def plan(self, segments: Sequence[Segment], cache: Any = None) -> Any:
         def slots(segment: Segment, positions: range, first_row: int) -> Tensor:

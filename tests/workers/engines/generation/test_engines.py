@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from busload.errors import InvalidRequest
-from busload.workers.engines.ops.cpu.backend import CpuOps
 from tests.support.faulty import inspecting_tokens
 from tests.support.generation import (
     END,
@@ -306,7 +305,7 @@ def test_tenants_never_share_a_cached_prefix(llama):
 def test_a_common_prefix_is_computed_once_and_reported(llama):
     driver = Driver(llama)
     assert driver.answer(PROMPTS[1]).last.cached_tokens == 0
-    second, shared = driver.add(PROMPTS[3]), 45 // CpuOps.block_size * CpuOps.block_size
+    second, shared = driver.add(PROMPTS[3]), len("The kettle is on, and the spoons are in the d")
     assert driver.step().tokens == len(PROMPTS[3]) - shared
     driver.finish()
     assert (second.last.prompt_tokens, second.last.cached_tokens) == (len(PROMPTS[3]), shared)

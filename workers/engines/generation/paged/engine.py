@@ -101,6 +101,8 @@ class PagedEngine:
     def step(self) -> Step:
         plan = self._scheduler.schedule()
         step = Step([], preemptions=plan.preemptions)
+        if plan.copies:
+            self._cache.copy(list(plan.copies.values()), list(plan.copies))
         if plan.chunks:
             self._regrow()
             chunks = list(plan.chunks.values())

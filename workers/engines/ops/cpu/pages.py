@@ -40,6 +40,10 @@ class PagedCache:
         self.layout, self.blocks = layout, blocks
         self.memory = allocate(blocks * layout.elements() * layout.dtype.itemsize).view(layout.dtype)
 
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        blocks = self.memory.view(torch.uint8).view(self.blocks, -1).numpy()
+        blocks[targets] = blocks[sources]
+
 
 class PlanVariables(NamedTuple):
     """Stands for a `PagedPlan` while a program is recorded."""

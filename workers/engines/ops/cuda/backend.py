@@ -44,7 +44,7 @@ class CudaOps(TorchOps):
 
     def cache(self, layers: Sequence[AttentionSpec], blocks: int) -> PagedCache:
         slots = super().cache(layers, blocks + 1)
-        return PagedCache(blocks, slots.keys, slots.values)
+        return PagedCache(blocks, slots.keys, slots.values, self.block_size)
 
     def plan(self, segments: Sequence[Segment], cache: Any = None) -> StepPlan:
         longest = max(segment.context.stop for segment in segments)
