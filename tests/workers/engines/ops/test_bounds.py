@@ -24,6 +24,13 @@ def test_a_token_outside_the_table_is_refused_on_a_replay_too(ops, index):
         embed(np.array([0, index]))
 
 
+def test_a_tensor_in_place_of_indices_is_refused_on_a_replay_too(ops):
+    embed = ops.record(ops.embedding(torch.ones(5, 3)))
+    embed(np.array([0, 4]))
+    with pytest.raises(ValueError, match="takes indices"):
+        embed(torch.tensor([0, 4]))
+
+
 @pytest.mark.parametrize("index", [-1, 5])
 def test_a_row_outside_the_step_is_refused(ops, index):
     with pytest.raises(IndexError):

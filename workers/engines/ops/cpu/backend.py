@@ -100,7 +100,7 @@ def _form(given: Any) -> Hashable:
     """What a recording depends on."""
     if isinstance(given, PagedPlan):
         return PagedPlan, given.cache and given.cache.layout
-    return None if given is None else (given.shape[1:], given.shape[0] >= LARGE)
+    return None if given is None else (isinstance(given, Tensor), given.shape[1:], given.shape[0] >= LARGE)
 
 
 def _stand_in(program: Program, given: Any) -> Rows | Indices | PlanVariables | None:
