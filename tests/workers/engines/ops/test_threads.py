@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 
+from busload.workers.engines.ops.cpu import threads as pool
 from busload.workers.engines.ops.cpu.backend import CpuOps
 from busload.workers.engines.ops.interface import LinearSpec, NormSpec
 from tests.support.waiting import wait_until
@@ -62,6 +63,21 @@ def test_helpers_sleep_once_there_is_no_work():
     shared.run(ROWS)
     assert len(shared.helpers) == 2
     wait_until(lambda: all(is_asleep(helper) for helper in shared.helpers for _ in range(50)))
+
+
+def test_helpers_sleep_after_an_interrupt_that_came_as_they_were_woken(monkeypatch):
+    shared, ring = chain(2), pool._ring
+    (helper,) = shared.helpers
+
+    def interrupted(bells):
+        ring(bells)
+        wait_until(lambda: all(bell.locked() for bell in bells))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pool, "_ring", interrupted)
+        shared.run(ROWS)
+    wait_until(lambda: all(is_asleep(helper) for _ in range(500)))
 
 
 def test_closing_ends_the_helpers():

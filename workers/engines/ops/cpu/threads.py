@@ -60,7 +60,8 @@ _YIELD_EVERY_NS = 100_000
 _LINGER_NS = 300_000  # for a step that follows at once; waking a thread takes a good part of this
 
 # The words that the threads share. Tasks are numbered from the start of the process, and never again.
-_CLAIMED, _OPENED, _DONE, _OPERATOR, _FIRST_TASK, _SPLITS, _THREADS, _SCRATCH, _SCRATCH_BYTES = range(9)
+_CLAIMED, _OPENED, _DONE, _OPERATOR, _FIRST_TASK, _SPLITS = range(6)
+_TABLE, _THREADS, _SCRATCH, _SCRATCH_BYTES = range(6, 10)  # the only ones that Python writes
 _KERNEL, _ROWS, _ROWS_A_TASK, _COLUMNS, _LEAST_SPLITS, _ARGUMENTS = range(len(Header._fields) + 1)
 
 
@@ -82,8 +83,7 @@ class ThreadPool:
 
     def run(self, table: int, threads: int, scratch: int, scratch_bytes: int) -> None:
         """`table` and `scratch` are addresses."""
-        self._shared[_THREADS : _SCRATCH_BYTES + 1] = threads, scratch, scratch_bytes
-        self._shared[_OPERATOR] = table
+        self._shared[_TABLE : _SCRATCH_BYTES + 1] = table, threads, scratch, scratch_bytes
         _ring(self._bells[: threads - 1])
         self._work(0)
 
@@ -119,7 +119,7 @@ def _dismiss(helpers: list[threading.Thread], bells: list[threading.Lock], close
 def _work(shared: Pointer, thread: int) -> None:
     """Thread 0 begins the table, and returns at its end. A helper returns when there is no more to do."""
     if thread == 0:
-        _open(shared, _words_at(shared[_OPERATOR]))
+        _open(shared, _words_at(shared[_TABLE]))
     last_rows = -1
     worked_at = yielded_at = _now()
     while True:
