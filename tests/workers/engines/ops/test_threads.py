@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -10,7 +11,7 @@ import torch
 
 from busload.workers.engines.ops.cpu import threads as pool
 from busload.workers.engines.ops.cpu.backend import CpuOps
-from busload.workers.engines.ops.interface import LinearSpec, NormSpec
+from busload.workers.engines.ops.interface import AttentionSpec, LinearSpec, NormSpec, Segment
 from tests.support.waiting import wait_until
 
 ROWS = torch.randn(70, 200, generator=torch.Generator().manual_seed(0))
@@ -91,3 +92,17 @@ def test_a_backend_that_is_dropped_ends_its_helpers():
     helpers = chain(3).helpers
     gc.collect()
     assert [helper.is_alive() for helper in helpers] == [False, False]
+
+
+def test_a_recording_that_is_dropped_frees_its_weights_with_no_collection():
+    def used_once():
+        ops, spec = CpuOps(torch.float32), AttentionSpec(1, 1, 2, 2, scale=1, rope=torch.ones(1, 2))
+        ops.record(ops.attention(spec).store)(torch.ones(1, 6), ops.plan([Segment(range(1), range(1))]))
+        return weakref.ref(spec.rope)
+
+    used_once()  # compiling leaves cycles of its own
+    gc.disable()
+    try:
+        assert used_once()() is None
+    finally:
+        gc.enable()

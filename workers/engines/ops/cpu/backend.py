@@ -3,6 +3,7 @@
 import functools
 import logging
 import time
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -74,7 +75,7 @@ class CpuOps:
             forms = tuple(map(_form, inputs))
             if (program := programs.get(forms)) is None:
                 program = Program()
-                stand_ins = [_stand_in(program, each) for each in inputs]
+                stand_ins = [_stand_in(weakref.proxy(program), each) for each in inputs]
                 result = forward(*stand_ins)
                 program.finish(rows.copy(result) if result in stand_ins else result)
                 programs[forms] = program

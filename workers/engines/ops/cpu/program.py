@@ -6,6 +6,7 @@ no bounds, so operators state what they rely on as they are recorded, and that i
 
 import ctypes
 import struct
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -33,7 +34,7 @@ class Variable:
 class Rows:
     """Stands for (count, width) float32s. A kernel that is given it gets their address."""
 
-    program: "Program"
+    program: "Program"  # held weakly: a cycle would keep the weights, as a worker freezes the collector
     count: Variable
     width: int
     address: Variable
@@ -73,14 +74,14 @@ class Program:
     _equal: set[tuple[int, int]] = field(default_factory=set)
     _scratch: int = 0
     _more_scratch: set[Variable] = field(default_factory=set)
-    _interludes: dict[int, Callable[[], None]] = field(default_factory=dict)
+    _interludes: dict[int, tuple[Callable[..., None], Sequence[Rows]]] = field(default_factory=dict)
 
     def variable(self, type: Any = types.int64, value: int = 0) -> Variable:
         self.values.append(value)
         return Variable(len(self.values) - 1, type)
 
     def allocate(self, count: Variable, width: int, is_large: bool = False) -> Rows:
-        self._buffers.add(rows := Rows(self, count, width, self.variable(FLOATS), is_large))
+        self._buffers.add(rows := Rows(weakref.proxy(self), count, width, self.variable(FLOATS), is_large))
         return rows
 
     def require_less(self, low: Variable | int, high: Variable | int, problem: str) -> None:
@@ -102,7 +103,7 @@ class Program:
     def call_back(self, function: Callable[..., None], *buffers: Rows) -> None:
         """Leave the table here, to call a Python function on the buffers as tensors."""
         self._steps.append((0, *buffers))
-        self._interludes[len(self._steps)] = lambda: function(*map(self._as_tensor, buffers))
+        self._interludes[len(self._steps)] = function, buffers
 
     def finish(self, result: Rows) -> None:
         self._result = result
@@ -137,8 +138,8 @@ class Program:
         values[result.address.slot] = output.data_ptr()
         np.add(self._fixed, np.array(values).take(self._slots), out=self._table)
         pool.run(self._table_address, threads, address, scratch)
-        for row, interlude in self._interludes.items():
-            interlude()
+        for row, (function, buffers) in self._interludes.items():
+            function(*map(self._as_tensor, buffers))
             pool.run(self._table_address + 8 * TABLE_WIDTH * row, threads, address, scratch)
         return output
 
