@@ -1,6 +1,7 @@
 """Compiled kernels are kept beside the models, and a cache that cannot be used is no failure."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -49,7 +50,14 @@ def test_a_cache_that_cannot_be_written_is_no_failure(start, tmp_path):
     assert [start(), start()] == [1, 1]
 
 
-def test_another_version_s_kernels_are_not_used(start, monkeypatch):
+@pytest.mark.parametrize("fact", ["_SOURCE_DIGEST", "_TOOLCHAIN"])
+def test_another_version_s_kernels_are_not_used(start, monkeypatch, fact):
     start()
-    monkeypatch.setattr(compiler, "_surroundings", lambda: ("other source",))
+    monkeypatch.setattr(compiler, fact, "another")
     assert start() == 1
+
+
+def test_the_key_covers_every_operator_module_that_a_kernel_can_take_a_constant_from():
+    text = "".join(path.read_text() for path in compiler._SOURCES)
+    imported = set(re.findall(r"from busload\.workers\.engines\.ops\.(?:cpu\.)?(\w+) import", text))
+    assert imported - {path.stem for path in compiler._SOURCES} == {"cpu"}

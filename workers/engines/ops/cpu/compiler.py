@@ -14,11 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
 from huggingface_hub import constants as hub
 from llvmlite import binding
 from numba import types
 
+from busload.workers.engines.ops import interface
 from busload.workers.engines.ops.cpu import target
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,11 @@ _ENTRY = "entry"
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # nothing raises or allocates
 _DIGEST_BYTES = 32
 _lock = threading.Lock()  # LLVM's parser is not for two threads at once
+
+# Read on import: after an upgrade, the files are no longer the code that this process would compile.
+_SOURCES = [Path(interface.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+_SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
+_TOOLCHAIN = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES
 
 
 def kernel(function: Function) -> Function:
@@ -46,7 +53,7 @@ def entry_point(function: Any, first: Any, second: Any) -> int:
 @functools.cache
 def _loaded(function: Any, first: Any, second: Any) -> Any:
     name = f"{function.__module__}.{function.__name__}"
-    facts = name, re.sub(r" at 0x\w+", "", f"{first} {second}"), _surroundings()
+    facts = name, re.sub(r" at 0x\w+", "", f"{first} {second}"), _SOURCE_DIGEST, _TOOLCHAIN
     path = Path(hub.HF_HOME) / "busload" / "kernels" / hashlib.sha256(repr(facts).encode()).hexdigest()
     if (code := _read(path)) is None:
         log.info("compiling the kernel %s for this CPU, once", function.__name__.strip("_"))
@@ -76,13 +83,6 @@ def _machine() -> Any:
     return found.create_target_machine(target.NAME, target.FEATURES, opt=3, jit=True)
 
 
-@functools.cache
-def _surroundings() -> tuple[str, ...]:
-    """All else that decides a kernel's code."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(sources).hexdigest(), numba.__version__, target.TRIPLE, target.NAME, target.FEATURES
-
-
 def _read(path: Path) -> bytes | None:
     with contextlib.suppress(OSError):
         content = path.read_bytes()
@@ -93,7 +93,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    """Workers that start together write the same bytes, and one that reads too early compiles for itself."""
+    """It needs no lock: a file that is half written, or written by two at once, fails its digest."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(_digest(path, code) + code)
