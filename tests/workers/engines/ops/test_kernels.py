@@ -166,6 +166,16 @@ def test_a_large_step_on_onednn_equals_the_reference(kind, step):
     assert_close(found, REFERENCE.record(REFERENCE.linear(spec))(*arguments), TOLERANCES[kind])
 
 
+def test_a_step_sets_torch_s_threads_once_for_all_of_its_onednn_layers(monkeypatch):
+    ops, counts = CpuOps(torch.float32, CoreShare(3)), []
+    monkeypatch.setattr(backend, "onednn_wins", lambda dtype: True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    layer = ops.linear(LinearSpec(torch.eye(512)))
+    ops.record(lambda rows: layer(layer(layer(rows))))(torch.ones(64, 512))
+    assert counts == [3, 1]
+
+
 @st.composite
 def attention_specs(draw):
     random, kv_heads = noise(draw(seeds)), draw(st.integers(1, 3))

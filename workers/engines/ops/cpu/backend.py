@@ -17,7 +17,7 @@ from busload.workers.engines.ops.cpu.attention import CpuAttention
 from busload.workers.engines.ops.cpu.linear import CpuLinear
 from busload.workers.engines.ops.cpu.memory import Weights, Workspace, supported
 from busload.workers.engines.ops.cpu.native import FLOATS, POINTERS, WORDS
-from busload.workers.engines.ops.cpu.onednn import LARGE, OneDnnProduct
+from busload.workers.engines.ops.cpu.onednn import LARGE
 from busload.workers.engines.ops.cpu.pages import PAGE, Layout, PagedCache, PagedPlan, PlanVariables
 from busload.workers.engines.ops.cpu.program import Indices, Program, Rows
 from busload.workers.engines.ops.cpu.threads import ThreadPool
@@ -25,8 +25,8 @@ from busload.workers.engines.ops.interface import AttentionSpec, LinearSpec, Nor
 
 log = logging.getLogger(__name__)
 
-_LIBRARY_WEIGHTS = 2**18  # in a smaller layer, leaving the table costs more than any library saves
-_LIBRARY_MARGIN = 1.25  # it must pay for its copy of the weights, and a near tie must not depend on luck
+_ONEDNN_WEIGHTS = 2**18  # in a smaller layer, leaving the table costs more than oneDNN saves
+_ONEDNN_MARGIN = 1.25  # it must pay for its copy of the weights, and a near tie must not depend on luck
 
 
 class CpuOps:
@@ -51,9 +51,8 @@ class CpuOps:
         return rows.CpuNorm(spec, self._weights)
 
     def linear(self, spec: LinearSpec) -> CpuLinear:
-        takes_library = spec.weight.numel() >= _LIBRARY_WEIGHTS and onednn_wins(self._dtype)
-        library = OneDnnProduct(spec.weight, self._dtype, self._threads) if takes_library else None
-        return CpuLinear(spec, self._dtype, self._weights, library)
+        takes_onednn = spec.weight.numel() >= _ONEDNN_WEIGHTS and onednn_wins(self._dtype)
+        return CpuLinear(spec, self._dtype, self._weights, takes_onednn)
 
     def attention(self, spec: AttentionSpec) -> CpuAttention:
         return CpuAttention(spec)
@@ -141,14 +140,13 @@ def onednn_wins(dtype: torch.dtype) -> bool:
     ops, random = CpuOps(dtype), torch.Generator().manual_seed(0)
     weight, sample = (torch.randn(count, 1024, generator=random).bfloat16() for count in (1024, 2 * LARGE))
     try:
-        libraries = None, OneDnnProduct(weight, dtype, lambda: 1)
-        sides = [ops.record(CpuLinear(LinearSpec(weight), dtype, Weights(), each)) for each in libraries]
+        sides = [ops.record(CpuLinear(LinearSpec(weight), dtype, Weights(), flag)) for flag in (False, True)]
         ours, theirs = (side(sample) for side in sides)
     except (AttributeError, RuntimeError) as error:
         log.debug("oneDNN cannot multiply in %s: %s", dtype, error)
         return False
     times = np.min([[_seconds(side, sample) for side in sides] for _ in range(5)], axis=0)
-    return bool((theirs - ours).norm() < 0.01 * ours.norm() and times[0] > _LIBRARY_MARGIN * times[1])
+    return bool((theirs - ours).norm() < 0.01 * ours.norm() and times[0] > _ONEDNN_MARGIN * times[1])
 
 
 def _seconds(function: Callable[[Tensor], Tensor], sample: Tensor) -> float:

@@ -29,15 +29,13 @@ _STAGED = _SUMS + _ROWS_A_TASK * _SUMS_WIDTH
 class CpuLinear:
     """Keeps its weights in panels: a gated layer's first half, and then its second."""
 
-    def __init__(
-        self, spec: LinearSpec, dtype: torch.dtype, weights: Weights, library: OneDnnProduct | None
-    ) -> None:
+    def __init__(self, spec: LinearSpec, dtype: torch.dtype, weights: Weights, takes_onednn: bool) -> None:
         halves = 1 + spec.gated
         self._inputs, self._outputs = spec.weight.shape[1], len(spec.weight) // halves
         self._activation, self._gated = ACTIVATIONS.index(spec.activation), spec.gated
         self._bias = None if spec.bias is None else weights.keep(spec.bias.expand(len(spec.weight)))
         self._adapters = CpuAdapters(spec, dtype, weights) if any(spec.adapters) else None
-        self._library = library
+        self._onednn = OneDnnProduct(spec.weight, dtype) if takes_onednn else None
         weight, staged, scales = spec.weight, torch.float32, int8.Scales(None, None, None)
         if dtype == torch.int8:
             weight, scales = int8.quantise(weight, spec.samples)
@@ -57,7 +55,7 @@ class CpuLinear:
         if residual:
             residual.require_shape(rows.count, self._outputs)
         adapted = self._adapters.lead_down(rows, adapters) if self._adapters and adapters else None
-        products = self._library(rows) if self._library and rows.is_large else None
+        products = self._onednn(rows) if self._onednn and rows.is_large else None
         depth = 0 if products else self._panels.shape[1]
         # An odd number of cache lines, so that the rows do not all compete for the same few places.
         words = (round_up(depth, LANES) // 16 | 1) * 16

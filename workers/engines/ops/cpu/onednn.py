@@ -1,11 +1,8 @@
 """A large step's matrix products on oneDNN, which can use AMX. It needs a copy of the weights."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from busload.workers.engines.hardware.cores import torch_threads
 from busload.workers.engines.ops.cpu.program import Rows
 
 LARGE = 64  # rows
@@ -14,8 +11,8 @@ LARGE = 64  # rows
 class OneDnnProduct:
     """The operators are private to torch, so they are tried, and timed, before any layer relies on them."""
 
-    def __init__(self, weight: Tensor, dtype: torch.dtype, threads: Callable[[], int]) -> None:
-        self._outputs, self._dtype, self._threads = len(weight), dtype, threads
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        self._outputs, self._dtype = len(weight), dtype
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), LARGE)
 
     def __call__(self, rows: Rows) -> Rows:
@@ -24,6 +21,5 @@ class OneDnnProduct:
         return products
 
     def _multiply(self, rows: Tensor, products: Tensor) -> None:
-        with torch_threads(self._threads()):
-            given = rows.to(self._dtype)
-            products.copy_(torch.ops.mkldnn._linear_pointwise(given, self._packed, None, "none", [], ""))
+        given = rows.to(self._dtype)
+        products.copy_(torch.ops.mkldnn._linear_pointwise(given, self._packed, None, "none", [], ""))

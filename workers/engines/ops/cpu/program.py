@@ -18,6 +18,7 @@ from numba import types
 from numba.extending import is_jitted
 from torch import Tensor
 
+from busload.workers.engines.hardware.cores import torch_threads
 from busload.workers.engines.ops.cpu.compiler import entry_point
 from busload.workers.engines.ops.cpu.memory import Workspace, round_up
 from busload.workers.engines.ops.cpu.native import FLOATS, POINTERS
@@ -138,9 +139,11 @@ class Program:
         values[result.address.slot] = output.data_ptr()
         np.add(self._fixed, np.array(values).take(self._slots), out=self._table)
         pool.run(self._table_address, threads, address, scratch)
-        for row, (function, buffers) in self._interludes.items():
-            function(*map(self._as_tensor, buffers))
-            pool.run(self._table_address + 8 * TABLE_WIDTH * row, threads, address, scratch)
+        if self._interludes:
+            with torch_threads(threads):
+                for row, (function, buffers) in self._interludes.items():
+                    function(*map(self._as_tensor, buffers))
+                    pool.run(self._table_address + 8 * TABLE_WIDTH * row, threads, address, scratch)
         return output
 
     def _share_buffers(self) -> list[Rows]:
