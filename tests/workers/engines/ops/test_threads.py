@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
@@ -44,6 +45,21 @@ def test_any_number_of_threads_gives_one_thread_s_bits(threads):
     for step in range(300):
         shared.cores.share, count = 1 + step % threads, 1 + step % len(ROWS)
         assert torch.equal(shared.run(ROWS[:count]), expected[:count])
+
+
+def test_calls_from_two_threads_take_turns():
+    shared, counts = chain(2), range(1, len(ROWS))
+    expected = shared.run(ROWS)
+    with ThreadPoolExecutor(2) as callers:
+        found = list(callers.map(shared.run, (ROWS[:count] for count in counts)))
+    assert all(torch.equal(rows, expected[:count]) for rows, count in zip(found, counts, strict=True))
+
+
+def test_a_closed_backend_still_answers():
+    shared = chain(3)
+    expected = shared.run(ROWS)
+    shared.ops.close()
+    assert torch.equal(shared.run(ROWS), expected)
 
 
 def test_a_helper_takes_part():

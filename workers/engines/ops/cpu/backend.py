@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -43,6 +44,7 @@ class CpuOps:
         self._threads: Callable[[], int] = cores.claim if cores else lambda: 1
         self._pool = ThreadPool(cores.most if cores else 1)
         self._weights, self._workspace = Weights(), Workspace()
+        self._running = threading.Lock()  # two calls at once would each follow the other's addresses
 
     def embedding(self, table: Tensor) -> rows.CpuEmbedding:
         return rows.CpuEmbedding(table, self._weights)
@@ -79,8 +81,9 @@ class CpuOps:
                 program.finish(rows.copy(result) if result in stand_ins else result)
                 programs[forms] = program
             values = [value for each in inputs for value in _values(each)]
-            program.values[1 : 1 + len(values)] = values  # the inputs' variables were made first
-            return program.run(self._pool, self._threads(), self._workspace)
+            with self._running:
+                program.values[1 : 1 + len(values)] = values  # the inputs' variables were made first
+                return program.run(self._pool, self._threads(), self._workspace)
 
         return run
 
