@@ -58,6 +58,12 @@ def test_a_linear_layer_refuses_rows_of_another_shape(ops, arguments):
         ops.record(ops.linear(ADAPTED))(*arguments)
 
 
+@pytest.mark.parametrize(("down", "up"), [((2, 5), (2, 3)), ((2, 4), (2, 2)), ((2, 4), (99, 3))])
+def test_an_adapter_of_another_shape_is_refused(ops, down, up):
+    with pytest.raises(ValueError, match="does not fit"):
+        ops.linear(LinearSpec(torch.ones(3, 4), adapters=[LowRank(torch.ones(down), torch.ones(up))]))
+
+
 def test_a_norm_refuses_rows_of_another_width(ops):
     with pytest.raises(ValueError, match="width"):
         ops.record(ops.norm(NormSpec(torch.ones(3), 0.1)))(torch.ones(1, 4))
@@ -72,6 +78,7 @@ def test_a_norm_refuses_rows_of_another_width(ops):
         (Segment(range(1), range(31), [0]), "no block holds"),
         (Segment(range(-1, 0), range(1), [0]), "negative"),
         (Segment(range(1), range(0), [0]), "nothing to attend to"),
+        (Segment(range(1), range(0, 8, 4), [0]), "a gap"),
         (Segment(range(40, 41), range(41), range(8)), "past the model's context"),
         (Segment(range(2), range(2), [0]), "numbers of rows"),
     ],
@@ -93,3 +100,10 @@ def test_another_model_s_cache_is_refused(ops):
 def test_with_no_cache_a_part_of_a_sequence_is_refused(ops):
     with pytest.raises(ValueError, match="no block holds"):
         ops.plan([Segment(range(3, 5), range(5))])
+
+
+def test_with_no_cache_keys_that_were_stored_for_another_plan_are_refused(ops):
+    layer, whole, single = ops.attention(SPEC), Segment(range(4), range(4)), Segment(range(1), range(1))
+    run = ops.record(lambda rows, first, second: layer.attend(layer.store(rows, first), second))
+    with pytest.raises(ValueError, match="numbers of rows"):
+        run(torch.ones(4, 16), ops.plan([whole]), ops.plan([single] * 4))

@@ -39,6 +39,8 @@ class CpuAdapters:
         nothing = LowRank(spec.weight[:0], spec.weight.T[:0])
         panels, directory, start = [], [], 0
         for down, up in (adapter or nothing for adapter in (None, *spec.adapters)):
+            if (up.shape[1], down.shape[1], len(up)) != (*spec.weight.shape, len(down)):
+                raise ValueError("an adapter does not fit its layer")
             for matrix in (pad(down, (0, 0, 0, self._ranks - len(down))), *up.T.chunk(1 + spec.gated)):
                 for panel in in_panels(matrix).flatten(2):
                     used = panel.any(dim=1).nonzero().flatten().tolist() or [0, -1]

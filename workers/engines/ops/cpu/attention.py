@@ -80,6 +80,8 @@ class CpuAttention:
     def attend(self, rows: Rows, plan: PlanVariables) -> Rows:
         spec, program = self._spec, rows.program
         rows.require_shape(plan.rows, max(rows.width, spec.widths[0]))
+        if rows.pages:
+            rows.pages.require_shape(plan.blocks, Layout.of(torch.float32, [spec]).elements())
         output = rows.like(spec.heads * spec.value_size)
         program.need_scratch(_QUERIES + TALL * round_up(spec.key_size, LANES), plan.score_floats)
         program.launch(attend, self._arguments(rows, plan, output), plan.pieces, 1, spec.kv_heads)

@@ -69,15 +69,15 @@ class PagedPlan:
         first_table = PIECE_WORDS * sum(-(-len(segment.positions) // _PIECE_ROWS) for segment in segments)
         for positions, context, blocks in segments:
             count = -(-max(positions.stop, context.stop) // PAGE)
-            if not (positions.start >= 0 and 0 <= context.start < context.stop):
-                raise ValueError("a segment has a negative position, or nothing to attend to")
+            if any(span.start < 0 or span.step != 1 for span in (positions, context)) or not context:
+                raise ValueError("a segment has a negative position, a gap, or nothing to attend to")
             if len(blocks) < count if cache else positions != context:
                 raise ValueError("a segment has positions that no block holds")
             for start in positions[::_PIECE_ROWS]:
                 rows = min(_PIECE_ROWS, positions.stop - start)
                 pieces += row, rows, start, context.start, context.stop, first_table + len(tables)
                 row += rows
-            tables += blocks[:count] if cache else range(len(tables), len(tables) + count)
+            tables.extend(blocks[:count] if cache else range(len(tables), len(tables) + count))
             longest, last = max(longest, len(context)), max(last, positions.stop - 1)
         if cache and tables and not 0 <= min(tables) <= max(tables) < cache.blocks:
             raise IndexError("a block table names a block that is not in the cache")

@@ -49,7 +49,8 @@ class _Batch(NamedTuple):
 def choose(scores: Tensor, settings: NDArray[np.float32], states: NDArray[np.int64]) -> NDArray[np.int64]:
     """`settings` has each row's temperature (0 is greedy), top_k, top_p and min_p; `states` its generator."""
     rows, width = scores.shape
-    if settings.shape != (rows, 4) or len(states) != rows:
+    settings, states = np.ascontiguousarray(settings, np.float32), np.ascontiguousarray(states, np.int64)
+    if settings.shape != (rows, 4) or states.shape != (rows,):
         raise ValueError("each row needs its settings and a state")
     if scores.dtype != torch.float32 or scores.stride(1) != 1:
         scores = scores.float().contiguous()
