@@ -65,6 +65,14 @@ def test_gathering_picks_rows(count, width, picks, seed):
     assert torch.equal(ops.record(ops.gather)(rows, indices), rows[indices])
 
 
+@pytest.mark.parametrize("count", [0, 3])
+def test_an_input_that_is_returned_is_a_copy(count):
+    rows = noise(0)(count, 5)
+    expected, found = rows.clone(), CpuOps(torch.float32).record(lambda rows: rows)(rows)
+    rows.zero_()
+    assert torch.equal(found, expected)
+
+
 @given(st.integers(1, 70), sizes, st.booleans(), st.booleans(), seeds)
 def test_a_norm_equals_the_reference(count, width, centred, biased, seed):
     random, ops = noise(seed), CpuOps(torch.float32)

@@ -76,9 +76,7 @@ class CpuOps:
             forms = tuple(map(_form, inputs))
             if (program := programs.get(forms)) is None:
                 program = Program()
-                stand_ins = [_stand_in(weakref.proxy(program), each) for each in inputs]
-                result = forward(*stand_ins)
-                program.finish(rows.copy(result) if result in stand_ins else result)
+                program.finish(forward(*[_stand_in(weakref.proxy(program), each) for each in inputs]))
                 programs[forms] = program
             values = [value for each in inputs for value in _values(each)]
             with self._running:

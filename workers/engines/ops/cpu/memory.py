@@ -53,10 +53,10 @@ class Workspace:
     """The rows between operators, and the threads' scratch. All of a backend's programs share it."""
 
     def __init__(self) -> None:
-        self._memory, self._size, self._address = allocate(0), 0, 0
+        self._memory = allocate(0)
 
     def reserve(self, size: int) -> int:
-        if size > self._size:
+        """The address of so many bytes."""
+        if size > self._memory.nbytes:
             self._memory = allocate(2 * size)
-            self._size, self._address = 2 * size, self._memory.data_ptr()
-        return self._address
+        return self._memory.data_ptr()

@@ -136,6 +136,8 @@ class Program:
             values[home.address.slot] = address
             address += size
         output = torch.empty(values[result.count.slot], result.width, dtype=torch.float32)
+        if result not in self._buffers:  # it is an input, so the kernels work on a copy
+            ctypes.memmove(output.data_ptr(), values[result.address.slot], output.nbytes)
         values[result.address.slot] = output.data_ptr()
         np.add(self._fixed, np.array(values).take(self._slots), out=self._table)
         pool.run(self._table_address, threads, address, scratch)
@@ -198,11 +200,9 @@ def _type_of(argument: Any) -> Any:
 
 
 def _flattened(argument: Any) -> list[Any]:
-    return (
-        [leaf for each in argument for leaf in _flattened(each)]
-        if isinstance(argument, tuple)
-        else [argument]
-    )
+    if isinstance(argument, tuple):
+        return [leaf for each in argument for leaf in _flattened(each)]
+    return [argument]
 
 
 def _word(argument: Any) -> int:

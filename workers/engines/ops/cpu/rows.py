@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from busload.workers.engines.ops.cpu.compiler import kernel
@@ -32,22 +31,12 @@ def gather(rows: Rows, indices: Indices) -> Rows:
     return _look_up_rows(rows, rows.width, indices, None)
 
 
-def copy(rows: Rows) -> Rows:
-    output = rows.like(rows.width)
-    arguments = _LookUp(
-        rows, torch.empty(0, dtype=torch.int64), None, output, rows.width
-    )  # at a null address
-    rows.program.launch(_look_up, arguments, rows.count, _ROWS_A_TASK)
-    return output
-
-
 def _look_up_rows(table: Tensor | Rows, width: int, indices: Indices, residual: Rows | None) -> Rows:
     if residual:
         residual.require_shape(indices.count, width)
     output = indices.program.allocate(indices.count, width, indices.is_large)
-    output.program.launch(
-        _look_up, _LookUp(table, indices, residual, output, width), output.count, _ROWS_A_TASK
-    )
+    arguments = _LookUp(table, indices, residual, output, width)
+    output.program.launch(_look_up, arguments, output.count, _ROWS_A_TASK)
     return output
 
 
@@ -62,7 +51,7 @@ class _LookUp(NamedTuple):
 @kernel
 def _look_up(op: _LookUp, task: Task) -> None:
     for row in range(task.first_row, task.end_row):
-        source = op.table + (op.indices[row] if op.indices else row) * op.width
+        source = op.table + op.indices[row] * op.width
         for at in range(0, op.width, LANES):
             left, place = op.width - at, row * op.width + at
             values = load_first(source + at, left)
