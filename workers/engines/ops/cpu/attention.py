@@ -121,7 +121,7 @@ class _Queries(NamedTuple):
 @kernel
 def attend(op: Heads, task: Task) -> None:
     group, scaled = op.heads // op.kv_heads, task.scratch + _QUERIES
-    scores = scaled + TALL * -(-op.key_size // LANES) * LANES
+    scores = scaled + TALL * round_up(op.key_size, LANES)
     for number in range(task.first_row, task.end_row):
         piece = op.plan + number * PIECE_WORDS
         for head in range(task.first_column, task.end_column):
@@ -131,7 +131,7 @@ def attend(op: Heads, task: Task) -> None:
                 end = _visible(op, piece, (first + size - 1) // group)[1]
                 # Scores begin at a whole vector, so that a softmax adds the same lanes in any tile.
                 origin = start - start % LANES
-                stride = (-(-(end - origin) // LANES) * LANES) | 16
+                stride = round_up(end - origin, LANES) | 16
                 queries = _Queries(piece, head, first, size, start, end, scores + -origin, stride)
                 _attend_tile(op, queries, task.scratch)
 

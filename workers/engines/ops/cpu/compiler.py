@@ -19,6 +19,7 @@ import numba
 from huggingface_hub import constants as hub
 from llvmlite import binding
 from numba import types
+from numba.extending import register_jitable
 
 from busload.workers.engines.ops import interface
 from busload.workers.engines.ops.cpu import target
@@ -42,6 +43,11 @@ def kernel(function: Function) -> Function:
     """A function that only other kernels call, and that is compiled into them."""
     decorate = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
     return cast(Function, decorate(function))
+
+
+def also_in_kernels(function: Function) -> Function:
+    """A Python function that kernels may call too."""
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
 def entry_point(function: Any, first: Any, second: Any) -> int:

@@ -49,13 +49,13 @@ SENTENCES = (
     "Ok",
 )
 
-_BLOCK = 2 * LANES  # channels that are rotated together
+BLOCK = 2 * LANES  # channels that are rotated together
 _LARGEST = 127
 _INPUT_ZERO = 128
 # Without VNNI, x86 first adds each pair of products in 16 bits. Bounding the pair costs about half a bit.
 _LARGEST_PAIR = 128 if AVX2 and not VNNI else 2 * _LARGEST
 _MOST_COMPENSATED = 2**22  # weights; for a larger layer it would take too long
-_TURNS = 32  # in which channels are rounded. Neighbours are the most alike, so they get different ones
+_PASSES = 32  # in which channels are rounded. Neighbours are the most alike, so they get different ones
 # A few sentences show only part of what a layer will be given, so every direction gets this much weight too.
 _DAMPING = 1.0
 _TINY = 1e-12
@@ -67,17 +67,10 @@ class Scales(NamedTuple):
     offsets: Pointer  # what the inputs' zero adds to each sum
 
 
-def room(inputs: int) -> int:
-    """The channels of a rotated row."""
-    return round_up(inputs, _BLOCK)
-
-
 def quantise(weight: Tensor, samples: Tensor | None) -> tuple[Tensor, Scales]:
     weight = weight.float()
-    scales = (
-        torch.ones(weight.shape[1]) if samples is None else (_peaks(samples.float()) / _peaks(weight)).sqrt()
-    )
-    pairs = _paired(_rotated(weight * scales) / _BLOCK)
+    scales = torch.ones(weight.shape[1]) if samples is None else (_peaks(samples) / _peaks(weight)).sqrt()
+    pairs = _paired(_rotated(weight * scales) / BLOCK)
     steps = torch.maximum(pairs.abs().amax((0, 1)) / _LARGEST, pairs.sum(1).abs().amax(0) / _LARGEST_PAIR)
     pairs /= steps.clamp(min=_TINY)
     if samples is None or weight.numel() > _MOST_COMPENSATED:
@@ -91,34 +84,31 @@ def quantise(weight: Tensor, samples: Tensor | None) -> tuple[Tensor, Scales]:
 def stage(source: Pointer, width: int, staged: Pointer, scales: Scales, rotated: Pointer) -> float:
     """Smooths, rotates and rounds a row. Returns its step, which is NaN if anything in the row is."""
     smoothing, peaks, sums = scales.smoothing, splat(0.0), splat(0.0)
-    for at in range(0, width, _BLOCK):
-        left = width - at
+    for at in range(0, width, BLOCK):
+        middle, left, rest = at + LANES, width - at, width - at - LANES
         low = hadamard(load_first(source + at, left) * load_first(smoothing + at, left))
-        high = hadamard(
-            load_first(source + at + LANES, left - LANES) * load_first(smoothing + at + LANES, left - LANES)
-        )
+        high = hadamard(load_first(source + middle, rest) * load_first(smoothing + middle, rest))
         store(rotated + at, low + high)
-        store(rotated + at + LANES, low - high)
+        store(rotated + middle, low - high)
         size = absolute(low) + absolute(high)
         peaks, sums = where_less(peaks, size, size, peaks), sums + size
     step = max(largest(peaks), _TINY) / _LARGEST
-    for at in range(0, -(-width // _BLOCK) * _BLOCK, LANES):
+    for at in range(0, round_up(width, BLOCK), LANES):
         store(staged + at, load(rotated + at) * (1 / step))
     return step + 0 * total(sums)
 
 
 def _peaks(rows: Tensor) -> Tensor:
     """A channel that was silent on these sentences may not be on other text. After a ReLU, most are."""
-    peaks = rows.abs().amax(dim=0)
+    peaks = rows.abs().amax(dim=0).float()
     return peaks.clamp(min=float(peaks[peaks > 0].median()) / 4 if peaks.any() else 1.0)
 
 
 def _rotated(rows: Tensor) -> Tensor:
-    """By a Hadamard matrix, whose square is `_BLOCK` times the identity."""
-    matrix = functools.reduce(
-        torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * (_BLOCK.bit_length() - 1)
-    )
-    return (pad(rows, (0, -rows.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK)) @ matrix).flatten(1)
+    """By a Hadamard matrix, whose square is `BLOCK` times the identity."""
+    butterfly = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    matrix = functools.reduce(torch.kron, [butterfly] * (BLOCK.bit_length() - 1))
+    return (pad(rows, (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK)) @ matrix).flatten(1)
 
 
 def _paired(rows: Tensor) -> Tensor:
@@ -139,19 +129,19 @@ def _compensated(exact: Tensor, samples: Tensor) -> Tensor:
 
     The error on the samples is |Lᵀ errors|, with L lower triangular. So it is cancelled from the end.
     """
-    turns = [torch.arange(turn, len(exact), _TURNS) for turn in range(min(_TURNS, len(exact)))]
-    channels = samples[torch.cat(turns)].flatten(0, 1)
+    passes = [torch.arange(first, len(exact), _PASSES) for first in range(min(_PASSES, len(exact)))]
+    channels = samples[torch.cat(passes)].flatten(0, 1)
     moments = channels @ channels.T
     moments.diagonal().add_(_DAMPING * moments.diagonal().mean() + _TINY)
     lower = torch.linalg.cholesky(moments)
     whole = torch.empty_like(exact)
     errors = torch.empty(len(lower), exact.shape[2])
     end = len(lower)
-    for turn in reversed(turns):
-        start = end - 2 * len(turn)
+    for pairs in reversed(passes):
+        start = end - 2 * len(pairs)
         owed = lower[end:, start:end].T @ errors[end:]
         shift = torch.linalg.solve_triangular(lower[start:end, start:end].T, owed, upper=True)
-        whole[turn] = _nearest(exact[turn] + shift.unflatten(0, (-1, 2)))
-        errors[start:end] = (exact[turn] - whole[turn]).flatten(0, 1)
+        whole[pairs] = _nearest(exact[pairs] + shift.unflatten(0, (-1, 2)))
+        errors[start:end] = (exact[pairs] - whole[pairs]).flatten(0, 1)
         end = start
     return whole

@@ -8,7 +8,7 @@ from busload.workers.engines.ops.cpu import int8, target
 from busload.workers.engines.ops.cpu.adapters import Adapted, CpuAdapters, lead_up, no_adapters
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.maths import ACTIVATIONS, activate
-from busload.workers.engines.ops.cpu.memory import Weights, narrowest, round_up, supported
+from busload.workers.engines.ops.cpu.memory import Weights, ceil_div, narrowest, round_up, supported
 from busload.workers.engines.ops.cpu.native import Pointer, view
 from busload.workers.engines.ops.cpu.onednn import OneDnnProduct
 from busload.workers.engines.ops.cpu.panels import in_panels, multiply
@@ -59,14 +59,14 @@ class CpuLinear:
         depth = 0 if products else self._panels.shape[1]
         # An odd number of cache lines, so that the rows do not all compete for the same few places.
         words = (round_up(depth, LANES) // 16 | 1) * 16
-        program.need_scratch(_STAGED + _ROWS_A_TASK * words + int8.room(self._inputs))
+        program.need_scratch(_STAGED + _ROWS_A_TASK * words + round_up(self._inputs, int8.BLOCK))
         arguments = _Linear(
             rows, self._inputs, int8.stage if self._staged.itemsize == 1 else _stage, self._staged,
             words * 4 // self._staged.itemsize, self._panels, depth, self._scales, products, self._bias,
             lead_up if adapted else no_adapters, adapted, self._activation, self._gated, residual, output,
             self._outputs,
         )  # fmt: skip
-        columns, splits = -(-self._outputs // LANES), -(-self._panels.nbytes // _BYTES_A_TASK)
+        columns, splits = ceil_div(self._outputs, LANES), ceil_div(self._panels.nbytes, _BYTES_A_TASK)
         program.launch(_linear, arguments, rows.count, _ROWS_A_TASK, columns, splits)
         return output
 
@@ -93,7 +93,7 @@ class _Linear(NamedTuple):
 
 @kernel
 def _linear(op: _Linear, task: Task) -> None:
-    count, panels = task.end_row - task.first_row, -(-op.outputs // LANES)
+    count, panels = task.end_row - task.first_row, ceil_div(op.outputs, LANES)
     staged, sums = view(task.scratch + _STAGED, op.staged), task.scratch + _SUMS
     if task.has_new_rows and op.depth:
         spare = view(staged + _ROWS_A_TASK * op.stride, sums)

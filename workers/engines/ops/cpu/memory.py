@@ -5,14 +5,21 @@ import torch
 from torch import Tensor
 
 from busload.workers.engines.ops.cpu import target
+from busload.workers.engines.ops.cpu.compiler import also_in_kernels
 
 _LINE = 64
 _SLACK = 4 * target.LANES  # a kernel may load a whole vector at the end of an array, and ignore the rest
 _CHUNK = 2**26
 
 
+@also_in_kernels
+def ceil_div(number: int, unit: int) -> int:
+    return -(-number // unit)
+
+
+@also_in_kernels
 def round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
+    return ceil_div(number, unit) * unit
 
 
 def allocate(size: int) -> Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from busload.workers.engines.ops.cpu.memory import allocate
+from busload.workers.engines.ops.cpu.memory import allocate, ceil_div
 from busload.workers.engines.ops.cpu.program import Variable
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 from busload.workers.engines.ops.interface import AttentionSpec, Segment
@@ -66,9 +66,9 @@ class PagedPlan:
         pieces: list[int] = []
         tables: list[int] = []
         row = longest = last = 0
-        first_table = PIECE_WORDS * sum(-(-len(segment.positions) // _PIECE_ROWS) for segment in segments)
+        first_table = PIECE_WORDS * sum(ceil_div(len(each.positions), _PIECE_ROWS) for each in segments)
         for positions, context, blocks in segments:
-            count = -(-max(positions.stop, context.stop) // PAGE)
+            count = ceil_div(max(positions.stop, context.stop), PAGE)
             if any(span.start < 0 or span.step != 1 for span in (positions, context)) or not context:
                 raise ValueError("a segment has a negative position, a gap, or nothing to attend to")
             if len(blocks) < count if cache else positions != context:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from busload.workers.engines.ops.cpu.compiler import kernel
+from busload.workers.engines.ops.cpu.memory import ceil_div
 from busload.workers.engines.ops.cpu.native import Pointer, per_line
 from busload.workers.engines.ops.cpu.simd import Tile, add_products, load, prefetch, store_tile, zeros
 from busload.workers.engines.ops.cpu.target import LANES, TALL
@@ -28,27 +29,25 @@ def multiply(
     sums: Pointer, sums_stride: int, inputs: Pointer, stride: int, rows: int, panel: Pointer, depth: int
 ) -> None:
     """Writes a vector of sums for each row of inputs."""
-    tiles = -(-rows // TALL)
+    tiles = ceil_div(rows, TALL)
     # Memory must never stand idle. Each of several tiles fetches its share of the next panel.
-    pace = -(-LANES // tiles)
+    pace = ceil_div(LANES, tiles)
     for tile in range(tiles):
         first, count = tile * TALL, min(TALL, rows - tile * TALL)
         ahead = panel + (_AHEAD if tiles == 1 else depth * (LANES + tile * pace))
-        place, given = (
-            sums + first * sums_stride,
-            (inputs + first * stride, stride, count, panel, depth, ahead, pace),
-        )
+        place = sums + first * sums_stride
+        operands = inputs + first * stride, stride, count, panel, depth, ahead, pace
         if count > SHORT:
-            store_tile(place, sums_stride, count, _product(tall_tile(), given))
+            store_tile(place, sums_stride, count, _product(tall_tile(), operands))
         elif count > 1:
-            store_tile(place, sums_stride, count, _product(short_tile(), given))
+            store_tile(place, sums_stride, count, _product(short_tile(), operands))
         else:
-            store_tile(place, sums_stride, count, _product(_lone_tile(), given))
+            store_tile(place, sums_stride, count, _product(_lone_tile(), operands))
 
 
 @kernel
-def _product(tile: Tile, given: tuple[Pointer, int, int, Pointer, int, Pointer, int]) -> Tile:
-    inputs, stride, count, panel, depth, ahead, pace = given
+def _product(tile: Tile, operands: tuple[Pointer, int, int, Pointer, int, Pointer, int]) -> Tile:
+    inputs, stride, count, panel, depth, ahead, pace = operands
     for k in range(0, depth - 1, 2):
         for line in range(0, 2 * LANES, per_line(panel)):
             prefetch(ahead + (k * pace + line))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from busload.workers.engines.ops.cpu.compiler import entry_point, kernel
 from busload.workers.engines.ops.cpu.maths import exp
+from busload.workers.engines.ops.cpu.memory import round_up
 from busload.workers.engines.ops.cpu.native import FLOATS, WORDS, Pointer
 from busload.workers.engines.ops.cpu.simd import (
     Vector,
@@ -56,9 +57,8 @@ def choose(scores: Tensor, settings: NDArray[np.float32], states: NDArray[np.int
         scores = scores.float().contiguous()
     tokens, weights = np.empty(rows, np.int64), np.empty(width + GROUP, np.float32)
     addresses = (array.ctypes.data for array in (settings, states, tokens, weights))
-    compiled_choice()(
-        struct.pack("7q", scores.data_ptr(), scores.stride(0), width, *addresses), struct.pack("q", rows)
-    )
+    batch = struct.pack("7q", scores.data_ptr(), scores.stride(0), width, *addresses)
+    compiled_choice()(batch, struct.pack("q", rows))
     return tokens
 
 
@@ -70,8 +70,7 @@ def compiled_choice() -> Callable[[bytes, bytes], None]:
 
 @kernel
 def _choose(batch: _Batch, rows: int) -> None:
-    width, weights = batch.width, batch.weights
-    padded = -(-width // GROUP) * GROUP
+    width, weights, padded = batch.width, batch.weights, round_up(batch.width, GROUP)
     for row in range(rows):
         scores, setting = batch.scores + row * batch.stride, batch.settings + 4 * row
         temperature, top_k, top_p, min_p = setting[0], setting[1], setting[2], setting[3]

@@ -6,6 +6,7 @@ programs, or they would take it in the middle of one.
 """
 
 import ctypes
+import functools
 import threading
 import time
 import weakref
@@ -18,6 +19,7 @@ from numba import types
 from numba.core import cgutils
 
 from busload.workers.engines.ops.cpu.compiler import entry_point, kernel
+from busload.workers.engines.ops.cpu.memory import ceil_div, round_up
 from busload.workers.engines.ops.cpu.native import (
     FLOATS,
     I32,
@@ -74,10 +76,8 @@ class ThreadPool:
         helpers = []
         for number, bell in enumerate(self._bells, 1):
             bell.acquire()
-            arguments = self._work, number, bell, closed
-            helpers.append(
-                threading.Thread(target=_help, args=arguments, name="busload-kernels", daemon=True)
-            )
+            serve = functools.partial(_help, self._work, number, bell, closed)
+            helpers.append(threading.Thread(target=serve, name="busload-kernels", daemon=True))
             helpers[-1].start()
         self.close = weakref.finalize(self, _dismiss, helpers, self._bells, closed)
 
@@ -150,10 +150,10 @@ def _open(shared: Pointer, operator: Pointer) -> None:
     if not operator[_KERNEL]:
         _write(shared + _OPERATOR, 0)
         return
-    blocks = -(-operator[_ROWS] // operator[_ROWS_A_TASK])
+    blocks = ceil_div(operator[_ROWS], operator[_ROWS_A_TASK])
     threads, splits = shared[_THREADS], operator[_LEAST_SPLITS]
     if blocks < _TASKS_A_THREAD * threads:
-        splits = -(-splits // threads) * threads
+        splits = round_up(splits, threads)
     shared[_SPLITS] = min(splits, operator[_COLUMNS])
     shared[_FIRST_TASK] = shared[_OPENED]
     _write(shared + _OPERATOR, _address(operator))
