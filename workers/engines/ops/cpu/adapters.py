@@ -1,9 +1,9 @@
 """What a linear layer's adapters add to its sums. Each row is multiplied by its own adapter alone.
 
-The way down to the ranks is an operator of its own, and the layer's kernel takes the way up, panel by panel.
+Shrinking rows to the ranks is an operator of its adapted. The layer's kernel expands them, panel by panel.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -21,13 +21,13 @@ from busload.workers.engines.ops.interface import NO_ADAPTER, LinearSpec, LowRan
 class Adapted(NamedTuple):
     """A step's rows, on their way through their adapters."""
 
-    count: Pointer
+    rows: Any  # how many
     numbers: Pointer  # each row's adapter
     low: Pointer  # each row's product with its `down`
     ranks: int  # the width of those
     panels: Pointer
-    # Each panel's start, first input and depth, for no adapter and then for each. Those that lead down come
-    # first. In joined layers, most ranks have no part in a panel that leads up.
+    # Each panel's start, first input and depth, for no adapter and then for each. Those of `down` come first.
+    # In joined layers, most ranks have no part in a panel of `up`.
     directory: Pointer
     entries: int  # for one adapter
 
@@ -52,60 +52,63 @@ class CpuAdapters:
         self._panels = weights.keep(joined, stored)
         self._directory = torch.tensor(directory).view(1 + self._count, -1, 3)
 
-    def lead_down(self, rows: Rows, numbers: Indices) -> Adapted:
+    def shrink(self, rows: Rows, numbers: Indices) -> Adapted:
         numbers.require_within(NO_ADAPTER, self._count)
         rows.program.require_equal(numbers.count, rows.count)
         low, entries = rows.like(self._ranks), self._directory.shape[1]
         adapted = Adapted(rows.count, numbers, low, self._ranks, self._panels, self._directory, entries)
-        arguments = _Down(rows, rows.width, adapted)
-        rows.program.launch(_lead_down, arguments, rows.count, SHORT, self._ranks // LANES)
+        arguments = _Shrink(rows, rows.width, adapted)
+        rows.program.launch(_shrink, arguments, rows.count, SHORT, self._ranks // LANES)
         return adapted
 
 
-class _Down(NamedTuple):
+class _Shrink(NamedTuple):
     rows: Pointer
     width: int
     adapted: Adapted
 
 
 @kernel
-def _lead_down(op: _Down, task: Task) -> None:
+def _shrink(op: _Shrink, task: Task) -> None:
     """A tile of rows with one adapter belongs to the task that it begins in, so its weights are read once."""
-    own = op.adapted
+    adapted = op.adapted
     for first in range(task.first_row, task.end_row):
-        if first % TALL == 0 or own.numbers[first] != own.numbers[first - 1]:
-            count = _run_length(own, first, min(first - first % TALL + TALL, own.count))
+        if first % TALL == 0 or adapted.numbers[first] != adapted.numbers[first - 1]:
+            count = _run_length(adapted, first, min(first - first % TALL + TALL, adapted.rows))
+            rows = op.rows + first * op.width
             for panel in range(task.first_column, task.end_column):
-                low, entry = own.low + first * own.ranks + panel * LANES, _entry(own, first, panel)
-                inputs = op.rows + first * op.width + entry[1]
-                multiply(low, own.ranks, inputs, op.width, count, own.panels + entry[0], entry[2])
+                weights, skipped, depth = _panel(adapted, first, panel)
+                low = adapted.low + first * adapted.ranks + panel * LANES
+                multiply(low, adapted.ranks, rows + skipped, op.width, count, weights, depth)
 
 
 @kernel
-def lead_up(own: Adapted, task: Task, panel: int, sums: Pointer, stride: int) -> bool:
+def expand(adapted: Adapted, task: Task, panel: int, sums: Pointer, stride: int) -> bool:
     """Writes a vector for each of the task's rows."""
     first = task.first_row
     while first < task.end_row:
-        count, entry = _run_length(own, first, task.end_row), _entry(own, first, own.ranks // LANES + panel)
-        place, low = sums + (first - task.first_row) * stride, own.low + first * own.ranks + entry[1]
-        multiply(place, stride, low, own.ranks, count, own.panels + entry[0], entry[2])
+        count = _run_length(adapted, first, task.end_row)
+        weights, skipped, depth = _panel(adapted, first, adapted.ranks // LANES + panel)
+        place, low = sums + (first - task.first_row) * stride, adapted.low + first * adapted.ranks
+        multiply(place, stride, low + skipped, adapted.ranks, count, weights, depth)
         first += count
     return True
 
 
 @kernel
-def no_adapters(own: None, task: Task, panel: int, sums: Pointer, stride: int) -> bool:
+def no_adapters(adapted: None, task: Task, panel: int, sums: Pointer, stride: int) -> bool:
     return False
 
 
 @kernel
-def _run_length(own: Adapted, first: int, limit: int) -> int:
+def _run_length(adapted: Adapted, first: int, limit: int) -> int:
     end = first + 1
-    while end < limit and own.numbers[end] == own.numbers[first]:
+    while end < limit and adapted.numbers[end] == adapted.numbers[first]:
         end += 1
     return end - first
 
 
 @kernel
-def _entry(own: Adapted, row: int, panel: int) -> Pointer:
-    return own.directory + 3 * ((own.numbers[row] - NO_ADAPTER) * own.entries + panel)
+def _panel(adapted: Adapted, row: int, number: int) -> tuple[Pointer, int, int]:
+    entry = adapted.directory + 3 * ((adapted.numbers[row] - NO_ADAPTER) * adapted.entries + number)
+    return adapted.panels + entry[0], entry[1], entry[2]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from busload.workers.engines.ops.cpu import int8, target
-from busload.workers.engines.ops.cpu.adapters import Adapted, CpuAdapters, lead_up, no_adapters
+from busload.workers.engines.ops.cpu.adapters import Adapted, CpuAdapters, expand, no_adapters
 from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.maths import ACTIVATIONS, activate
 from busload.workers.engines.ops.cpu.memory import Weights, ceil_div, narrowest, round_up, supported
@@ -26,69 +26,64 @@ _SUMS, _SUMS_WIDTH = round_up(_ROWS_A_TASK, LANES), 4 * LANES
 _STAGED = _SUMS + _ROWS_A_TASK * _SUMS_WIDTH
 
 
-class CpuLinear:
-    """Keeps its weights in panels: a gated layer's first half, and then its second."""
+class _Linear(NamedTuple):
+    """A layer. A call fills in the fields from `rows` on."""
 
+    inputs: int
+    outputs: int
+    activation: int
+    gated: int
+    bias: Pointer
+    scales: int8.Scales
+    panels: Pointer  # a gated layer's first half, and then its second
+    depth: int
+    stage: Any  # the kernel that copies a row into the scratch
+    staged: Pointer  # only for its type
+    stride: int  # of the staged rows
+    rows: Pointer = None
+    residual: Pointer = None
+    output: Pointer = None
+    products: Pointer = None  # from oneDNN, in place of the panels'
+    expand: Any = no_adapters
+    adapted: Adapted | None = None
+
+
+class CpuLinear:
     def __init__(self, spec: LinearSpec, dtype: torch.dtype, weights: Weights, takes_onednn: bool) -> None:
-        halves = 1 + spec.gated
-        self._inputs, self._outputs = spec.weight.shape[1], len(spec.weight) // halves
-        self._activation, self._gated = ACTIVATIONS.index(spec.activation), spec.gated
-        self._bias = None if spec.bias is None else weights.keep(spec.bias.expand(len(spec.weight)))
         self._adapters = CpuAdapters(spec, dtype, weights) if any(spec.adapters) else None
         self._onednn = OneDnnProduct(spec.weight, dtype) if takes_onednn else None
-        weight, staged, scales = spec.weight, torch.float32, int8.Scales(None, None, None)
+        weight, stage, staged, scales = spec.weight, _stage, torch.float32, int8.Scales(None, None, None)
         if dtype == torch.int8:
             weight, scales = int8.quantise(weight, spec.samples)
-            staged, scales = torch.uint8, int8.Scales(*map(weights.keep, scales))
+            stage, staged, scales = int8.stage, torch.uint8, int8.Scales(*map(weights.keep, scales))
         elif dtype == torch.bfloat16 and target.BFLOAT16:
             staged = dtype
         else:
             dtype = narrowest(weight) if dtype == torch.float32 else supported(dtype)
-        per_lane = 4 // staged.itemsize
+        halves, per_lane = 1 + spec.gated, 4 // staged.itemsize
         panels = weights.keep(torch.cat([in_panels(half, per_lane) for half in weight.chunk(halves)]), dtype)
-        self._panels = panels.view(torch.float32) if per_lane > 1 else panels
-        self._staged, self._scales = torch.empty(0, dtype=staged), scales
+        panels = panels.view(torch.float32) if per_lane > 1 else panels
+        inputs, outputs, depth = spec.weight.shape[1], len(weight) // halves, panels.shape[1]
+        bias = None if spec.bias is None else weights.keep(spec.bias.expand(len(weight)))
+        # An odd number of cache lines, so that the rows do not all compete for the same few places.
+        words = round_up(depth, LANES) | 16
+        self._scratch = _STAGED + _ROWS_A_TASK * words + round_up(inputs, int8.BLOCK)
+        layer = inputs, outputs, ACTIVATIONS.index(spec.activation), spec.gated, bias, scales, panels, depth
+        self._op = _Linear(*layer, stage, staged=torch.empty(0, dtype=staged), stride=words * per_lane)
 
     def __call__(self, rows: Rows, adapters: Indices | None = None, residual: Rows | None = None) -> Rows:
-        program, output = rows.program, rows.like(self._outputs)
-        rows.require_shape(rows.count, self._inputs)
+        op = self._op._replace(rows=rows, residual=residual, output=rows.like(self._op.outputs))
+        rows.require_shape(rows.count, op.inputs)
         if residual:
-            residual.require_shape(rows.count, self._outputs)
-        adapted = self._adapters.lead_down(rows, adapters) if self._adapters and adapters else None
-        products = self._onednn(rows) if self._onednn and rows.is_large else None
-        depth = 0 if products else self._panels.shape[1]
-        # An odd number of cache lines, so that the rows do not all compete for the same few places.
-        words = (round_up(depth, LANES) // 16 | 1) * 16
-        program.need_scratch(_STAGED + _ROWS_A_TASK * words + round_up(self._inputs, int8.BLOCK))
-        arguments = _Linear(
-            rows, self._inputs, int8.stage if self._staged.itemsize == 1 else _stage, self._staged,
-            words * 4 // self._staged.itemsize, self._panels, depth, self._scales, products, self._bias,
-            lead_up if adapted else no_adapters, adapted, self._activation, self._gated, residual, output,
-            self._outputs,
-        )  # fmt: skip
-        columns, splits = ceil_div(self._outputs, LANES), ceil_div(self._panels.nbytes, _BYTES_A_TASK)
-        program.launch(_linear, arguments, rows.count, _ROWS_A_TASK, columns, splits)
-        return output
-
-
-class _Linear(NamedTuple):
-    rows: Pointer
-    inputs: int
-    stage: Any  # the kernel that copies a row into the scratch
-    staged: Pointer  # only for its type
-    stride: int  # of the staged rows
-    panels: Pointer
-    depth: int
-    scales: int8.Scales
-    products: Pointer  # from oneDNN, in place of the panels'
-    bias: Pointer
-    adapt: Any
-    adapted: Adapted | None
-    activation: int
-    gated: int
-    residual: Pointer
-    output: Pointer
-    outputs: int
+            residual.require_shape(rows.count, op.outputs)
+        if self._adapters and adapters:
+            op = op._replace(expand=expand, adapted=self._adapters.shrink(rows, adapters))
+        if self._onednn and rows.is_large:
+            op = op._replace(products=self._onednn(rows), depth=0)
+        columns, splits = ceil_div(op.outputs, LANES), ceil_div(op.panels.nbytes, _BYTES_A_TASK)
+        rows.program.need_scratch(self._scratch)
+        rows.program.launch(_linear, op, rows.count, _ROWS_A_TASK, columns, splits)
+        return op.output
 
 
 @kernel
@@ -106,31 +101,27 @@ def _linear(op: _Linear, task: Task) -> None:
             number = half * panels + panel
             weights = op.panels + number * op.depth * LANES
             multiply(sums + half * LANES, _SUMS_WIDTH, staged, op.stride, count, weights, op.depth)
-            is_adapted = op.adapt(op.adapted, task, number, sums + (2 + half) * LANES, _SUMS_WIDTH)
+            is_adapted = op.expand(op.adapted, task, number, sums + (2 + half) * LANES, _SUMS_WIDTH)
         for row in range(count):
             place, left = (task.first_row + row) * op.outputs + column, op.outputs - column
-            values = activate(_completed(op, task, row, column, 0, is_adapted), op.activation)
+            values = activate(_preactivation(op, task, row, column, 0, is_adapted), op.activation)
             if op.gated:
-                values *= _completed(op, task, row, column, 1, is_adapted)
+                values *= _preactivation(op, task, row, column, 1, is_adapted)
             if op.residual:
                 values += load_first(op.residual + place, left)
             store_first(op.output + place, values, left)
 
 
 @kernel
-def _completed(op: _Linear, task: Task, row: int, column: int, half: int, is_adapted: bool) -> Vector:
-    """A vector of a row's sums, with all that comes before the activation."""
+def _preactivation(op: _Linear, task: Task, row: int, column: int, half: int, is_adapted: bool) -> Vector:
     own, at = task.scratch + _SUMS + row * _SUMS_WIDTH + half * LANES, half * op.outputs + column
     sums = load(own)
     if op.products:
         first = (task.first_row + row) * (1 + op.gated) * op.outputs
         sums = load_first(op.products + first + at, op.outputs - column)
     if op.scales.steps:
-        sums = (
-            (from_integers(sums) - load(op.scales.offsets + at))
-            * load(op.scales.steps + at)
-            * task.scratch[row]
-        )
+        whole = from_integers(sums) - load(op.scales.offsets + at)
+        sums = whole * load(op.scales.steps + at) * task.scratch[row]
     if op.bias:
         sums += load(op.bias + at)
     return sums + load(own + 2 * LANES) if is_adapted else sums
