@@ -10,16 +10,34 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from busload.workers.engines.ops.cpu.compiler import kernel
 from busload.workers.engines.ops.cpu.memory import allocate, ceil_div
+from busload.workers.engines.ops.cpu.native import Pointer
 from busload.workers.engines.ops.cpu.program import Variable
 from busload.workers.engines.ops.cpu.target import LANES, TALL
 from busload.workers.engines.ops.interface import AttentionSpec, Segment
 
 PAGE = LANES // 2
-# A piece is some rows of a segment, which one task takes. These are its words.
-FIRST_ROW, ROWS, POSITION, CONTEXT_START, CONTEXT_END, BLOCK_TABLE = range(6)
-PIECE_WORDS = 6
-_PIECE_ROWS = 4 * TALL
+
+
+class Piece(NamedTuple):
+    """Some rows of a segment, which one task takes. A plan's words are its pieces, and then their tables."""
+
+    first_row: int
+    rows: int
+    position: int
+    context_start: int
+    context_end: int
+    block_table: Pointer
+
+
+_PIECE_WORDS, _PIECE_ROWS = len(Piece._fields), 4 * TALL
+
+
+@kernel
+def piece_of(plan: Pointer, number: int) -> Piece:
+    words = plan + number * _PIECE_WORDS
+    return Piece(words[0], words[1], words[2], words[3], words[4], plan + words[5])
 
 
 class Layout(NamedTuple):
@@ -66,7 +84,7 @@ class PagedPlan:
         pieces: list[int] = []
         tables: list[int] = []
         row = longest = last = 0
-        first_table = PIECE_WORDS * sum(ceil_div(len(each.positions), _PIECE_ROWS) for each in segments)
+        first_table = _PIECE_WORDS * sum(ceil_div(len(each.positions), _PIECE_ROWS) for each in segments)
         for positions, context, blocks in segments:
             count = ceil_div(max(positions.stop, context.stop), PAGE)
             if any(span.start < 0 or span.step != 1 for span in (positions, context)) or not context:
@@ -84,7 +102,7 @@ class PagedPlan:
         self._words = np.array(pieces + tables, np.int64)
         self.values = (  # of `PlanVariables`
             row,
-            len(pieces) // PIECE_WORDS,
+            len(pieces) // _PIECE_WORDS,
             self._words.ctypes.data,
             cache.memory.data_ptr() if cache else 0,
             len(tables),
