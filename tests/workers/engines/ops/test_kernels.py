@@ -57,11 +57,8 @@ def test_an_embedding_gives_its_table_s_rows_exactly(entries, width, count, stor
 
 @given(sizes, sizes, st.integers(0, 70), seeds)
 def test_gathering_picks_rows(count, width, picks, seed):
-    rows, indices, ops = (
-        noise(seed)(count, width),
-        np.random.default_rng(seed).choice(count, picks),
-        CpuOps(torch.float32),
-    )
+    ops, rows = CpuOps(torch.float32), noise(seed)(count, width)
+    indices = np.random.default_rng(seed).choice(count, picks)
     assert torch.equal(ops.record(ops.gather)(rows, indices), rows[indices])
 
 
@@ -76,10 +73,8 @@ def test_an_input_that_is_returned_is_a_copy(count):
 @given(st.integers(1, 70), sizes, st.booleans(), st.booleans(), seeds)
 def test_a_norm_equals_the_reference(count, width, centred, biased, seed):
     random, ops = noise(seed), CpuOps(torch.float32)
-    spec, rows = (
-        NormSpec(random(width), 0.01, random(width) if biased else None, centred),
-        3 + random(count, width),
-    )
+    spec = NormSpec(random(width), 0.01, random(width) if biased else None, centred)
+    rows = 3 + random(count, width)
     assert_close(ops.record(ops.norm(spec))(rows), REFERENCE.norm(spec)(rows), 1e-5)
 
 
@@ -256,10 +251,8 @@ def test_causal_attention_gives_the_same_bits_token_by_token(ops, spec, cuts, se
 
 @given(attention_specs(), st.lists(sizes, min_size=1, max_size=5), seeds)
 def test_attention_with_no_cache_equals_the_reference(spec, lengths, seed):
-    rows, segments = (
-        noise(seed)(sum(lengths), sum(spec.widths)),
-        [Segment(range(n), range(n)) for n in lengths],
-    )
+    rows = noise(seed)(sum(lengths), sum(spec.widths))
+    segments = [Segment(range(n), range(n)) for n in lengths]
     found, expected = (
         attending(ops, spec)(rows.clone(), ops.plan(segments)) for ops in (CpuOps(torch.float32), REFERENCE)
     )

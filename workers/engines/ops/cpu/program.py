@@ -9,7 +9,7 @@ import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -65,17 +65,17 @@ class Indices:
         self.program.require_less(self.most, end, "an index is past the end of its table")
 
 
-@dataclass
 class Program:
-    values: list[int] = field(default_factory=lambda: [0])  # of the variables, by slot
-    _constants: dict[int, Variable] = field(default_factory=dict)
-    _steps: list[Sequence[Any]] = field(default_factory=list)
-    _buffers: set[Rows] = field(default_factory=set)
-    _checks: dict[tuple[int, int], str] = field(default_factory=dict)
-    _equal: set[tuple[int, int]] = field(default_factory=set)
-    _scratch: int = 0
-    _more_scratch: set[Variable] = field(default_factory=set)
-    _interludes: dict[int, tuple[Callable[..., None], Sequence[Rows]]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.values = [0]  # of the variables, by slot. The first is for the table's fixed words
+        self._constants: dict[int, Variable] = {}
+        self._steps: list[Sequence[Any]] = []  # which keep alive the tensors that the table points to
+        self._buffers: set[Rows] = set()
+        self._less: dict[tuple[int, int], str] = {}  # pairs of slots, and what it means if they are not
+        self._equal: set[tuple[int, int]] = set()
+        self._scratch = 0  # floats for each thread
+        self._more_scratch: set[Variable] = set()
+        self._interludes: dict[int, tuple[Callable[..., None], Sequence[Rows]]] = {}  # by the row after
 
     def variable(self, type: Any = types.int64, value: int = 0) -> Variable:
         self.values.append(value)
@@ -86,7 +86,7 @@ class Program:
         return rows
 
     def require_less(self, low: Variable | int, high: Variable | int, problem: str) -> None:
-        self._checks[self._slot(low), self._slot(high)] = problem
+        self._less[self._slot(low), self._slot(high)] = problem
 
     def require_equal(self, first: Variable, second: Variable) -> None:
         if first != second:
@@ -123,7 +123,7 @@ class Program:
     def run(self, pool: ThreadPool, threads: int, workspace: Workspace) -> Tensor:
         """The inputs' variables must have their values."""
         values, result = self.values, self._result
-        for (low, high), problem in self._checks.items():
+        for (low, high), problem in self._less.items():
             if values[low] >= values[high]:
                 raise IndexError(problem)
         if any(values[first] != values[second] for first, second in self._equal):
@@ -150,10 +150,7 @@ class Program:
 
     def _share_buffers(self) -> list[Rows]:
         """A buffer takes the place of one of its shape that is no longer read. Returns the others."""
-        used = [
-            [each for each in step if isinstance(each, Rows) and each in self._buffers]
-            for step in self._steps
-        ]
+        used = [[each for each in step if each in self._buffers] for step in self._steps]
         last_use = {rows: number for number, step in enumerate(used) for rows in step}
         free: dict[tuple[Variable, int], list[Variable]] = defaultdict(list)
         homes, placed = [], {self._result}
