@@ -68,9 +68,9 @@ class ProbeText:
     logits: dict[int, Tensor] = field(default_factory=dict)  # by the length of the beginning that they follow
 
     @classmethod
-    def of(cls, checkpoint: ModelCheckpoint, tokens: list[int], adapter: str = "") -> Self:
-        """An encoder gets the first half."""
-        encoded = len(tokens) // 2 if checkpoint.has_encoder else 0
+    def of(cls, checkpoint: ModelCheckpoint, tokens: list[int], adapter: str = "", prompt: int = 0) -> Self:
+        """An encoder gets the first `prompt` tokens, or else half."""
+        encoded = (prompt or len(tokens) // 2) if checkpoint.has_encoder else 0
         return cls([*tokens[:encoded], *checkpoint.start_tokens, *tokens[encoded:]], encoded, adapter)
 
     def sequence(self, blocks: Iterable[int]) -> SequenceState:
@@ -90,7 +90,8 @@ class ProbeText:
 class StockReference:
     """What the stock forward pass makes of a long text and a short one, each alone.
 
-    `adapted` has the short one under each adapter's name, and under "" for the model itself.
+    `adapted` has the short one under each adapter's name, and under "" for the model itself. `windowed` has
+    the logits that follow it when all but its last token are the prompt, as on the windowed path.
     """
 
     def __init__(self, checkpoint: ModelCheckpoint, model: Any) -> None:
@@ -106,6 +107,7 @@ class StockReference:
             self.adapted[name] = _answered(model, ProbeText.of(checkpoint, short, name), [])
             if not name:
                 self.long = _answered(model, long, [*places, self.audit_length])
+                self.windowed = ProbeText.of(checkpoint, short, prompt=len(short) - 1).stock_logits(model)[-1]
         self.short = self.adapted[""]
 
 

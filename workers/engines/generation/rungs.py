@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.checks import check_adapters, check_model
@@ -39,11 +38,12 @@ class GenerationRungs:
         self._stock = model
         self._refusal = None if is_t5(model) else refusal(model)
         self._runners = _runners(model)
-        self._first_windowed: Tensor | None = None  # so a device that has since gone wrong cannot pass itself
         try:
             self._reference = None if self._refusal else StockReference(checkpoint, model)
         except ValueError as error:  # as from a model that only drafts for another
             raise UnfitModel(f"it cannot continue a text on its own ({error})") from error
+        # Taken at load and kept, so that a device that has since gone wrong cannot pass itself.
+        self._windowed_logits = self._reference.windowed if self._reference else None
 
     def __iter__(self) -> Iterator[Rung[GenerationPath]]:
         if self._checkpoint.is_int8:  # the rungs below it are for after a failed audit
@@ -85,14 +85,12 @@ class GenerationRungs:
     @torch.no_grad()
     def _windowed(self, *, swapped: bool) -> Checked[GenerationPath]:
         checkpoint, model = self._checkpoint, self._take_stock()
-        short = self._reference.short if self._reference and not checkpoint.has_encoder else None
-        expected = short.logits[len(short.tokens)] if short else self._first_windowed
         ops = open_ops(checkpoint.device, checkpoint.dtype, self._cores) if swapped else None
         with contextlib.ExitStack() as on_failure:
             if ops:
                 on_failure.callback(ops.close)
-            padded = PaddedModel(checkpoint, model, ops, expected)
-            self._first_windowed = padded.expected[""]
+            padded = PaddedModel(checkpoint, model, ops, self._windowed_logits)
+            self._windowed_logits = padded.expected[""]
             engine = WindowedEngine(checkpoint, padded, self._cores)
             checked = _checked(engine, 0.0, checkpoint.dtype)
             what = "transformers' generate() differs from this model's own forward pass"

@@ -6,10 +6,12 @@ import transformers
 
 from busload.workers.engines.generation import rungs
 from busload.workers.engines.generation.paged.runner import T5Runner
+from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.models import t5
 from busload.workers.engines.ops.cuda.backend import CudaOps
 from busload.workers.engines.ops.reference import TorchOps
 from tests.support.adapters import peft_tokens, save_adapter
+from tests.support.faulty import break_every_model
 from tests.support.generation import PROMPTS, Driver, stock_tokens
 from tests.sweep.tiny import save_checkpoint
 
@@ -149,6 +151,12 @@ def test_a_wrong_bias_is_caught_at_load(model, monkeypatch):
     driver = Driver(model)
     assert driver.engine.info.ladder.findings[0].outcome == "wrong"
     assert_equal_to_generate(model, driver.staggered(PROMPTS[:2]), 12)
+
+
+def test_on_a_device_that_has_gone_wrong_the_windowed_path_does_not_pass_itself(model):
+    ladder = paged(model).engine.info.ladder
+    with break_every_model(lambda: True), pytest.raises(NoSafePath):
+        ladder.descend()
 
 
 def test_an_encoder_that_goes_wrong_fails_its_audit(model):
