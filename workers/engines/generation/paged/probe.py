@@ -50,8 +50,9 @@ class ResidentProbe:
         names = {chunk.sequence.adapter for chunk in chunks if chunk.sequence.adapter or chunk.has_encoded}
         if names:
             text = self._adapted[sorted(names)[next(self._turns) % len(names)]]
-            end = len(text.tokens)
-            probes[TokenChunk(text.sequence(self._short_blocks), 0, end)] = text.logits[end]
+            sequence, end = text.sequence(self._short_blocks), len(text.tokens)
+            sequence.prompt_length = 0  # so it counts as decoded, and the step can still be a CUDA graph
+            probes[TokenChunk(sequence, 0, end)] = text.logits[end]
         logits = self._runner.run(cache, [*chunks, *probes])
         self.audit.distance = distance(logits[-len(probes) :], torch.stack(list(probes.values())))
         return logits[: -len(probes)]

@@ -114,6 +114,15 @@ def test_on_a_gpus_path_steps_with_adapters_are_graphs_too(tmp_path, monkeypatch
     assert replayed == [step.tokens for step in driver.steps[1:]]
 
 
+def test_on_a_gpus_path_an_audit_rides_in_an_adapters_graph(model, adapters, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    audit_every_batch(monkeypatch.setattr)
+    driver = Driver(model, adapters={"wide": adapters["wide"]}, max_batch_size=16)
+    replayed = note_replays(monkeypatch)
+    driver.answer("A bus", adapter="wide", max_tokens=4, ignore_eos=True)
+    assert len(replayed) == driver.engine.info.ladder.audits["passed"] == 3
+
+
 @pytest.mark.slow
 def test_if_our_layers_misplace_an_adapter_the_stock_ones_take_over(model, adapters, monkeypatch):
     joined = layers._joined
