@@ -16,7 +16,7 @@ from busload.workers.engines.generation.paged.runner import LlamaRunner, ModelRu
 from busload.workers.engines.generation.paged.stock import StockRunner, refusal
 from busload.workers.engines.generation.reference import TOLERANCES, StockReference
 from busload.workers.engines.generation.windowed.engine import WindowedEngine
-from busload.workers.engines.generation.windowed.model import PaddedModel
+from busload.workers.engines.generation.windowed.model import PaddedModel, may_swap_linears
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.ladder import Checked, Rung, require_close, require_stock
 from busload.workers.engines.models.layers import LayerMaker
@@ -38,6 +38,7 @@ class GenerationRungs:
         self._stock = model
         self._refusal = None if is_t5(model) else refusal(model)
         self._runners = _runners(model)
+        self._may_swap_linears = checkpoint.device.type == "cpu" and may_swap_linears(model)
         try:
             self._reference = None if self._refusal else StockReference(checkpoint, model)
         except ValueError as error:  # as from a model that only drafts for another
@@ -51,7 +52,7 @@ class GenerationRungs:
             yield Rung(f"paged, {best.name}, int8", partial(self._paged, best, torch.int8), required=True)
         for runner in self._runners:
             yield Rung(f"paged, {runner.name}", partial(self._paged, runner, self._checkpoint.dtype))
-        if self._checkpoint.device.type == "cpu":
+        if self._may_swap_linears:
             yield Rung("windowed, our linear layers", partial(self._windowed, swapped=True))
         yield Rung("windowed", partial(self._windowed, swapped=False))
 

@@ -1,8 +1,11 @@
 """What only the windowed path does. `test_engines.py` has the contract that it shares with the paged one."""
 
+from unittest.mock import Mock
+
 import pytest
 import transformers
 
+from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.windowed.stepped import SteppedGenerate
 from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.generation import PROMPTS, Driver, save_tiny_model, stock_tokens
@@ -95,3 +98,10 @@ def test_no_tenant_loses_its_place_for_the_length_of_its_prompt(bloom):
     driver = Driver(bloom, max_batch_size=2)
     first, other, _ = driver.add("A bus"), driver.add(PROMPTS[1], tenant="other"), driver.add("A tram")
     assert driver.step().sequences == [first.number, other.number]
+
+
+def test_a_model_with_code_of_its_own_is_loaded_once(bloom, monkeypatch):
+    monkeypatch.setattr(transformers.BloomForCausalLM, "__module__", "transformers_modules.own_bloom")
+    monkeypatch.setattr(ModelCheckpoint, "load_model", load_again := Mock())
+    assert Driver(bloom).engine.info.ladder.rung == "windowed"
+    load_again.assert_not_called()

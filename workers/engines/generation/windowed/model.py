@@ -20,6 +20,11 @@ from busload.workers.engines.ops.reference import TorchOps
 log = logging.getLogger(__name__)
 
 
+def may_swap_linears(model: Any) -> bool:
+    """A swapped layer keeps no weights, and Reformer reads them only once a text is longer than any probe."""
+    return is_stock(model) and model.config.model_type != "reformer"
+
+
 class PaddedModel:
     """Its linear layers are those of `ops`, if that is given.
 
@@ -29,9 +34,6 @@ class PaddedModel:
     def __init__(
         self, checkpoint: ModelCheckpoint, model: Any, ops: Ops | None = None, expected: Tensor | None = None
     ) -> None:
-        # A swapped layer keeps no weights, and Reformer reads them only once a text is longer than any probe.
-        if ops and (not is_stock(model) or model.config.model_type == "reformer"):
-            raise NotImplementedError("it may compute with its linear layers' weights")
         keep_only_start_tokens(model)
         self._checkpoint = checkpoint
         self._model = model
