@@ -31,6 +31,11 @@ def is_fatal(error: BaseException) -> bool:
     return (in_library or _is_torch_error(error, "AcceleratorError")) and not is_out_of_memory(error)
 
 
+def first_line(error: BaseException) -> str:
+    """With the next, if it only introduces that one."""
+    return re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
+
+
 def _is_torch_error(error: BaseException, name: str) -> bool:
     # A worker may have no torch, and one that never imported it cannot meet its errors.
     return isinstance(error, getattr(sys.modules.get("torch"), name, ()))

@@ -13,7 +13,7 @@ from typing import Generic, Literal, Protocol, TypeVar
 
 from busload.batching.audits import AuditSchedule
 from busload.errors import ConfigurationError
-from busload.workers.engines.failures import EngineBroken, is_fatal, is_out_of_memory
+from busload.workers.engines.failures import EngineBroken, first_line, is_fatal, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -196,6 +196,5 @@ class Ladder(Generic[Path]):
 def _reason(error: Exception) -> str:
     if is_out_of_memory(error):
         return "it does not fit in memory; use a smaller model or --dtype"
-    first_line = str(error).partition("\n")[0]
     is_ours = isinstance(error, NotImplementedError | WrongAnswers)
-    return first_line if is_ours else f"{type(error).__name__}: {first_line}"
+    return first_line(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"

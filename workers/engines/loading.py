@@ -12,7 +12,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 
 from busload.errors import BusloadError, ConfigurationError, ModelLoadError
-from busload.workers.engines.failures import is_out_of_memory
+from busload.workers.engines.failures import first_line, is_out_of_memory
 from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.engines.weights import SERVE_ELSEWHERE, UnfitModel
@@ -88,11 +88,6 @@ def failure_reason(error: BaseException, options: EngineOptions) -> str:
     if any("quantizers" in Path(frame.filename).parts for frame in traceback.extract_tb(error.__traceback__)):
         return f"it is quantised, in a way that cannot run here ({reason}); {SERVE_ELSEWHERE}"
     return reason
-
-
-def first_line(error: BaseException) -> str:
-    """With the next, if it only introduces that one."""
-    return re.sub(r":\n\s*", ": ", str(error).strip()).partition("\n")[0] or type(error).__name__
 
 
 def _is_gguf(source: Path) -> bool:

@@ -13,6 +13,7 @@ from busload.errors import BusloadError
 from busload.kinds import AnyKind
 from busload.kinds.generate import GenerateBody
 from busload.store.connection.fitness import RedisCheck
+from busload.workers.engines.failures import first_line
 from busload.workers.engines.ladder import Finding, NoSafePath, Outcome
 from busload.workers.engines.protocol import BatchEngine, EngineOptions, Item, SavedProgress, StepEngine
 from busload.workers.runtime.lifecycle.engine_loader import load_engine
@@ -118,8 +119,7 @@ def _walk_ladder(kind: AnyKind, options: EngineOptions) -> ModelReport:
                 rates[ladder.rung] = rate
                 ladder.descend()
     except Exception as error:  # a device that has faulted is just what the report is for
-        first_line = str(error).partition("\n")[0]
-        report.error = f"at or after {ladder.findings[-1].name}: {type(error).__name__}: {first_line}"
+        report.error = f"at or after {ladder.findings[-1].name}: {type(error).__name__}: {first_line(error)}"
     report.paths = [_path_report(finding, rates.get(finding.name)) for finding in ladder.findings]
     return report
 

@@ -17,8 +17,8 @@ from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.heads import is_classifier
 from busload.workers.engines.encoder.prompts import Prompt, tasks_of
 from busload.workers.engines.encoder.tokens import StockTokenizer
+from busload.workers.engines.failures import first_line
 from busload.workers.engines.hardware.devices import dtype_name, encoder_dtypes, pick_device
-from busload.workers.engines.loading import first_line
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.engines.weights import UnfitModel, require_vocabulary
 

@@ -23,7 +23,7 @@ from busload.workers.engines.encoder.tokens import (
     StockTokenizer,
     Tokenized,
 )
-from busload.workers.engines.loading import first_line
+from busload.workers.engines.failures import first_line
 from busload.workers.engines.protocol import EngineOptions, Item
 
 log = logging.getLogger(__name__)

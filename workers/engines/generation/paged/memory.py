@@ -36,9 +36,8 @@ def allocate_cache(
     if asked is None:
         is_gpu = checkpoint.device.type == "cuda"
         room = _room_on_gpu(checkpoint, runner, sequences, tokens) if is_gpu else int(free * _CPU_SHARE)
-        longest = checkpoint.context * (
-            2 if checkpoint.has_encoder else 1
-        )  # its prompt has a context of its own
+        # An encoder's prompt has a context of its own.
+        longest = checkpoint.context * (2 if checkpoint.has_encoder else 1)
         blocks = min(room // block_bytes, sequences * runner.blocks_for(longest))
     elif asked > free:
         raise ConfigurationError(

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from busload.workers.engines.failures import is_fatal
-from busload.workers.engines.loading import first_line
+from busload.workers.engines.failures import first_line, is_fatal
 from busload.workers.engines.ops.checks import bare, check_attention
 from busload.workers.engines.ops.cuda.attention import KERNELS, Kernel
 from busload.workers.engines.ops.cuda.graphs import BUCKETS, DecodeGraphs

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from busload.workers.engines.failures import first_line
 from busload.workers.engines.hardware.devices import upload
 from busload.workers.engines.ladder import require_close
 from busload.workers.engines.ops.cuda.plan import StepPlan
@@ -130,8 +131,7 @@ class CudaRecorder:
         except RuntimeError as error:
             # A broken capture raises what a broken device does, but only the latter fails this call too.
             torch.cuda.synchronize()
-            first_line = str(error).partition("\n")[0]
-            raise NotImplementedError(f"a step cannot be captured: {first_line}") from None
+            raise NotImplementedError(f"a step cannot be captured: {first_line(error)}") from None
         return graph.replay
 
 
