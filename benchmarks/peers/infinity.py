@@ -56,7 +56,7 @@ def serve(stack: Stack, model: str, settings: Sequence[Setting]) -> dict[Setting
 
 def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str]:
     port, first = free_port(), group[0]
-    # -P: or Infinity would take ctranslate2.py, beside the launcher, for the library.
+    # -P: so that no file beside the launcher can stand in for a library.
     command = [install("infinity") / "python", "-P", Path(__file__).with_name("infinity_launch.py")]
     command += ["v2", "--host", "127.0.0.1", "--port", port]
     # Its warm-up is a speed test that takes many seconds; every side is warmed before it is timed.
