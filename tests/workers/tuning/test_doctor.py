@@ -65,6 +65,7 @@ def test_a_healthy_machine_has_every_path_checked_and_timed_with_no_redis(diagno
 
 
 @pytest.mark.parametrize("flag", ["--rerank", "--classify"])
+@pytest.mark.slow
 def test_a_cross_encoder_is_timed_on_every_path_too(diagnosed, tmp_path, flag):
     model = save_tiny_transformer(tmp_path, "bert", auto=AutoModelForSequenceClassification, num_labels=1)
     status, report = diagnosed(flag, model, *ON_A_CPU)
@@ -156,6 +157,7 @@ def test_the_permissions_that_are_checked_cover_every_command_in_the_scripts():
     assert set(re.findall(r"\bcall\('([A-Z]+)'", sources)) - checked == set()
 
 
+@pytest.mark.slow
 def test_the_fingerprint_is_that_of_a_worker_with_the_same_prompts(diagnosed, tmp_path):
     folder = save_tiny_embedder(tmp_path)
     _, report = diagnosed("--embed", folder, "--prompt", "query=a ", *ON_A_CPU)

@@ -17,6 +17,7 @@ from busload.workers.engines.ops.reference import TorchOps
 
 REFERENCE = TorchOps(torch.device("cpu"), torch.float32)
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.int8: 4e-2}
+DTYPES = [torch.float32, torch.bfloat16, torch.int8, pytest.param(torch.float16, marks=pytest.mark.slow)]
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 sizes = st.integers(1, 150)
@@ -25,7 +26,7 @@ seeds = st.integers(0, 2**16)
 published_in = st.sampled_from(FLOATS)
 
 
-@pytest.fixture(scope="module", params=TOLERANCES, ids=str)
+@pytest.fixture(scope="module", params=DTYPES, ids=str)
 def dtype(request):
     return request.param
 
@@ -153,6 +154,7 @@ def test_int8_sums_do_not_overflow_on_the_largest_numbers():
     assert_close(ops.record(ops.linear(LinearSpec(spike)))(spike), spike @ spike.T, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16], ids=str)
 @settings(max_examples=10)
 @given(step=linear_steps(st.integers(520, 540), st.integers(520, 540), st.integers(64, 90)))
