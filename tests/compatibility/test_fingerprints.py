@@ -4,7 +4,7 @@ import pytest
 
 from tests.compatibility.releases import latest_release_only
 
-pytestmark = [pytest.mark.slow, latest_release_only]
+pytestmark = pytest.mark.slow
 
 MODELS = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
@@ -14,9 +14,10 @@ MODELS = {
 BODIES = {"embed": ["a bus"], "generate": ["The bus"], "rerank": ["bus", ["a bus"]]}
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [*((kind, "float32") for kind in MODELS), ("embed", "int8")])
-def test_a_real_model_has_the_fingerprint_that_the_release_gave_it(stack, old, client, kind, dtype):
-    options = {kind: MODELS[kind], "dtype": dtype, "device": "cpu", "threads": 1, "wait": False}
+@latest_release_only
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_real_model_has_the_fingerprint_that_the_release_gave_it(stack, old, client, kind):
+    options = {kind: MODELS[kind], "dtype": "float32", "device": "cpu", "threads": 1, "wait": False}
     workers = {
         "released": old.worker(name="released", **options),
         "today": stack.worker(name="today", **options),
@@ -27,3 +28,11 @@ def test_a_real_model_has_the_fingerprint_that_the_release_gave_it(stack, old, c
         stack.ready(worker)
         fingerprints[name] = getattr(client, kind)(*BODIES[kind], model=name, **limit).result(120).fingerprint
     assert fingerprints["today"] == fingerprints["released"]
+
+
+def test_an_int8_model_has_the_fingerprint_that_the_release_gave_it(stack, client):
+    """The release needs ONNX Runtime for int8, so this is what it gave for one commit of the model."""
+    stack.worker(
+        embed=MODELS["embed"], revision="1110a243fdf4706b3f48f1d95db1a4f5529b4d41", dtype="int8", threads=1
+    )
+    assert client.embed(*BODIES["embed"]).result(120).fingerprint == "81fe4ebe495d9f2a"
