@@ -97,7 +97,7 @@ class Scheduler:
             sequence.computed = min(sequence.computed + accepted, len(sequence.tokens) - 1)
             self._name_blocks(sequence)
         size, blocks = self._pool.block_size, sequence.blocks
-        for at in range(chunk.start // size, min(sequence.computed // size, len(sequence.keys), len(blocks))):
+        for at in range(chunk.start // size, min(sequence.computed // size, len(sequence.keys))):
             previous, tokens = blocks[at - 1] if at else None, sequence.tokens[at * size : (at + 1) * size]
             self._pool.publish(blocks[at], sequence.keys[at], previous, tokens)
 
