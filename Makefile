@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow lint sweep chaos bench install redis tools bytecode
+.PHONY: demo test test-slow lint sweep chaos bench install redis tools triton bytecode
 
 demo: install redis  ## Start a stack, and send real text through it
 	.venv/bin/python examples/demo.py
@@ -9,7 +9,7 @@ demo: install redis  ## Start a stack, and send real text through it
 test: install redis tools bytecode  ## ARGS="tests/store -k cancel" picks some
 	.venv/bin/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
-test-slow: install redis tools bytecode  ## The long tests, such as those that install a whole environment
+test-slow: install redis tools triton bytecode  ## The long tests, such as those that install a whole environment
 	@scripts/ensure-tools.sh llama-server
 	.venv/bin/pytest -n 2 --dist loadfile -m slow $(ARGS)
 
@@ -27,7 +27,7 @@ chaos: install redis  ## 1,000,000 requests under 500 faults, memory under load,
 	.venv/bin/python -m tests.chaos.memory
 	.venv/bin/python -m tests.chaos --failovers --faults 16 --requests 40000
 
-bench: install redis  ## ARGS="--help" lists the benchmarks
+bench: install redis triton  ## ARGS="--help" lists the benchmarks
 	.venv/bin/python -m benchmarks $(ARGS)
 
 install: .venv/installed
@@ -41,6 +41,10 @@ install: .venv/installed
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 bytecode: install
 	@.venv/bin/python -m compileall -q src batching producers workers tests/support
+
+# CUDA builds of torch bring it. Beside a CPU build, it interprets and compiles the GPU's kernels.
+triton: install
+	.venv/bin/pip install --quiet -c constraints.txt triton
 
 redis:
 	@scripts/ensure-redis.sh

@@ -1,4 +1,4 @@
-"""A CUDA graph's stand-in for a CPU: it records a step's operators once, and replays them with no Python."""
+"""A CUDA graph's stand-in for a CPU: it records a step's launches once, and replays them with no Python."""
 
 from unittest.mock import patch
 
@@ -7,28 +7,30 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from busload.workers.engines.ops.cuda import attention, graphs
-
 _WAITS = {torch.ops.aten.item, torch.ops.aten.is_nonzero, torch.ops.aten._local_scalar_dense}
 
 
 class CpuRecorder:
-    """As in a graph, each operator keeps its first arguments, and writes where it first wrote."""
+    """As in a graph, each operator and kernel keeps its first arguments, and writes where it first wrote."""
 
     def __init__(self, device):
         pass
 
     def record(self, work):
+        from triton.runtime.interpreter import InterpretedFunction
+
         tape = _Tape()
-        with tape, patch.object(attention, "varlen_attn", tape.as_one_operator(attention.varlen_attn)):
+        with tape, patch.object(InterpretedFunction, "run", tape.as_one_operator(InterpretedFunction.run)):
             work()
         return tape.replay
 
 
 def note_replays(monkeypatch):
-    """A list that gains the number of rows of each step that is a graph."""
-    replayed, run = [], graphs.DecodeGraphs.run
-    monkeypatch.setattr(graphs.DecodeGraphs, "run", lambda *call: replayed.append(call[-1]) or run(*call))
+    """A list that gains the length of the first array of each step that is a graph."""
+    from busload.workers.engines.ops.cuda.graphs import _Graph
+
+    replayed, run = [], _Graph.run
+    monkeypatch.setattr(_Graph, "run", lambda *call: replayed.append(call[-1].sizes[0]) or run(*call))
     return replayed
 
 

@@ -34,7 +34,6 @@ from busload.workers.engines.models.stock import swap_linears, widen
 from busload.workers.engines.ops.backends import open_ops
 from busload.workers.engines.ops.checks import bare, check_attention
 from busload.workers.engines.ops.cpu.int8 import SENTENCES
-from busload.workers.engines.ops.cuda.backend import CudaOps
 from busload.workers.engines.ops.interface import Ops
 from busload.workers.engines.protocol import EngineOptions
 
@@ -177,7 +176,6 @@ class EncoderRungs:
         """From here on, the model is no longer the stock one."""
         ops = open_ops(self._device, dtype, self._cores)
         self._unchecked.callback(ops.close)
-        _require_fast_attention(ops)
         self._held.clear()
         return ops
 
@@ -196,10 +194,3 @@ def _empty(model: BaseModel) -> None:
 def _check_kernels(ops: Ops, layers: Layers, dtype: torch.dtype) -> None:
     for spec in dict.fromkeys(map(bare, layers.attention_specs)):
         check_attention(ops, spec, dtype, cached=False)
-    _require_fast_attention(ops)  # it may have none for these layers
-
-
-def _require_fast_attention(ops: Ops) -> None:
-    """On a GPU, padding costs less than a call for each length of item."""
-    if isinstance(ops, CudaOps) and not ops.flash:
-        raise NotImplementedError("FlashAttention cannot run it on this GPU in this dtype")

@@ -20,6 +20,7 @@ from busload.workers.engines.generation.logits import biased, masked
 from busload.workers.engines.generation.penalties import Penalties
 from busload.workers.engines.hardware.devices import upload
 from busload.workers.engines.ops.cpu.sampling import GAMMA, GROUP, MIXES, NO_TOKEN, choose
+from busload.workers.engines.ops.interface import Ops
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,11 @@ class Samples:
     _numbers: Tensor | NDArray[np.int64]
     _rows: int
     _rivals: dict[int, int]  # for the rows that ask for log probabilities, how many rivals
+
+    @property
+    def tokens(self) -> Tensor:
+        """On the device: one for each row, or a negative number where the row is not a distribution."""
+        return torch.as_tensor(self._numbers[: self._rows]).long()
 
     def read(self) -> list[SampledToken | None]:
         """A token for each row, or None where the row is not a distribution."""
@@ -42,6 +48,19 @@ class Samples:
                 logprobs[row] = list(zip(row_ids, row_values, strict=True))[: rivals + 1]
         tokens = enumerate(map(int, numbers[: self._rows].tolist()))
         return [None if token == NO_TOKEN else SampledToken(token, logprobs.get(at)) for at, token in tokens]
+
+
+class Sampler:
+    """One engine's. It is warm once made."""
+
+    def __init__(self, ops: Ops, vocabulary: int) -> None:
+        self._penalties = Penalties()
+
+    def sample(self, logits: Tensor, answers: Sequence[Answer], drafts: Sequence[Draft] = ()) -> Samples:
+        return sample(logits, answers, self._penalties, drafts)
+
+    def forget(self, number: int) -> None:
+        self._penalties.forget(number)
 
 
 def sample(

@@ -1,5 +1,8 @@
 """Which device and dtype a model runs in, and how much memory it has there."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import psutil
 import torch
@@ -77,10 +80,32 @@ def free_memory(device: torch.device) -> int:
 
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
     """An array on the device, without waiting for the work that is queued there."""
+    return _staged(array, device).to(device, non_blocking=True)
+
+
+def copy_in(buffer: torch.Tensor, array: NDArray[np.generic]) -> None:
+    """The same, into a tensor that is there already."""
+    buffer.copy_(_staged(array, buffer.device), non_blocking=True)
+
+
+def download(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+    """Queue a copy to the host. The function waits for it, but not for work that is queued later."""
+    copy = tensor.to("cpu", non_blocking=True)
+    if not tensor.is_cuda:
+        return copy.numpy
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def read() -> NDArray[Any]:
+        copied.synchronize()
+        return copy.numpy()
+
+    return read
+
+
+def _staged(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
+    """A copy from ordinary memory may wait for the stream. torch keeps pinned memory until it is copied."""
     tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()  # a copy from ordinary memory may wait for the stream
-    return tensor.to(device, non_blocking=True)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def _cpu_has_bfloat16() -> bool:

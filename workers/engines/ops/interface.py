@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from busload.workers.engines.ops.sampling import Choose
+
 # A model only hands these from one operator to the next: a backend that records has no numbers in them.
 Rows: TypeAlias = Any  # (tokens, width)
 Indices: TypeAlias = Any  # one for each row
@@ -61,6 +63,7 @@ class AttentionSpec:
     cap: float | None = None  # scores are squashed to within this
     # Added to the scores: (heads, 2 * reach + 1), by the key's position less the query's, within the reach.
     bias: Tensor | None = None
+    sinks: Tensor | None = None  # for each head, one more score, which takes weight and has no value
     rope: Tensor | None = None  # for each position, `key_size / 2` cosines and then as many sines
     head_norms: tuple[NormSpec, NormSpec] | None = None  # RMS norms for each query and key, before the rope
 
@@ -98,7 +101,7 @@ class Linear(Protocol):
     def __call__(self, rows: Rows, adapters: Indices | None = None, residual: Rows | None = None) -> Rows:
         """`residual + activation(rows @ weight.T + bias + the row's adapter)`.
 
-        It is fastest if rows that have the same adapter are neighbours.
+        It is fastest if rows that have the same adapter are neighbours. `residual` must not be used again.
         """
 
 
@@ -116,6 +119,9 @@ class Ops(Protocol):
     name: str
     device: torch.device
     block_size: int
+    is_asynchronous: bool  # a call returns while the device is still at work on it
+    has_faster_linear: bool  # than torch's, so that a stock model gains by it
+    choose: Choose
 
     def embedding(self, table: Tensor) -> Embedding: ...
 
@@ -139,6 +145,19 @@ class Ops(Protocol):
 
         The arguments are int64 arrays for `Indices`, tensors for `Rows`, plans, and None. A backend may run
         `forward` once and then replay its operators, so these may depend only on which arguments are None.
+        """
+
+    def capture(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """A whole step as one launch. It may call recorded functions, and any of torch's that reads no value.
+
+        It takes int64 arrays, which it may be given as tensors, plans, and None. Its result has a row for
+        each number of its shortest array. A backend may pad the arrays with zeros.
+        """
+
+    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+        """Do all compiling and capturing, so that no request waits for it.
+
+        `run_step` runs a step of so many tokens, with as many sequences and outputs as one can have.
         """
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from busload.workers.engines.hardware.devices import upload
+from busload.workers.engines.ops import sampling
 from busload.workers.engines.ops.interface import (
     Attention,
     AttentionSpec,
@@ -60,10 +61,13 @@ class TorchOps:
 
     name = "torch"
     block_size = 16
+    has_faster_linear = False
+    choose: sampling.Choose = staticmethod(sampling.choose)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.is_asynchronous = device.type != "cpu"
 
     def embedding(self, table: Tensor) -> Embedding:
         return lambda ids, residual=None: _plus(table[ids], residual)
@@ -110,6 +114,12 @@ class TorchOps:
             return forward(*(upload(x, self.device) if isinstance(x, np.ndarray) else x for x in inputs))
 
         return run
+
+    def capture(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return self.record(step)
+
+    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+        pass
 
     def close(self) -> None:
         pass

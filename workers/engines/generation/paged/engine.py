@@ -18,13 +18,11 @@ from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.workers.engines.failures import is_fatal, is_out_of_memory
 from busload.workers.engines.generation.answer import Answer, SampledToken
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
-from busload.workers.engines.generation.paged.capture import capture_graphs
 from busload.workers.engines.generation.paged.memory import allocate_cache
 from busload.workers.engines.generation.paged.probe import ResidentProbe
 from busload.workers.engines.generation.paged.runner import ModelRunner
-from busload.workers.engines.generation.penalties import Penalties
 from busload.workers.engines.generation.reference import StockReference
-from busload.workers.engines.generation.sampling import Samples, sample
+from busload.workers.engines.generation.sampling import Sampler, Samples
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import upload
 from busload.workers.engines.protocol import Delta, Item, SavedProgress, Step
@@ -50,8 +48,6 @@ class PagedEngine:
         drafts = _draft_budget(checkpoint.device, size)
         self._probe = probe = ResidentProbe(reference, runner)
         self._cache = allocate_cache(checkpoint, runner, size, tokens, probe.blocks)
-        # Forced tokens take rows of their own, and an audit's probe may ride beside a full step.
-        capture_graphs(checkpoint, runner, self._cache, min(max(2 * size, drafts.rows), tokens + 1))
         probe.move_in(self._cache)
         self.audit = probe.audit
         self._pool = BlockPool(self._cache.blocks - probe.blocks, runner.ops.block_size)
@@ -61,7 +57,7 @@ class PagedEngine:
         self._runner = runner
         self._cores = cores
         self._answers: dict[int, tuple[Answer, SequenceState]] = {}
-        self._penalties = Penalties()
+        self._sampler = Sampler(runner.ops, checkpoint.vocabulary)
         self._overlaps = _runs_beside_the_host(checkpoint.device)
         self._unreported: list[int] = []  # the answers whose newest token has no text yet
         self._steps_since_shortage = 0
@@ -95,7 +91,7 @@ class PagedEngine:
     def close(self) -> None:
         self._runner.ops.close()
         self._answers.clear()
-        del self._runner, self._probe, self._cache, self._penalties
+        del self._runner, self._probe, self._cache, self._sampler
 
     @torch.inference_mode()
     def step(self) -> Step:
@@ -147,7 +143,7 @@ class PagedEngine:
             is_due = np.repeat([chunk.is_last for chunk in chunks], [chunk.outputs for chunk in chunks])
             logits = logits[upload(np.flatnonzero(is_due), logits.device)]
         answers = [self._answers[chunk.sequence.number][0] for chunk in due]
-        return due, sample(logits, answers, self._penalties, [chunk.draft for chunk in due])
+        return due, self._sampler.sample(logits, answers, [chunk.draft for chunk in due])
 
     def _catch_up(self, chunks: list[TokenChunk], step: Step) -> list[TokenChunk]:
         """Report the last step's tokens. Returns the chunks whose answers no stop string has just ended."""
@@ -190,7 +186,7 @@ class PagedEngine:
 
     def _remove(self, number: int, *, spoiled: bool = False) -> None:
         self._scheduler.remove(self._answers.pop(number)[1], spoiled=spoiled)
-        self._penalties.forget(number)
+        self._sampler.forget(number)
 
     def _recover(self, chunks: list[TokenChunk], error: Exception, step: Step) -> None:
         # An encoder's prompt runs whole however low the limit is, so the halving must end of itself.

@@ -11,12 +11,9 @@ from busload.workers.engines.failures import is_out_of_memory
 from busload.workers.engines.generation.answer import Answer
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner
-from busload.workers.engines.generation.penalties import Penalties
 from busload.workers.engines.generation.prompts import Prompt
-from busload.workers.engines.generation.sampling import sample
+from busload.workers.engines.generation.sampling import Sampler
 from busload.workers.engines.hardware.devices import free_memory
-from busload.workers.engines.ops.cuda.attention import MOST_GATHERED
-from busload.workers.engines.ops.cuda.backend import CudaOps
 from busload.workers.engines.ops.interface import KVCache
 from busload.workers.engines.protocol import SavedProgress
 
@@ -71,17 +68,16 @@ def _room_on_gpu(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: in
 @torch.inference_mode()
 def _run_largest_step(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: int, tokens: int) -> None:
     """Long prompts and a full batch, sampled in the costliest way. All its contexts lie in one block."""
-    copies_contexts = not (isinstance(runner.ops, CudaOps) and runner.ops.flash)
-    context = checkpoint.context if copies_contexts else min(checkpoint.context, tokens)
+    context = checkpoint.context
     cache = runner.ops.cache(runner.layers, 1)
     sequence = SequenceState(0, 0, [0] * context, blocks=[0] * runner.blocks_for(context))
     sequence.encoded = int(checkpoint.has_encoder)  # the decoder's rows take as much memory as the encoder's
     chunks = []
     for others in reversed(range(sequences)):
         size = min(tokens - others, context)
-        end = context if size > 1 else min(context, -(-MOST_GATHERED // sequences))
+        end = context if size > 1 else min(context, -(-(2**16) // sequences))
         chunks.append(TokenChunk(sequence, end - size, end))
         tokens -= size
     body = GenerateBody(prompt=["."], top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=20)
     answers = [Answer(at, Prompt([0], body, 1, at), checkpoint, SavedProgress()) for at in range(sequences)]
-    sample(runner.run(cache, chunks), answers, Penalties()).read()
+    Sampler(runner.ops, checkpoint.vocabulary).sample(runner.run(cache, chunks), answers).read()

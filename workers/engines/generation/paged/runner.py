@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from busload.batching.scheduler.sequences import TokenChunk, decode_rows
+from busload.batching.scheduler.sequences import TokenChunk
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.models.llama import Llama
 from busload.workers.engines.models.t5 import T5
-from busload.workers.engines.ops.cuda.backend import CudaOps
 from busload.workers.engines.ops.interface import AttentionSpec, Indices, KVCache, Plan, Segment
 
 
@@ -58,8 +57,6 @@ class ModelRunner(ABC):
         return Packed(np.array(tokens), np.array(wanted), adapters, wanted_adapters)
 
     def _plan(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Plan:
-        if isinstance(self.ops, CudaOps):  # its graphs and its fastest kernel take only single tokens
-            chunks = decode_rows(chunks)
         segments = [Segment(range(c.start, c.end), range(c.end), c.sequence.blocks) for c in chunks]
         return self.ops.plan(segments, cache)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from busload.workers.engines.hardware.cores import CoreShare
-from busload.workers.engines.ops.cpu import rows, target
+from busload.workers.engines.ops.cpu import rows, sampling, target
 from busload.workers.engines.ops.cpu.attention import CpuAttention
 from busload.workers.engines.ops.cpu.linear import CpuLinear
 from busload.workers.engines.ops.cpu.memory import Weights, Workspace, supported
@@ -23,6 +23,7 @@ from busload.workers.engines.ops.cpu.pages import PAGE, Layout, PagedCache, Page
 from busload.workers.engines.ops.cpu.program import Indices, Program, Rows
 from busload.workers.engines.ops.cpu.threads import ThreadPool
 from busload.workers.engines.ops.interface import AttentionSpec, LinearSpec, NormSpec, Segment
+from busload.workers.engines.ops.sampling import Choose
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,9 @@ class CpuOps:
     name = target.FORM
     device = torch.device("cpu")
     block_size = PAGE
+    is_asynchronous = False
+    has_faster_linear = True
+    choose: Choose = staticmethod(sampling.choose)
     gather = staticmethod(rows.gather)
 
     def __init__(self, dtype: torch.dtype, cores: CoreShare | None = None) -> None:
@@ -84,6 +88,12 @@ class CpuOps:
                 return program.run(self._pool, self._threads(), self._workspace)
 
         return run
+
+    def capture(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return step
+
+    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+        """A recording serves steps of every size."""
 
     def close(self) -> None:
         self._pool.close()

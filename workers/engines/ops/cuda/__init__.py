@@ -1,1 +1,1 @@
-"""The operators on a GPU: torch's own, FlashAttention, and CUDA graphs."""
+"""The operators on a GPU: Triton kernels around cuBLAS's products, and CUDA graphs."""

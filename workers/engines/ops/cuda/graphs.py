@@ -1,14 +1,15 @@
-"""Decode-only steps as CUDA graphs: one launch in place of several hundred.
+"""Steps as CUDA graphs: one launch in place of several hundred.
 
-A graph repeats the same kernels on the same addresses. So each size of batch has buffers of its own, which a
-step overwrites, and a batch is padded up to the next size with rows that use only the cache's spare block.
+A graph repeats the same kernels on the same addresses. So it has a buffer for its inputs, and serves any step
+whose arrays are no longer than those that it was captured with, by padding them with zeros.
 """
 
-import contextlib
-import warnings
+import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from operator import le
 from typing import Any
 
 import numpy as np
@@ -16,131 +17,156 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from busload.workers.engines.failures import first_line
-from busload.workers.engines.hardware.devices import upload
+from busload.workers.engines.failures import first_line, is_fatal
+from busload.workers.engines.hardware.devices import copy_in, upload
 from busload.workers.engines.ladder import require_close
 from busload.workers.engines.ops.cuda.plan import StepPlan
-from busload.workers.engines.ops.interface import Segment
+from busload.workers.engines.ops.cuda.recorder import CudaRecorder
 
-BUCKETS = (1, 2, 4, 8, *range(16, 513, 16))
+log = logging.getLogger(__name__)
+
+Step = Callable[..., Tensor]
+Numbers = NDArray[np.int64]
+
+_TABLE_ROOM = 2**20  # blocks in all of a step's contexts. To read more takes far longer than to launch
 # Padding changes the rounding, and nothing else.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
-Work = Callable[[], object]
+
+def buckets(most_tokens: int) -> Iterator[int]:
+    """The sizes of step that get a graph. Past 128 tokens, at most a ninth of one is padding."""
+    size = 1
+    while size < most_tokens:
+        yield size
+        size += size if size < 16 else max(16, 2 ** (size.bit_length() - 4))
+    yield most_tokens
 
 
-def bucket_for(rows: int) -> int:
-    """The size of batch that they are padded to, or the largest if there are too many."""
-    return BUCKETS[bisect_left(BUCKETS, min(rows, BUCKETS[-1]))]
+def on_device(inputs: Sequence[Any], device: torch.device) -> list[Any]:
+    """With tensors in place of their arrays, and of their plans' arrays."""
+    return _replaced(inputs, lambda array, is_table: upload(array, device))
 
 
-class DecodeGraphs:
-    """One function's graphs over one cache. The first is the largest, and the others fit in its memory.
+def _replaced(inputs: Sequence[Any], replace: Callable[[Numbers, bool], Any]) -> list[Any]:
+    def replaced(given: Any, name: str = "") -> Any:
+        if isinstance(given, StepPlan):
+            return StepPlan(*map(replaced, given, given._fields))
+        return replace(given, name == "block_table") if isinstance(given, np.ndarray) else given
 
-    The function takes indices and plans, and gives a row for each index of its shortest argument.
-    """
-
-    def __init__(self, forward: Callable[..., Tensor], rows: int, like: Tensor) -> None:
-        self.most_rows = bucket_for(rows)
-        self._forward = forward
-        self._recorder = CudaRecorder(like.device)
-        self._output = like.new_empty(self.most_rows, like.shape[1])
-        self._graphs: dict[int, tuple[list[Tensor], Work]] = {}
-
-    def has(self, rows: int) -> bool:
-        return bucket_for(rows) in self._graphs
-
-    def capture(self, inputs: Sequence[Any], rows: int, expected: Tensor) -> None:
-        """Capture on nothing but padding, and raise unless a replay on `inputs` then gives `expected`."""
-        size, device = bucket_for(rows), self._output.device
-        blanks = [_blank(each, size, device) for each in inputs if each is not None]
-        buffers = [part for each in blanks for part in ([each] if isinstance(each, Tensor) else each.tensors)]
-
-        def work() -> None:
-            fresh = (each if isinstance(each, Tensor) else _over_same_tensors(each) for each in blanks)
-            self._output[:size].copy_(
-                self._forward(*(each if each is None else next(fresh) for each in inputs))
-            )
-
-        self._graphs[size] = buffers, self._recorder.record(work)
-        _require_same(self.run(inputs, rows), expected, size)
-
-    def run(self, inputs: Sequence[Any], rows: int) -> Tensor:
-        size = bucket_for(rows)
-        buffers, replay = self._graphs[size]
-        arrays = [array for each in inputs if each is not None for array in _arrays(each, size)]
-        for buffer, array in zip(buffers, arrays, strict=True):
-            # A block table is narrower than its buffer, and no page past a context's end is read.
-            buffer[..., : array.shape[-1]].copy_(upload(array, buffer.device))
-        replay()
-        wanted = min(len(each) for each in inputs if isinstance(each, np.ndarray))
-        return self._output[:wanted].clone()  # the next replay overwrites them
+    return [replaced(given) for given in inputs]
 
 
-def _require_same(found: Tensor, expected: Tensor, size: int) -> None:
-    errors = (found - expected).float().std(dim=1) / expected.float().std(dim=1)
-    what = f"the graph for {size} rows differs from an eager step"
-    require_close(what, float(errors.max()), _TOLERANCES[expected.dtype])
+class _Inputs:
+    """A step's arguments, taken apart. Block tables are long and vary, so they travel on their own."""
+
+    def __init__(self, given: Sequence[Any]) -> None:
+        self.given = given
+        self.arrays: list[Numbers] = []
+        self.tables: list[Numbers] = []
+        _replaced(given, lambda array, is_table: (self.tables if is_table else self.arrays).append(array))
+        self.sizes = [array.size for array in self.arrays]
+        self.outputs = min(len(each) for each in given if isinstance(each, np.ndarray))
+        # What else the kernels depend on.
+        self.form = tuple(id(each.cache) if isinstance(each, StepPlan) else each is None for each in given)
 
 
-def _padded(plan: StepPlan, size: int) -> StepPlan:
-    assert plan.cache
-    padding = Segment(range(1), range(1), [plan.cache.blocks])
-    return replace(plan, segments=[*plan.segments, *[padding] * (size - len(plan.segments))])
+class _Graph:
+    def __init__(
+        self, step: Step, like: _Inputs, tables: Sequence[Tensor], output: Tensor, recorder: CudaRecorder
+    ) -> None:
+        self._sizes, self._tables, self._output = like.sizes, tables, output
+        # Triton compiles another variant for an address that is not a multiple of 16.
+        *self._starts, length = accumulate((size + size % 2 for size in like.sizes), initial=0)
+        self._buffer = torch.zeros(length, dtype=torch.long, device=output.device)
+        starts, own_tables = iter(self._starts), iter(tables)
+
+        def place(array: Numbers, is_table: bool) -> Tensor:
+            if is_table:
+                return next(own_tables)
+            return self._buffer.narrow(0, next(starts), array.size).view(array.shape)
+
+        self._arguments = _replaced(like.given, place)  # held, since the graph has their cache's addresses
+        self._replay = recorder.record(lambda: output[: like.outputs].copy_(step(*self._arguments)))
+
+    def fits(self, inputs: _Inputs) -> bool:
+        return all(map(le, inputs.sizes, self._sizes))
+
+    def run(self, inputs: _Inputs) -> Tensor:
+        padded = np.zeros(len(self._buffer), np.int64)
+        for start, array in zip(self._starts, inputs.arrays, strict=True):
+            padded[start : start + array.size] = array.ravel()
+        copy_in(self._buffer, padded)
+        for buffer, table in zip(self._tables, inputs.tables, strict=True):
+            copy_in(buffer[: len(table)], table)
+        self._replay()
+        return self._output[: inputs.outputs].to(torch.float32, copy=True)  # the next replay overwrites it
 
 
-def _arrays(given: Any, size: int) -> list[NDArray[Any]]:
-    if isinstance(given, StepPlan):
-        return _padded(given, size).arrays()
-    return [np.concatenate([given, np.zeros(size - len(given), np.int64)])]
+class _Buckets:
+    """One function's graphs for one form of inputs. The first is the largest, and lends its buffers."""
+
+    def __init__(self, step: Step, first: _Inputs, result: Tensor, recorder: CudaRecorder) -> None:
+        tables = [result.new_zeros(_TABLE_ROOM, dtype=torch.long) for _ in first.tables]
+        self._new = partial(_Graph, step, tables=tables, output=torch.empty_like(result), recorder=recorder)
+        self._graphs: list[_Graph] = []  # smallest first
+
+    def find(self, inputs: _Inputs) -> _Graph | None:
+        at = bisect_left(self._graphs, True, key=lambda graph: graph.fits(inputs))
+        fits = at < len(self._graphs) and all(len(table) <= _TABLE_ROOM for table in inputs.tables)
+        return self._graphs[at] if fits else None
+
+    def add(self, inputs: _Inputs, expected: Tensor) -> None:
+        """Raise unless it gives `expected`. The one before it must too, which tries its padding."""
+        self._graphs.insert(0, self._new(inputs))
+        for graph in self._graphs[:2]:
+            distance = (graph.run(inputs) - expected).norm(dim=1) / expected.float().norm(dim=1)
+            what = f"a graph differs from an eager step of {inputs.sizes[0]} tokens"
+            require_close(what, float(distance.max()), _TOLERANCES[expected.dtype])
 
 
-def _blank(given: Any, size: int, device: torch.device) -> Tensor | StepPlan:
-    if isinstance(given, StepPlan) and given.cache:
-        return _padded(replace(given, segments=[], longest=given.cache.blocks * given.block_size), size)
-    return torch.zeros(size, dtype=torch.long, device=device)
+class Graphs:
+    """All of one backend's. A step that has none runs eagerly."""
 
+    def __init__(self, device: torch.device, *, enabled: bool) -> None:
+        self.enabled = enabled
+        self._device = device
+        self._buckets: dict[Hashable, _Buckets] = {}
+        self._recorder: CudaRecorder | None = None  # during a rehearsal
 
-def _over_same_tensors(plan: StepPlan) -> StepPlan:
-    """Whatever a plan derives from its tensors must be derived again inside the graph."""
-    fresh = replace(plan)
-    fresh.tensors = plan.tensors
-    return fresh
+    def wrap(self, step: Step) -> Step:
+        def run(*given: Any) -> Tensor:
+            inputs = _Inputs(given)
+            known = self._buckets.get((step, inputs.form))
+            if known and not self._recorder and (graph := known.find(inputs)):
+                return graph.run(inputs)
+            result = step(*on_device(given, self._device))
+            if self._recorder:  # computing a token again changes nothing
+                self._capture(step, inputs, result, self._recorder)
+            return result.float()
 
+        return run
 
-class CudaRecorder:
-    """Captures graphs that share their working memory, and so must keep no result there."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def record(self, work: Work) -> Work:
-        """A function that launches the kernels of `work` again."""
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
+    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+        """Largest first, so that the others fit in the memory that it took."""
+        self._recorder = CudaRecorder(self._device) if self.enabled else None
         try:
-            # `torch.cuda.graph` alone would stay on its stream after a failure.
-            with torch.cuda.stream(self._stream):
-                # A first run lets libraries set themselves up. It also finds a model that waits for the
-                # device, before that can break off a capture and leak its memory (pytorch PR 190308).
-                with _waits_forbidden():
-                    work()
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                    work()
-        except RuntimeError as error:
-            # A broken capture raises what a broken device does, but only the latter fails this call too.
-            torch.cuda.synchronize()
-            raise NotImplementedError(f"a step cannot be captured: {first_line(error)}") from None
-        return graph.replay
+            for size in reversed(list(buckets(most_tokens))):
+                run_step(size)
+        finally:
+            self._recorder = None
 
+    def close(self) -> None:
+        self._buckets.clear()
 
-@contextlib.contextmanager
-def _waits_forbidden() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # "a prototype feature"
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    def _capture(self, step: Step, inputs: _Inputs, result: Tensor, recorder: CudaRecorder) -> None:
+        key = step, inputs.form
+        try:
+            if key not in self._buckets:
+                self._buckets[key] = _Buckets(step, inputs, result, recorder)
+            self._buckets[key].add(inputs, result)
+        except Exception as error:
+            if is_fatal(error):
+                raise
+            self.enabled, self._recorder = False, None
+            self._buckets.clear()
+            log.warning("CUDA graphs cannot be used, so steps are much slower: %s", first_line(error))

@@ -1,0 +1,49 @@
+"""Capturing a CUDA graph."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+
+from busload.workers.engines.failures import first_line
+
+Work = Callable[[], object]
+
+
+class CudaRecorder:
+    """Captures graphs that share their working memory, and so must keep no result there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, work: Work) -> Work:
+        """A function that launches the kernels of `work` again."""
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        try:
+            # `torch.cuda.graph` alone would stay on its stream after a failure.
+            with torch.cuda.stream(self._stream):
+                # A first run lets libraries set themselves up. It also finds a model that waits for the
+                # device, before that can break off a capture and leak its memory (pytorch PR 190308).
+                with _waits_forbidden():
+                    work()
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    work()
+        except RuntimeError as error:
+            # A broken capture raises what a broken device does, but only the latter fails this call too.
+            torch.cuda.synchronize()
+            raise NotImplementedError(f"a step cannot be captured: {first_line(error)}") from None
+        return graph.replay
+
+
+@contextlib.contextmanager
+def _waits_forbidden() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # "a prototype feature"
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,3 @@
+from busload.workers.engines.ops.sampling import choose
+
+__all__ = ["choose"]
