@@ -42,18 +42,15 @@ class DraftPlanner:
         self._budget = budget
         self._borrowers: list[SequenceState] = []
 
-    def extend(self, chunks: Collection[TokenChunk], tokens: int, max_tokens: int) -> list[TokenChunk]:
-        """Those of a step's chunks that gain a draft, with blocks for it. They have `tokens` between them."""
-        spare_rows = min(self._budget.rows, max_tokens) - tokens
-        if spare_rows <= 0 or not chunks:
-            return []
+    def extend(self, chunks: Collection[TokenChunk], max_tokens: int) -> list[TokenChunk]:
+        """Those of a step's chunks that gain a draft, with blocks for it."""
         extended = []
-        for chunk, draft in self._choose(chunks, spare_rows).items():
+        for chunk, draft in self.choose(chunks, max_tokens).items():
             sequence = chunk.sequence
             room = (len(sequence.blocks) + self._pool.free) * self._pool.block_size - chunk.end
             if draft := draft[:room]:
                 end = chunk.end + len(draft)
-                sequence.blocks += self._pool.take(self._pool.blocks_for(end) - len(sequence.blocks))
+                sequence.blocks.extend(self._pool.take(self._pool.blocks_for(end) - len(sequence.blocks)))
                 self._borrowers.append(sequence)
                 extended.append(TokenChunk(sequence, chunk.start, end, draft))
         return extended
@@ -66,8 +63,11 @@ class DraftPlanner:
             self._pool.release(sequence.blocks[needed:])
             del sequence.blocks[needed:]
 
-    def _choose(self, chunks: Collection[TokenChunk], spare_rows: int) -> dict[TokenChunk, Draft]:
+    def choose(self, chunks: Collection[TokenChunk], max_tokens: int) -> dict[TokenChunk, Draft]:
         """The best guesses, for as long as each speeds its own answer more than it slows all the answers."""
+        spare_rows = min(self._budget.rows, max_tokens) - sum(chunk.size for chunk in chunks)
+        if spare_rows <= 0 or not chunks:
+            return {}
         urgent = min(chunk.sequence.rank for chunk in chunks)  # which is never slowed for a lower rank
         each = [_offers(chunk) for chunk in chunks if chunk.sequence.rank == urgent]
         cost = self._budget.step_cost + sum(chunk.size * _row_cost(chunk) for chunk in chunks)
@@ -86,7 +86,8 @@ class DraftPlanner:
 def _offers(chunk: TokenChunk) -> Iterator[_Offer]:
     """The guesses that could follow a chunk. Each gains less than the one before."""
     sequence = chunk.sequence
-    if sequence.drafter and chunk.is_last and chunk.is_decode and chunk.start >= sequence.prompt_length:
+    is_answering = chunk.is_last and chunk.is_decode and chunk.start >= sequence.prompt_length
+    if sequence.drafter and is_answering and not sequence.has_placeholder:
         expected = 1.0
         for token, chance in islice(sequence.drafter.guesses(), LONGEST_DECODE - chunk.size):
             yield _Offer(chance / expected / _row_cost(chunk), chunk, token)

@@ -6,7 +6,7 @@ its KV blocks until one ahead of it needs them. It is then preempted, and later 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -14,7 +14,7 @@ from operator import attrgetter
 from busload.batching.fairness import FairShare, Rank
 from busload.batching.scheduler.blocks import BlockPool, block_key
 from busload.batching.scheduler.drafts import DraftBudget, DraftPlanner
-from busload.batching.scheduler.sequences import SequenceState, TokenChunk
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk, block_table
 
 
 @dataclass(slots=True)
@@ -71,7 +71,7 @@ class Scheduler:
         return len(self._lines.get(rank, ())) - sum(sequence.rank == rank for sequence in self._running)
 
     def schedule(self) -> StepPlan:
-        """Choose the next step's chunks, and give them blocks. It is empty only if there are no sequences."""
+        """Choose the next step's chunks, and give them blocks. It is empty only if no token is pending."""
         plan = StepPlan()
         self._drafts.return_blocks()
         # 1. The lower ranks spend their share.
@@ -95,11 +95,17 @@ class Scheduler:
         if accepted:
             # The last token is always computed anew, since its output is wanted.
             sequence.computed = min(sequence.computed + accepted, len(sequence.tokens) - 1)
-            self._name_blocks(sequence)
         size, blocks = self._pool.block_size, sequence.blocks
+        if chunk.start // size == sequence.computed // size:
+            return
+        self._name_blocks(sequence)
         for at in range(chunk.start // size, min(sequence.computed // size, len(sequence.keys))):
             previous, tokens = blocks[at - 1] if at else None, sequence.tokens[at * size : (at + 1) * size]
             self._pool.publish(blocks[at], sequence.keys[at], previous, tokens)
+
+    def wants_drafts(self, chunks: Collection[TokenChunk]) -> bool:
+        """Whether a step has drafts, or would have had, but for its placeholders. Then so may the next."""
+        return any(chunk.draft for chunk in chunks) or bool(self._drafts.choose(chunks, self.max_tokens))
 
     def _in_order(self) -> Iterator[SequenceState]:
         for rank in sorted(self._lines):
@@ -135,12 +141,12 @@ class Scheduler:
             room = self.max_tokens - plan.tokens
             if room <= 0 or len(plan.chunks) >= self._max_sequences:
                 return
-            is_lower_prefill = sequence.pending > 1 and sequence.rank != min(self._lines)
+            pending = sequence.pending
+            is_lower_prefill = pending > 1 and sequence.rank != min(self._lines)
             if is_lower_prefill:
                 room = min(room, math.ceil(self.max_tokens * self._lower_prefill_part) - plan.lower_prefill)
-            if room <= 0 or sequence in plan.chunks:
+            if room <= 0 or not pending or sequence in plan.chunks:
                 continue
-            self._name_blocks(sequence)
             if sequence.blocks:
                 has_blocks = self._grow(sequence, plan, early)
             elif admitting and (shared := self._cached_prefix(sequence, plan)) is not None:
@@ -161,7 +167,7 @@ class Scheduler:
         plan.filling.update(sequence.keys[chunk.start // size : chunk.end // size])
 
     def _add_drafts(self, plan: StepPlan) -> None:
-        for chunk in self._drafts.extend(plan.chunks.values(), plan.tokens, self.max_tokens):
+        for chunk in self._drafts.extend(plan.chunks.values(), self.max_tokens):
             plan.chunks[chunk.sequence] = chunk
             plan.tokens += len(chunk.draft)
 
@@ -169,14 +175,15 @@ class Scheduler:
         if sequence.encoded:  # each token's keys depend on the whole prompt, so no block is shared
             return
         keys = sequence.keys
-        size = self._pool.block_size
-        for start in range(len(keys) * size, len(sequence.tokens) - size + 1, size):
+        size, known = self._pool.block_size, len(sequence.tokens) - sequence.has_placeholder
+        for start in range(len(keys) * size, known - size + 1, size):
             keys.append(
                 block_key(keys[-1] if keys else sequence.origin, sequence.tokens[start : start + size])
             )
 
     def _cached_prefix(self, sequence: SequenceState, plan: StepPlan) -> list[int] | None:
         """The blocks that a sequence can share, or None if it can share more by waiting for this step."""
+        self._name_blocks(sequence)
         # The last token is always computed, since its output is wanted.
         keys = sequence.keys[: (len(sequence.tokens) - 1) // self._pool.block_size]
         shared = self._pool.find(keys)
@@ -193,7 +200,7 @@ class Scheduler:
             plan.preemptions += 1
         if self._pool.free < missing:
             return False
-        sequence.blocks += self._pool.take(missing)
+        sequence.blocks.extend(self._pool.take(missing))
         return True
 
     def _admit(self, sequence: SequenceState, shared: list[int], plan: StepPlan, early: bool) -> bool:
@@ -216,7 +223,7 @@ class Scheduler:
             if missing() > 0:
                 return False
         self._pool.share(shared)
-        sequence.blocks = shared + self._pool.take(blocks - len(shared))
+        sequence.blocks = block_table(shared + self._pool.take(blocks - len(shared)))
         sequence.computed = len(shared) * self._pool.block_size
         # A shared prefix seldom ends where a block does, and a copy costs less than one token.
         if shared and (part := self._pool.find_part(shared[-1], sequence.tokens[sequence.computed : -1])):
@@ -235,5 +242,5 @@ class Scheduler:
 
     def _release(self, sequence: SequenceState) -> None:
         self._pool.release(sequence.blocks)
-        sequence.blocks = []
+        sequence.blocks = block_table()
         sequence.computed = 0

@@ -1,13 +1,19 @@
 """A sequence, and the chunk of its tokens that one step computes."""
 
 import math
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass, field
 
 from busload.batching.fairness import Rank
 from busload.batching.scheduler.drafter import Draft, Drafter
 
 LONGEST_DECODE = 16  # tokens; more cost less as a prompt, which reads its context once
+
+
+def block_table(blocks: Iterable[int] = ()) -> MutableSequence[int]:
+    """A step joins its sequences' tables, and arrays join a hundred times as fast as lists."""
+    return array("q", blocks)
 
 
 @dataclass(eq=False, slots=True)
@@ -18,7 +24,7 @@ class SequenceState:
     rank: Rank
     tokens: list[int]  # the prompt and the answer so far; the caller appends to it
     computed: int = 0  # how many of them are in the KV cache
-    blocks: list[int] = field(default_factory=list)
+    blocks: MutableSequence[int] = field(default_factory=block_table)
     keys: list[bytes] = field(default_factory=list)  # of its full blocks
     cached: int | None = None  # how many were in the KV cache already when it first ran
     turn: float = 0.0
@@ -33,6 +39,11 @@ class SequenceState:
     def origin(self) -> bytes:
         """Stands before its first block, as the key of a block would."""
         return repr((self.salt, self.adapter)).encode()
+
+    @property
+    def has_placeholder(self) -> bool:
+        """Whether its last token is a negative number, which stands for one that is still being sampled."""
+        return self.tokens[-1] < 0
 
     @property
     def pending(self) -> int:
@@ -72,6 +83,11 @@ class TokenChunk:
         return self.start < self.sequence.encoded
 
     @property
+    def is_known(self) -> bool:
+        """False if it was scheduled with a placeholder that has come to nothing."""
+        return self.end - len(self.draft) <= len(self.sequence.tokens)
+
+    @property
     def is_last(self) -> bool:
         """Whether it reaches the end of the known tokens, so that the model's output names the next one."""
         return self.end >= len(self.sequence.tokens)
@@ -81,17 +97,3 @@ class TokenChunk:
         """Whether it is one token, or a few of an answer's at once: forced by a grammar, or drafted."""
         size = self.end - self.start
         return size == 1 or (size <= LONGEST_DECODE and self.start >= self.sequence.prompt_length)
-
-
-def decode_rows(chunks: Iterable[TokenChunk]) -> list[TokenChunk]:
-    """The chunks with each decoded token on its own, so that a few of them take the path that one does.
-
-    A layer stores all of a step's keys before it reads any, so each token still sees those before it.
-    """
-    rows = []
-    for chunk in chunks:
-        if chunk.end - chunk.start > 1 and chunk.is_decode:
-            rows += [TokenChunk(chunk.sequence, at, at + 1) for at in range(chunk.start, chunk.end)]
-        else:
-            rows.append(chunk)
-    return rows

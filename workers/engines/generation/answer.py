@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from busload.batching.scheduler.drafter import Draft
 from busload.batching.text_stream import BROKEN, Detokenizer
@@ -24,8 +23,7 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 TokenLogprobs = list[tuple[int, float]]  # the sampled token first, and then its rivals
 
 
-@dataclass(frozen=True, slots=True)
-class SampledToken:
+class SampledToken(NamedTuple):
     token: int
     logprobs: TokenLogprobs | None = None
 
@@ -68,7 +66,6 @@ class Answer:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.cached_tokens = 0
-        self.has_reported = False
         self._checkpoint = checkpoint
         self._reply = _reader(prompt, checkpoint, progress)
         self._sent_ahead = len(progress.text)
@@ -93,6 +90,11 @@ class Answer:
         if self.finish_reason or self._is_complete or self._is_stuck:
             return True
         return len(self.tokens) >= self._max_tokens or any(map(self._is_end, self.tokens[-1:]))
+
+    @property
+    def may_follow_sample(self) -> bool:
+        """Whether the token that is being sampled may be its next, and yet not its last."""
+        return len(self.tokens) + 1 < self._max_tokens and not (self.matcher and self.matcher.sits_out)
 
     def append(self, choice: SampledToken) -> None:
         if self.matcher is None:
@@ -141,7 +143,6 @@ class Answer:
         new, self._unreported = self._read_all(self._unreported), []
         if self._is_complete and not self.finish_reason:  # with no new token, as for the empty text
             self._finish(ended=True)
-        self.has_reported = True
         unsent, self._reply.unsent = self._reply.unsent, Unsent()
         text = unsent.text[self._sent_ahead :]
         self._sent_ahead = max(self._sent_ahead - len(unsent.text), 0)

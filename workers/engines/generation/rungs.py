@@ -4,6 +4,7 @@ import contextlib
 import gc
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from busload.workers.engines.ladder import Checked, Rung, require_close, require
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.models.llama import is_llama
 from busload.workers.engines.models.t5 import is_t5
-from busload.workers.engines.ops.backends import open_ops
+from busload.workers.engines.ops.backends import BACKENDS, Backend, open_ops
 from busload.workers.engines.ops.checks import bare, check_attention
 from busload.workers.engines.weights import UnfitModel
 
@@ -47,25 +48,30 @@ class GenerationRungs:
         self._windowed_logits = self._reference.windowed if self._reference else None
 
     def __iter__(self) -> Iterator[Rung[GenerationPath]]:
+        backends = BACKENDS[self._checkpoint.device.type]
         if self._checkpoint.is_int8:  # the rungs below it are for after a failed audit
             best = self._runners[0]
-            yield Rung(f"paged, {best.name}, int8", partial(self._paged, best, torch.int8), required=True)
-        for runner in self._runners:
-            yield Rung(f"paged, {runner.name}", partial(self._paged, runner, self._checkpoint.dtype))
+            build = partial(self._paged, best, backends[0], torch.int8)
+            yield Rung(f"paged, {best.name}, int8", build, required=True)
+        for backend, runner in product(backends, self._runners):
+            build = partial(self._paged, runner, backend, self._checkpoint.dtype)
+            yield Rung(f"paged, {runner.name}{backend.label}", build)
         if self._may_swap_linears:
             yield Rung("windowed, our linear layers", partial(self._windowed, swapped=True))
         yield Rung("windowed", partial(self._windowed, swapped=False))
 
     @torch.no_grad()
-    def _paged(self, kind: type[ModelRunner], dtype: torch.dtype) -> Checked[GenerationPath]:
+    def _paged(
+        self, kind: type[ModelRunner], backend: Backend, dtype: torch.dtype
+    ) -> Checked[GenerationPath]:
         checkpoint, reference = self._checkpoint, self._reference
         if reference is None:
             raise NotImplementedError(self._refusal)
-        model = self._take_stock()
-        int8 = Int8Trial(checkpoint, model) if dtype == torch.int8 else None
-        ops = open_ops(checkpoint.device, dtype, self._cores, graphs=not checkpoint.options.no_cuda_graphs)
+        ops = backend.open(checkpoint.device, dtype, self._cores, not checkpoint.options.no_cuda_graphs)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(ops.close)
+            model = self._take_stock()
+            int8 = Int8Trial(checkpoint, model) if dtype == torch.int8 else None
             adapters = [adapter.read(model) for adapter in checkpoint.adapters]
             make = LayerMaker(ops, model, adapters, int8.take_samples() if int8 else None)
             runner = kind(checkpoint, make, model)

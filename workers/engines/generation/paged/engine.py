@@ -1,25 +1,30 @@
-"""The paged engine. A step reads: schedule, launch the model and the sampler, read the tokens, settle.
+"""The paged engine. A step reads: schedule, launch the model, sample, collect the tokens.
 
-A GPU computes between the launch and the read, so that is when the last step's tokens are turned into text.
+On a GPU the host runs one step ahead: it launches the model on tokens that only the device knows yet, and
+collects those while the model runs. So the device always has work, and the sampler still knows every token.
 """
 
 import logging
 from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from busload.batching.fairness import Rank
 from busload.batching.scheduler.blocks import BlockPool
 from busload.batching.scheduler.drafter import Drafter
-from busload.batching.scheduler.drafts import DraftBudget
 from busload.batching.scheduler.scheduler import Scheduler
 from busload.batching.scheduler.sequences import SequenceState, TokenChunk
 from busload.workers.engines.failures import is_fatal, is_out_of_memory
 from busload.workers.engines.generation.answer import Answer, SampledToken
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
+from busload.workers.engines.generation.paged.limits import step_limits
 from busload.workers.engines.generation.paged.memory import allocate_cache
 from busload.workers.engines.generation.paged.probe import ResidentProbe
+from busload.workers.engines.generation.paged.rehearsal import rehearse
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.reference import StockReference
 from busload.workers.engines.generation.sampling import Sampler, Samples
@@ -32,6 +37,13 @@ log = logging.getLogger(__name__)
 _STEPS_BEFORE_REGROWTH = 1000
 
 
+class _Sampled(NamedTuple):
+    """A step whose tokens have not been collected."""
+
+    chunks: list[TokenChunk]  # those that are due tokens
+    samples: Samples
+
+
 class PagedEngine:
     def __init__(
         self,
@@ -41,25 +53,21 @@ class PagedEngine:
         cores: CoreShare,
         dtype: torch.dtype,
     ) -> None:
-        options = checkpoint.options
-        usual_size, usual_tokens = _usual_limits(checkpoint.device)
-        size = options.max_batch_size or usual_size
-        tokens = options.max_batch_tokens or usual_tokens
-        drafts = _draft_budget(checkpoint.device, size)
+        size, tokens, drafts = step_limits(checkpoint)
         self._probe = probe = ResidentProbe(reference, runner)
         self._cache = allocate_cache(checkpoint, runner, size, tokens, probe.blocks)
+        rehearse(checkpoint, runner, self._cache, probe.audit.tokens)
         probe.move_in(self._cache)
         self.audit = probe.audit
         self._pool = BlockPool(self._cache.blocks - probe.blocks, runner.ops.block_size)
         self.capacity = self._pool.count * self._pool.block_size
-        self._scheduler = Scheduler(self._pool, size, tokens, options.lower_rank_share, drafts)
+        self._scheduler = Scheduler(self._pool, size, tokens, checkpoint.options.lower_rank_share, drafts)
         self._checkpoint = checkpoint
         self._runner = runner
         self._cores = cores
         self._answers: dict[int, tuple[Answer, SequenceState]] = {}
         self._sampler = Sampler(runner.ops, checkpoint.vocabulary)
-        self._overlaps = _runs_beside_the_host(checkpoint.device)
-        self._unreported: list[int] = []  # the answers whose newest token has no text yet
+        self._sampled: _Sampled | None = None
         self._steps_since_shortage = 0
         path = f"paged ({runner.name}, {runner.ops.name}, KV cache of {self.capacity} tokens)"
         self.info = checkpoint.info(path, size, tokens, dtype)
@@ -91,7 +99,7 @@ class PagedEngine:
     def close(self) -> None:
         self._runner.ops.close()
         self._answers.clear()
-        del self._runner, self._probe, self._cache, self._sampler
+        del self._runner, self._probe, self._cache, self._sampler, self._sampled
 
     @torch.inference_mode()
     def step(self) -> Step:
@@ -105,56 +113,72 @@ class PagedEngine:
             if self.audit.requested and len(chunks) == self.info.max_batch_size > 1:
                 chunks.pop()  # the probe takes its place for this step
             # Neighbouring rows share the work of an adapter, and of attention over contexts of like length.
-            chunks.sort(key=lambda chunk: (chunk.sequence.adapter, not chunk.is_decode, chunk.end))
+            chunks.sort(key=attrgetter("sequence.adapter", "size", "end"))
             self._run(chunks, step)
+        else:
+            self._collect(step)
         return step
 
     def _run(self, chunks: list[TokenChunk], step: Step) -> None:
         self._cores.adjust(for_torch=self._runner.needs_torch_threads)
+        run = self._probe.ride if self.audit.requested else self._runner.run
         try:
-            due, samples = self._launch(chunks)
+            logits = run(self._cache, chunks)
         except Exception as error:
-            if is_fatal(error):
-                raise
-            if chunks := self._catch_up(chunks, step):
-                # The traceback holds the failed call's tensors.
-                self._recover(chunks, error.with_traceback(None), step)
+            self._recover(chunks, error, step)
             return
-        step.sequences = [*step.sequences, *(chunk.sequence.number for chunk in chunks)]
-        step.tokens += sum(chunk.size for chunk in chunks)
-        for chunk in self._catch_up(chunks, step):
+        self._collect(step)
+        live = self._live(chunks)
+        try:
+            self._sampled = self._sample(logits, chunks, [chunk for chunk in live if chunk.is_last])
+        except Exception as error:
+            del logits
+            self._recover(chunks, error, step)
+            return
+        step.sequences = [*step.sequences, *(chunk.sequence.number for chunk in live)]
+        step.tokens += sum(chunk.size for chunk in live)
+        for chunk in live:
             self._scheduler.advance(chunk)
-        choices = iter(samples.read() if samples else ())
-        for chunk in due:
-            own = list(islice(choices, chunk.outputs))
-            if chunk.sequence.number in self._answers:
-                self._accept(chunk, own, step)
-
-    def _launch(self, chunks: list[TokenChunk]) -> tuple[list[TokenChunk], Samples | None]:
-        """Queue the device's work. Returns the chunks that are due tokens, and a token for each output."""
-        if self.audit.requested:
-            logits = self._probe.ride(self._cache, chunks)
+        if self._sampled and self._runner.ops.is_asynchronous and not self._scheduler.wants_drafts(live):
+            self._run_ahead(self._sampled)
         else:
-            logits = self._runner.run(self._cache, chunks)
-        due = [chunk for chunk in chunks if chunk.is_last]
+            self._collect(step)
+
+    def _live(self, chunks: list[TokenChunk]) -> list[TokenChunk]:
+        """Those that still stand. One was launched in vain if its answer ended, or did not gain its token."""
+        return [chunk for chunk in chunks if chunk.sequence.number in self._answers and chunk.is_known]
+
+    def _sample(self, logits: Tensor, chunks: list[TokenChunk], due: list[TokenChunk]) -> _Sampled | None:
         if not due:
-            return [], None
+            return None
         if len(due) < len(chunks):
-            is_due = np.repeat([chunk.is_last for chunk in chunks], [chunk.outputs for chunk in chunks])
+            is_due = np.repeat(list(map(set(due).__contains__, chunks)), [chunk.outputs for chunk in chunks])
             logits = logits[upload(np.flatnonzero(is_due), logits.device)]
         answers = [self._answers[chunk.sequence.number][0] for chunk in due]
-        return due, self._sampler.sample(logits, answers, [chunk.draft for chunk in due])
+        return _Sampled(due, self._sampler.sample(logits, answers, [chunk.draft for chunk in due]))
 
-    def _catch_up(self, chunks: list[TokenChunk], step: Step) -> list[TokenChunk]:
-        """Report the last step's tokens. Returns the chunks whose answers no stop string has just ended."""
-        for number in self._unreported:
-            if number in self._answers:
-                self._settle(self._answers[number][0].report(), step)
-        self._unreported.clear()
-        return [chunk for chunk in chunks if chunk.sequence.number in self._answers]
+    def _run_ahead(self, sampled: _Sampled) -> None:
+        """Let the next step begin from the tokens that the device is choosing."""
+        placeholders = self._runner.placeholders(sampled.samples.tokens)
+        for chunk, placeholder in zip(sampled.chunks, placeholders, strict=True):
+            answer, sequence = self._answers[chunk.sequence.number]
+            if answer.may_follow_sample:
+                sequence.tokens.append(placeholder)
+
+    def _collect(self, step: Step) -> None:
+        """Wait for the tokens that were last sampled, and give them to their answers."""
+        sampled, self._sampled = self._sampled, None
+        if sampled:
+            choices = iter(sampled.samples.read())
+            for chunk in sampled.chunks:
+                own = list(islice(choices, chunk.outputs))
+                if chunk.sequence.number in self._answers:
+                    self._accept(chunk, own, step)
 
     def _accept(self, chunk: TokenChunk, choices: list[SampledToken | None], step: Step) -> None:
         answer, sequence = self._answers[chunk.sequence.number]
+        if sequence.has_placeholder:
+            sequence.tokens.pop()
         answer.cached_tokens = min(sequence.cached or 0, len(answer.prompt.tokens))
         if choices[0] is None and chunk.draft:  # a guess's NaN reaches the rows before it, despite their mask
             self._pool.retract(sequence.blocks[chunk.start // self._pool.block_size :])
@@ -166,18 +190,15 @@ class PagedEngine:
         length = len(answer.tokens)
         accepted = answer.follow(choices, chunk.draft)
         if len(answer.tokens) == length and not answer.has_ended:
-            sequence.computed -= 1  # its constraint was not ready, so it takes this step again
+            # Its constraint was not ready, so it takes this step again.
+            sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
             return
         sequence.tokens += answer.tokens[length:]
         step.drafted += len(chunk.draft)
         if accepted:
             step.accepted += accepted
             self._scheduler.advance(chunk, accepted)
-        # A caller waits for an answer's first token and for its last, so those are never put off.
-        if self._overlaps and answer.has_reported and not answer.has_ended:
-            self._unreported.append(answer.number)
-        else:
-            self._settle(answer.report(), step)
+        self._settle(answer.report(), step)
 
     def _settle(self, delta: Delta, step: Step) -> None:
         step.deltas.append(delta)
@@ -189,6 +210,12 @@ class PagedEngine:
         self._sampler.forget(number)
 
     def _recover(self, chunks: list[TokenChunk], error: Exception, step: Step) -> None:
+        if is_fatal(error):
+            raise error
+        error.__traceback__ = None  # it holds the failed call's tensors
+        self._collect(step)
+        if not (chunks := self._live(chunks)):
+            return
         # An encoder's prompt runs whole however low the limit is, so the halving must end of itself.
         tokens = min(sum(chunk.size for chunk in chunks), self._scheduler.max_tokens)
         if is_out_of_memory(error) and tokens > 1:
@@ -215,24 +242,3 @@ class PagedEngine:
         self._steps_since_shortage += 1
         if self._steps_since_shortage % _STEPS_BEFORE_REGROWTH == 0:
             self._scheduler.max_tokens = min(2 * self._scheduler.max_tokens, self.info.max_batch_tokens)
-
-
-def _runs_beside_the_host(device: torch.device) -> bool:
-    """A CPU has finished by the time a launch returns, so text that waited for one would only be late."""
-    return device.type != "cpu"
-
-
-def _draft_budget(device: torch.device, sequences: int) -> DraftBudget:
-    """Reading the weights takes a CPU as long as 20 rows do in float32, and a GPU as long as many."""
-    if device.type == "cpu":
-        return DraftBudget(rows=16, step_cost=20)
-    # The memory that is kept for a step holds a full batch's logits.
-    return DraftBudget(rows=min(max(sequences, 16), 64), step_cost=64)
-
-
-def _usual_limits(device: torch.device) -> tuple[int, int]:
-    """Sequences and tokens in a step. A CPU is saturated early, and larger steps only delay streams."""
-    if device.type != "cuda":
-        return 16, 256
-    large = torch.cuda.get_device_properties(device).total_memory >= 32 * 2**30
-    return (256, 8192) if large else (64, 2048)

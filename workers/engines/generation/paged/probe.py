@@ -51,7 +51,6 @@ class ResidentProbe:
         if names:
             text = self._adapted[sorted(names)[next(self._turns) % len(names)]]
             sequence, end = text.sequence(self._short_blocks), len(text.tokens)
-            sequence.prompt_length = 0  # so it counts as decoded, and the step can still be a CUDA graph
             probes[TokenChunk(sequence, 0, end)] = text.logits[end]
         logits = self._runner.run(cache, [*chunks, *probes])
         self.audit.distance = distance(logits[-len(probes) :], torch.stack(list(probes.values())))

@@ -1,15 +1,17 @@
 """One model call of the paged path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from busload.batching.scheduler.sequences import TokenChunk
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
+from busload.workers.engines.generation.paged.limits import step_limits
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.models.llama import Llama
 from busload.workers.engines.models.t5 import T5
@@ -33,16 +35,34 @@ class ModelRunner(ABC):
     def __init__(self, checkpoint: ModelCheckpoint, make: LayerMaker, model: Any) -> None:
         self.ops = make.ops
         self._checkpoint = checkpoint
+        # Each token at its own index, and then room for a step's samples, which negative indices reach.
+        length = checkpoint.vocabulary + step_limits(checkpoint).sequences
+        self._tokens = torch.arange(length if self.ops.is_asynchronous else 0, device=self.ops.device)
 
     def run(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
         """Compute the chunks, and return the float32 logits of each one's `outputs` in turn."""
         return self._logits(cache, chunks, self._pack(chunks)).float()
+
+    def rehearse(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> None:
+        self.run(cache, chunks)
+
+    def placeholders(self, samples: Tensor) -> range:
+        """Numbers that the next step may have in place of these tokens, which only the device knows."""
+        torch.clamp(samples, min=0, out=self._tokens[-len(samples) :])
+        return range(-len(samples), 0)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.ops.block_size)
 
     @abstractmethod
     def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor: ...
+
+    def _captured(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`forward` takes the step's tokens first."""
+        if not self.ops.is_asynchronous:
+            return self.ops.capture(forward)
+        known = self._tokens
+        return self.ops.capture(lambda tokens, *others: forward(known[tokens], *others))
 
     def _pack(self, chunks: Sequence[TokenChunk]) -> Packed:
         tokens: list[int] = []
@@ -68,7 +88,7 @@ class LlamaRunner(ModelRunner):
         super().__init__(checkpoint, make, model)
         llama = Llama(make, model, checkpoint.context)
         self.layers = llama.attention_specs
-        self._forward = self.ops.record(llama)
+        self._forward = self._captured(self.ops.record(llama))
 
     def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor:
         tokens, wanted, adapters, wanted_adapters = packed
@@ -84,14 +104,22 @@ class T5Runner(ModelRunner):
         super().__init__(checkpoint, make, model)
         t5 = T5(make, model)
         self.layers = t5.attention_specs
-        self._encode, self._decode = self.ops.record(t5.encode), self.ops.record(t5.decode)
+        self._encode = self.ops.capture(self.ops.record(t5.encode))
+        self._decode = self._captured(self.ops.record(t5.decode))
 
     def run(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
         if prompts := [TokenChunk(c.sequence, 0, c.sequence.encoded) for c in chunks if c.has_encoded]:
-            tokens, _, adapters, _ = self._pack(prompts)
-            whole = [Segment(range(c.end), range(c.end), c.sequence.blocks) for c in prompts]
-            self._encode(tokens, self.ops.plan(whole), self.ops.plan(whole, cache), adapters)
+            self._read_prompts(cache, prompts)
         return super().run(cache, [replace(c, start=max(c.start, c.sequence.encoded)) for c in chunks])
+
+    def rehearse(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> None:
+        self._read_prompts(cache, [TokenChunk(chunk.sequence, 0, chunk.size) for chunk in chunks])
+        self.run(cache, chunks)
+
+    def _read_prompts(self, cache: KVCache, prompts: Sequence[TokenChunk]) -> None:
+        tokens, _, adapters, _ = self._pack(prompts)
+        whole = [Segment(range(c.end), range(c.end), c.sequence.blocks) for c in prompts]
+        self._encode(tokens, self.ops.plan(whole), self.ops.plan(whole, cache), adapters)
 
     def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor:
         tokens, wanted, adapters, wanted_adapters = packed

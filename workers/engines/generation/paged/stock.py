@@ -14,8 +14,7 @@ from busload.workers.engines.generation.paged.runner import ModelRunner, Packed
 from busload.workers.engines.models.layers import LayerMaker, sample_inputs
 from busload.workers.engines.models.llama import layer_windows
 from busload.workers.engines.models.stock import AttentionBridge, RowAdapters, swap_linears, widen
-from busload.workers.engines.ops.interface import Indices, KVCache, Plan
-from busload.workers.engines.ops.reference import TorchOps
+from busload.workers.engines.ops.interface import KVCache
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -44,28 +43,20 @@ class StockRunner(ModelRunner):
         # A window is usually far longer than the texts that are checked, which could not reveal a wrong one.
         if [layer.window for layer in self.layers] != layer_windows(checkpoint.config.get_text_config()):
             raise NotImplementedError("its layers do not attend as its configuration says")
-        if isinstance(self.ops, TorchOps):  # its products are the stock ones, and it can record any model
-            adapters = swap_linears(make, model, make.adapted, keep_weights=True)
-            self._forward = self.ops.record(partial(_forward, model, bridge, adapters))
-        else:
+        if self.ops.has_faster_linear:
             adapters = swap_linears(make, model, called | make.adapted)
             self.needs_torch_threads = not widen(model)
-            self._forward = partial(_forward, model, bridge, adapters)
+        else:
+            adapters = swap_linears(make, model, make.adapted, keep_weights=True)
+        self._forward = self._captured(partial(_forward, model, bridge, adapters))
 
     def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor:
         positions = np.array([at for chunk in chunks for at in range(chunk.start, chunk.end)])
-        return self._forward(self._plan(cache, chunks), positions, *packed)
+        return self._forward(*packed, positions, self._plan(cache, chunks))
 
 
-def _forward(
-    model: Any,
-    bridge: AttentionBridge,
-    adapters: RowAdapters,
-    plan: Plan,
-    positions: Indices,
-    *given: Indices,
-) -> Tensor:
-    tokens, wanted, adapters.numbers, adapters.in_head = given
+def _forward(model: Any, bridge: AttentionBridge, adapters: RowAdapters, *given: Any) -> Tensor:
+    tokens, wanted, adapters.numbers, adapters.in_head, positions, plan = given
     with bridge.over(plan):
         return _call(model, *map(torch.as_tensor, (tokens, positions, wanted)))
 

@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from busload.workers.engines.failures import first_line, is_fatal
+from busload.workers.engines.failures import first_line, is_fatal, is_out_of_memory
 from busload.workers.engines.hardware.devices import copy_in, upload
 from busload.workers.engines.ladder import require_close
 from busload.workers.engines.ops.cuda.plan import StepPlan
@@ -109,6 +109,7 @@ class _Buckets:
         tables = [result.new_zeros(_TABLE_ROOM, dtype=torch.long) for _ in first.tables]
         self._new = partial(_Graph, step, tables=tables, output=torch.empty_like(result), recorder=recorder)
         self._graphs: list[_Graph] = []  # smallest first
+        self._usual = _size(result)  # a lone output may be near zero
 
     def find(self, inputs: _Inputs) -> _Graph | None:
         at = bisect_left(self._graphs, True, key=lambda graph: graph.fits(inputs))
@@ -119,9 +120,18 @@ class _Buckets:
         """Raise unless it gives `expected`. The one before it must too, which tries its padding."""
         self._graphs.insert(0, self._new(inputs))
         for graph in self._graphs[:2]:
-            distance = (graph.run(inputs) - expected).norm(dim=1) / expected.float().norm(dim=1)
             what = f"a graph differs from an eager step of {inputs.sizes[0]} tokens"
-            require_close(what, float(distance.max()), _TOLERANCES[expected.dtype])
+            distance = _size(_finite(graph.run(inputs)) - _finite(expected)) / self._usual
+            require_close(what, distance, _TOLERANCES[expected.dtype])
+
+
+def _finite(result: Tensor) -> Tensor:
+    """A model may ban tokens with minus infinity, or overflow on a rehearsal's random ones."""
+    return result.float().nan_to_num(0, 0, 0)
+
+
+def _size(result: Tensor) -> float:
+    return float(_finite(result).square().mean().sqrt())
 
 
 class Graphs:
@@ -151,7 +161,12 @@ class Graphs:
         self._recorder = CudaRecorder(self._device) if self.enabled else None
         try:
             for size in reversed(list(buckets(most_tokens))):
-                run_step(size)
+                try:
+                    run_step(size)
+                except Exception as error:
+                    if size == 1 or not is_out_of_memory(error):
+                        raise
+                    log.warning("a step of %d tokens does not fit in memory; lower --max-batch-tokens", size)
         finally:
             self._recorder = None
 
@@ -165,7 +180,7 @@ class Graphs:
                 self._buckets[key] = _Buckets(step, inputs, result, recorder)
             self._buckets[key].add(inputs, result)
         except Exception as error:
-            if is_fatal(error):
+            if is_fatal(error) or is_out_of_memory(error):
                 raise
             self.enabled, self._recorder = False, None
             self._buckets.clear()

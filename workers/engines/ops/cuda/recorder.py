@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from busload.workers.engines.failures import first_line
+from busload.workers.engines.failures import first_line, is_out_of_memory
 
 Work = Callable[[], object]
 
@@ -32,6 +32,8 @@ class CudaRecorder:
                 with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                     work()
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             # A broken capture raises what a broken device does, but only the latter fails this call too.
             torch.cuda.synchronize()
             raise NotImplementedError(f"a step cannot be captured: {first_line(error)}") from None
