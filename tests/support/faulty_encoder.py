@@ -18,6 +18,8 @@ def break_attention(patch, is_wrong):
     """Give each token its neighbour's output, whenever `is_wrong` holds for the lengths in the batch."""
 
     class FaultyOps(TorchOps):
+        has_faster_linear = True  # as on the CPU, whose rungs it stands in for
+
         def attention(self, spec):
             right = super().attention(spec)
 
@@ -27,7 +29,7 @@ def break_attention(patch, is_wrong):
 
             return SimpleNamespace(store=right.store, attend=attend)
 
-    patch(rungs, "open_ops", lambda device, dtype, cores: FaultyOps(device, torch.float32))
+    patch(rungs, "open_ops", lambda device, *_, graphs: FaultyOps(device, torch.float32))
 
 
 if __name__ == "__main__":

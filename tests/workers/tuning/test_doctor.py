@@ -75,7 +75,7 @@ def test_a_cross_encoder_is_timed_on_every_path_too(diagnosed, tmp_path, flag):
 
 @pytest.mark.slow
 def test_a_wrong_path_is_found_even_below_the_one_that_a_worker_takes(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(StockLayers, "__call__", lambda self, batch, *_: torch.ones(len(batch.ids), 32))
+    monkeypatch.setattr(StockLayers, "__call__", lambda self, plan, wanted, ids, *_: torch.ones(len(ids), 32))
     done = run("--embed", save_tiny_embedder(tmp_path), *ON_A_CPU)
     assert done.exit_code == 3
     assert re.search(r"stock layers, float32 +wrong .* differ from the stock forward pass", done.stdout)

@@ -1,56 +1,60 @@
 """What follows a transformer's layers on a packed batch. Each head is made of the stock model's modules."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import Tensor, nn
 
 from busload.workers.engines.encoder.packed import Numbers, PackedBatch
-from busload.workers.engines.hardware.devices import upload
+from busload.workers.engines.encoder.pooling import PICKED, Pooler, spans_of
 
 EMBEDDING = "sentence_embedding"
+
+
+class HeadInput(NamedTuple):
+    """Where a head finds each item. It gives one of the two."""
+
+    wanted: Numbers | None = None  # the one token that it reads. The last layer may skip the others
+    spans: Numbers | None = None  # of the tokens that it pools
 
 
 class Head(Protocol):
     """Its constructor takes the stock model, and raises `NotImplementedError` if that has another head."""
 
-    def wanted(self, batch: PackedBatch) -> Numbers | None:
-        """The tokens whose hidden states it reads, if not all. The last layer may skip the others."""
+    def locate(self, batch: PackedBatch) -> HeadInput: ...
 
-    def __call__(self, states: Tensor, batch: PackedBatch) -> Tensor:
-        """One answer for each item. Where the prompt matters, all the items have the same one."""
+    def __call__(self, states: Tensor, spans: Tensor | None, task: str | None) -> Tensor:
+        """One answer for each item, by the route for `task`. To be captured, it must read no value."""
 
 
 class PoolingHead:
-    """The model's own modules from its pooling on, which accept packed states as they are."""
+    """The model's pooling, and then its own modules."""
 
     def __init__(self, model: SentenceTransformer) -> None:
         _, pooling, *self._after = model
         if type(pooling) is not Pooling:
             raise NotImplementedError(f"{type(pooling).__name__} cannot read a packed batch")
-        self._pooling = pooling
-        self._takes_first = pooling.pooling_mode == "cls" and pooling.include_prompt
+        mode = pooling.pooling_mode
+        self._modes = (mode,) if isinstance(mode, str) else mode
+        self._picked = PICKED.get(mode) if isinstance(mode, str) else None
+        self._include_prompt = pooling.include_prompt
 
-    def wanted(self, batch: PackedBatch) -> Numbers | None:
-        return batch.bounds[:-1] if self._takes_first else None
+    def locate(self, batch: PackedBatch) -> HeadInput:
+        spans = spans_of(batch, self._include_prompt)
+        return HeadInput(spans=spans) if self._picked is None else HeadInput(spans[:, self._picked].copy())
 
-    def __call__(self, states: Tensor, batch: PackedBatch) -> Tensor:
-        features: dict[str, Any] = {EMBEDDING: states} if self._takes_first else self._pooled(states, batch)
-        features |= {"modality": "text", **batch.items[0].prompt.arguments}  # for a router
+    def __call__(self, states: Tensor, spans: Tensor | None, task: str | None) -> Tensor:
+        states = states.float()
+        features: dict[str, Any] = {EMBEDDING: states, "modality": "text", "task": task}
+        if spans is not None:
+            pooled = list(map(Pooler(states, spans).pool, self._modes))
+            features |= {EMBEDDING: torch.cat(pooled, dim=1), "token_embeddings": states[None]}
         for module in self._after:
             features = module(features)
         vectors: Tensor = features[EMBEDDING]
         return vectors
-
-    def _pooled(self, states: Tensor, batch: PackedBatch) -> Any:
-        features = {
-            "token_embeddings": states[None],
-            "cu_seq_lens_q": upload(batch.bounds, states.device),
-            "seq_idx": upload(batch.owners[None], states.device),
-            "prompt_length": batch.items[0].prompt_length,
-        }
-        return self._pooling(features)
 
 
 class ClassifierHead:
@@ -66,10 +70,10 @@ class ClassifierHead:
             before = [getattr(stock.base_model, "pooler", None) or getattr(stock, "head", nn.Identity())]
         self._layers = nn.Sequential(*before, stock.classifier)
 
-    def wanted(self, batch: PackedBatch) -> Numbers:
-        return batch.bounds[:-1]
+    def locate(self, batch: PackedBatch) -> HeadInput:
+        return HeadInput(batch.starts)
 
-    def __call__(self, states: Tensor, batch: PackedBatch) -> Tensor:
+    def __call__(self, states: Tensor, spans: Tensor | None, task: str | None) -> Tensor:
         logits: Tensor = self._layers(states[:, None])
         return logits.flatten(1)
 

@@ -12,7 +12,7 @@ from busload.workers.engines.encoder.limits import longest_input
 from busload.workers.engines.encoder.paths import EncoderOutput, PaddedPath
 from busload.workers.engines.encoder.preprocessing import Preprocessing
 from busload.workers.engines.encoder.probes import Probe, Probes
-from busload.workers.engines.encoder.rungs import EncoderRungs, EncoderSpec
+from busload.workers.engines.encoder.rungs import Budget, EncoderRungs, EncoderSpec
 from busload.workers.engines.encoder.tokens import StockTokenizer, Tokenized
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import free_memory
@@ -46,13 +46,14 @@ class Encoder:
         self._may_leave_float16 = options.dtype != "float16"
         facts |= {"max_tokens": longest_input(model), **preprocessing.prompts.facts}
         items, tokens = _default_budget(model, cores)
-        rungs = EncoderRungs(model, spec, preprocessing.tokenizer, self._probes, options, cores)
+        budget = Budget(options.max_batch_size or items, options.max_batch_tokens or tokens)
+        rungs = EncoderRungs(model, spec, preprocessing.tokenizer, self._probes, options, cores, budget)
         self._ladder = Ladder(options.model, rungs)
         quantisation = "int8" if options.dtype == "int8" else None
         self.info = EngineInfo(
             fingerprint(weights=checkpoint.weights + checkpoint.base, quantisation=quantisation, **facts),
-            max_batch_size=options.max_batch_size or items,
-            max_batch_tokens=options.max_batch_tokens or tokens,
+            max_batch_size=budget.items,
+            max_batch_tokens=budget.tokens,
             description=self._ladder.description,
             device=str(options.device),
             revision=checkpoint.commit,
@@ -76,7 +77,7 @@ class Encoder:
             output = self._audited(batch, probe)
         else:
             output = ladder.path.answer(batch)
-        if not np.isfinite(output.rows).all() and self._leave_float16():
+        if self._overflowed(output) and self._leave_float16():
             return self._audited(batch, probe)
         return output
 
@@ -89,10 +90,13 @@ class Encoder:
                 return EncoderOutput(rows[:-1], padding)
             self._ladder.retreat(distance)
 
+    def _overflowed(self, output: EncoderOutput) -> bool:
+        """A caller's text can overflow float16 where the probes did not."""
+        is_watched = self._may_leave_float16 and self._ladder.dtype == "float16"
+        return is_watched and not np.isfinite(output.rows).all()
+
     def _leave_float16(self) -> bool:
-        """A caller's text can overflow where the probes did not. Returns whether the dtype is now wider."""
-        if not (self._may_leave_float16 and self._ladder.dtype == "float16"):
-            return False
+        """Returns whether the dtype is now wider."""
         self._may_leave_float16 = False
         # If nothing wider fits, the text fails alone. An exit would only pass it on to end the next worker.
         self._ladder.demote()

@@ -1,6 +1,7 @@
 """A batch laid end to end in one row of tokens, with no padding."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
@@ -16,26 +17,32 @@ class PackedBatch:
     """It stays on the host, so that nothing has to be read back from a GPU."""
 
     def __init__(self, items: Sequence[Tokenized]) -> None:
-        self.items = items
-        lengths = [len(item.ids) for item in items]
-        self.segments = [Segment(range(length), range(length)) for length in lengths]
-        self.bounds: Numbers = np.cumsum([0, *lengths])  # where each item starts, then where the last ends
+        ids = [item.ids for item in items]
+        lengths = list(map(len, ids))
+        self.prompt_length = items[0].prompt_length  # where it matters, all the items have the same prompt
+        # One of each for an item.
+        self.segments = list(map(_whole_sequence, lengths))
+        self.lengths: Numbers = np.array(lengths, np.int64)
+        self.starts: Numbers = self.lengths.cumsum() - self.lengths
         # One of each for a token.
-        self.owners: Numbers = np.repeat(np.arange(len(items)), lengths)
-        self.ids = _joined(item.ids for item in items)
-        self.is_typed = bool(items[0].type_ids)
-        self.type_ids = _joined(item.type_ids for item in items) if self.is_typed else np.zeros_like(self.ids)
+        self.ids = _joined(ids)
+        self.type_ids = _joined([item.type_ids for item in items]) if items[0].type_ids else None
 
     def positions(self, pad_id: int | None) -> Numbers:
         """RoBERTa and MPNet count from after their `pad_id`, and skip that token even inside a text."""
-        starts = self.bounds[self.owners]
-        if pad_id is None:
-            return np.arange(len(self.ids)) - starts
+        if pad_id is None or pad_id not in self.ids:
+            first = 0 if pad_id is None else pad_id + 1
+            return np.arange(len(self.ids)) - (self.starts - first).repeat(self.lengths)
         counts = self.ids != pad_id
         counted = np.cumsum(np.append(0, counts))
-        positions: Numbers = pad_id + (counted[1:] - counted[starts]) * counts
+        positions: Numbers = pad_id + (counted[1:] - counted[self.starts].repeat(self.lengths)) * counts
         return positions
 
 
-def _joined(rows: Iterable[list[int]]) -> Numbers:
+@functools.cache
+def _whole_sequence(length: int) -> Segment:
+    return Segment(range(length), range(length))
+
+
+def _joined(rows: Sequence[list[int]]) -> Numbers:
     return np.fromiter(chain.from_iterable(rows), np.int64)

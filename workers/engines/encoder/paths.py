@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
@@ -19,14 +19,16 @@ from busload.workers.engines.encoder.heads import Head
 from busload.workers.engines.encoder.packed import Numbers, PackedBatch
 from busload.workers.engines.encoder.tokens import EncoderTokenizer, Tokenized
 from busload.workers.engines.hardware.cores import CoreShare
-from busload.workers.engines.hardware.devices import upload
+from busload.workers.engines.hardware.devices import download
 from busload.workers.engines.models.bert import Bert
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.models.stock import AttentionBridge
-from busload.workers.engines.ops.interface import AttentionSpec, Ops, Plan
+from busload.workers.engines.ops.interface import AttentionSpec, Indices, Ops, Plan
 
 # The padding that is cheaper to compute than one more model call, in tokens.
 _PADDING_ALLOWANCE = {"cpu": 32, "cuda": 2048}
+
+Columns = tuple[Numbers, Numbers, Numbers | None]  # each token's id, position and type
 
 
 class EncoderOutput(NamedTuple):
@@ -47,7 +49,9 @@ class Layers(Protocol):
 
     attention_specs: Sequence[AttentionSpec]
 
-    def __call__(self, batch: PackedBatch, plan: Plan, wanted: Numbers | None) -> Tensor:
+    def columns(self, batch: PackedBatch) -> Columns: ...
+
+    def __call__(self, plan: Plan, wanted: Indices | None, *columns: Indices | None) -> Tensor:
         """The last hidden states of the tokens `wanted`, or else of all."""
 
 
@@ -60,8 +64,12 @@ class OurLayers:
         self.attention_specs: Sequence[AttentionSpec] = [bert.attention_spec]
         self._forward = make.ops.record(bert)
 
-    def __call__(self, batch: PackedBatch, plan: Plan, wanted: Numbers | None) -> Tensor:
-        return self._forward(batch.ids, batch.positions(self._pad_id), batch.type_ids, plan, wanted)
+    def columns(self, batch: PackedBatch) -> Columns:
+        type_ids = np.zeros_like(batch.ids) if batch.type_ids is None else batch.type_ids
+        return batch.ids, batch.positions(self._pad_id), type_ids
+
+    def __call__(self, plan: Plan, wanted: Indices | None, *columns: Indices | None) -> Tensor:
+        return self._forward(*columns, plan, wanted)
 
 
 class StockLayers:
@@ -73,40 +81,59 @@ class StockLayers:
         self._pad_id = _pad_id(backbone)
         # DistilBERT's tokenizer can give what its model has no use for.
         self._takes_types = "token_type_ids" in inspect.signature(backbone.forward).parameters
-        self._bridge = AttentionBridge(ops, backbone, partial(self._forward, sample))
+        self._bridge = AttentionBridge(ops, backbone, partial(self._forward, self.columns(sample)))
         self.attention_specs: Sequence[AttentionSpec] = self._bridge.specs
 
-    def __call__(self, batch: PackedBatch, plan: Plan, wanted: Numbers | None) -> Tensor:
-        with self._bridge.over(plan):
-            states = self._forward(batch)
-        return states if wanted is None else states[upload(wanted, self._device)]
+    def columns(self, batch: PackedBatch) -> Columns:
+        return batch.ids, batch.positions(self._pad_id), batch.type_ids if self._takes_types else None
 
-    def _forward(self, batch: PackedBatch) -> Tensor:
-        columns = {"input_ids": batch.ids, "position_ids": batch.positions(self._pad_id)}
-        if batch.is_typed and self._takes_types:
-            columns["token_type_ids"] = batch.type_ids
-        inputs = {name: upload(column[None], self._device) for name, column in columns.items()}
+    def __call__(self, plan: Plan, wanted: Indices | None, *columns: Indices | None) -> Tensor:
+        with self._bridge.over(plan):
+            states = self._forward(columns)
+        return states if wanted is None else states[wanted]
+
+    def _forward(self, columns: Sequence[Indices | None]) -> Tensor:
+        inputs = {
+            name: torch.as_tensor(column, device=self._device)[None]
+            for name, column in zip(("input_ids", "position_ids", "token_type_ids"), columns, strict=True)
+            if column is not None
+        }
         states: Tensor = self._backbone(**inputs, use_cache=False).last_hidden_state[0]
         return states
 
 
-@dataclass
 class PackedPath:
-    ops: Ops
-    layers: Layers
-    head: Head
-    cores: CoreShare
+    """A batch is one captured step, from its tokens to its answers."""
+
     allowance = 0
+
+    def __init__(self, ops: Ops, layers: Layers, head: Head, cores: CoreShare) -> None:
+        self._ops, self._layers, self._head, self._cores = ops, layers, head, cores
+        # A router runs other modules for each task, so each has a step of its own.
+        self._step_for = cache(lambda task: ops.capture(partial(_step, layers, head, task)))
 
     @torch.inference_mode()
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
-        self.cores.adjust(for_torch=False)
-        packed = PackedBatch(batch)
-        states = self.layers(packed, self.ops.plan(packed.segments), self.head.wanted(packed))
-        return EncoderOutput(_on_host(self.head(states, packed)))
+        self._cores.adjust(for_torch=False)
+        packed, step = PackedBatch(batch), self._step_for(batch[0].prompt.task)
+        plan = self._ops.plan(packed.segments)
+        return EncoderOutput(_on_host(step(plan, *self._head.locate(packed), *self._layers.columns(packed))))
 
     def close(self) -> None:
-        self.ops.close()
+        self._ops.close()
+
+
+def _step(
+    layers: Layers,
+    head: Head,
+    task: str | None,
+    plan: Plan,
+    wanted: Indices | None,
+    spans: Indices | None,
+    *columns: Indices | None,
+) -> Tensor:
+    states = layers(plan, wanted, *columns)
+    return head(states, None if spans is None else torch.as_tensor(spans), task)
 
 
 @dataclass
@@ -153,4 +180,4 @@ def _pad_id(backbone: Any) -> int | None:
 
 def _on_host(answers: Tensor) -> NDArray[np.float32]:
     """On a GPU, this is the one place where a batch waits for the device."""
-    return answers.float().cpu().numpy()
+    return download(answers.float())()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from busload.workers.engines.encoder.paths import EncoderPath, PaddedPath
 from busload.workers.engines.encoder.preprocessing import SAMPLES, Preprocessing
 from busload.workers.engines.encoder.prompts import Prompt
 from busload.workers.engines.encoder.tokens import Tokenized
+from busload.workers.engines.ops.interface import Ops
 from busload.workers.engines.weights import UnfitModel
 
 # Batches of 1, 2, 5 and many, as indices of the samples. The one after those is long.
@@ -42,6 +44,20 @@ class Probes:
         self._audits = dict.fromkeys(preprocessing.prompts.all, self._checks[0][:-1])
         if preprocessing.one_prompt_a_batch:
             self._audits |= {other: answered(SAMPLES[:1], other) for other in others}
+        self._limit = preprocessing.limit
+
+    def rehearse(self, ops: Ops, path: EncoderPath, items: int, tokens: int) -> None:
+        """Ready a path for each batch within that budget, on every route, with an audit's probe on top."""
+        routes = {probes[0].item.prompt.task: probes for probes in self._checks}
+        longest_audit = max(len(probe.item.ids) for probes in self._audits.values() for probe in probes)
+
+        def run_step(size: int) -> None:
+            count = min(size, items + 1)
+            lengths = [(size + index) // count for index in range(count)]
+            for probes in routes.values():
+                path.answer(list(map(_resized, itertools.cycle(probes), lengths)))
+
+        ops.rehearse(run_step, min(tokens, items * (self._limit or tokens)) + longest_audit)
 
     def check(self, path: EncoderPath) -> float:
         """The furthest that a path strays from the stock model. This also warms it up."""
@@ -57,3 +73,10 @@ class Probes:
     def for_audit(self, number: int, prompt: Prompt) -> Probe:
         """One that may share a batch with that prompt. Probes of different lengths take turns."""
         return self._audits[prompt][number % len(self._audits[prompt])]
+
+
+def _resized(probe: Probe, length: int) -> Tokenized:
+    """Its tokens, cut or repeated."""
+    item = probe.item
+    times = -(-length // len(item.ids))
+    return replace(item, ids=(item.ids * times)[:length], type_ids=(item.type_ids * times)[:length])

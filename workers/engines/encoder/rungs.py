@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sentence_transformers.base.model import BaseModel
@@ -43,6 +43,13 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05, to
 MakePath = Callable[[torch.dtype], EncoderPath]
 
 
+class Budget(NamedTuple):
+    """The most that a batch holds. A longer item runs alone."""
+
+    items: int
+    tokens: int
+
+
 @dataclass(frozen=True)
 class EncoderSpec:
     """What differs between the encoder engines."""
@@ -64,10 +71,12 @@ class EncoderRungs:
         probes: Probes,
         options: EngineOptions,
         cores: CoreShare,
+        budget: Budget,
     ) -> None:
         self._spec = spec
         self._options = options
         self._cores = cores
+        self._budget = budget
         self._tokenizer = tokenizer
         self._probes = probes
         self._device = model.device
@@ -89,8 +98,7 @@ class EncoderRungs:
         if self._options.dtype == "int8":  # any other path would have another fingerprint
             return
         yield "packed, stock layers", self._stock_layers
-        if self._device.type == "cpu":
-            yield "padded, our linear layers", self._our_linears
+        yield "padded, our linear layers", self._our_linears
         yield "padded", lambda dtype: self._padded(self._model(dtype), pad=True)
         # In some models, such as ConvBERT, padding leaks into the answer.
         yield "equal lengths only", lambda dtype: self._padded(self._model(dtype), pad=False)
@@ -115,8 +123,7 @@ class EncoderRungs:
         ops = self._move_to_backend(dtype)
         samples = self._linear_inputs(model, SENTENCES) if dtype == torch.int8 else None
         layers = OurLayers(LayerMaker(ops, backbone, samples=samples), backbone)
-        _check_kernels(ops, layers, dtype)
-        return PackedPath(ops, layers, head, self._cores)
+        return self._packed(ops, layers, head, dtype)
 
     def _stock_layers(self, dtype: torch.dtype) -> EncoderPath:
         model = self._model(dtype)
@@ -124,19 +131,28 @@ class EncoderRungs:
         if not backbone.is_backend_compatible():
             raise NotImplementedError(f"{type(backbone).__name__} has attention of its own")
         ops = self._move_to_backend(dtype)
-        if self._device.type == "cpu":
+        if ops.has_faster_linear:
             self._swap_linears(ops, model)
         layers = StockLayers(ops, backbone, PackedBatch(self._items(SENTENCES[:1])))
-        _check_kernels(ops, layers, dtype)
-        return PackedPath(ops, layers, head, self._cores)
+        return self._packed(ops, layers, head, dtype)
 
     def _our_linears(self, dtype: torch.dtype) -> EncoderPath:
         model = self._model(dtype)
         if model.transformers_model is None:
             raise NotImplementedError("it has no transformer")
-        ops = self._move_to_backend(dtype)
+        ops = self._open_ops(dtype)
+        if not ops.has_faster_linear:
+            raise NotImplementedError("torch's are as fast here")
+        self._held.clear()
         self._swap_linears(ops, model)
         return self._padded(model, pad=True, ops=ops)
+
+    def _packed(self, ops: Ops, layers: Layers, head: Head, dtype: torch.dtype) -> EncoderPath:
+        for spec in dict.fromkeys(map(bare, layers.attention_specs)):
+            check_attention(ops, spec, dtype, cached=False)
+        path = PackedPath(ops, layers, head, self._cores)
+        self._probes.rehearse(ops, path, *self._budget)  # first, so that the probes check what was captured
+        return path
 
     def _padded(self, model: BaseModel, *, pad: bool, ops: Ops | None = None) -> EncoderPath:
         return PaddedPath(model, self._spec.output, self._tokenizer, self._cores, pad=pad, ops=ops)
@@ -174,9 +190,13 @@ class EncoderRungs:
 
     def _move_to_backend(self, dtype: torch.dtype) -> Ops:
         """From here on, the model is no longer the stock one."""
-        ops = open_ops(self._device, dtype, self._cores)
-        self._unchecked.callback(ops.close)
+        ops = self._open_ops(dtype)
         self._held.clear()
+        return ops
+
+    def _open_ops(self, dtype: torch.dtype) -> Ops:
+        ops = open_ops(self._device, dtype, self._cores, graphs=not self._options.no_cuda_graphs)
+        self._unchecked.callback(ops.close)
         return ops
 
 
@@ -189,8 +209,3 @@ def _empty(model: BaseModel) -> None:
     for layers in [part for part in model.modules() if isinstance(part, nn.ModuleList)]:
         del layers[:]  # a backend may hold their weights
     model.to("meta")
-
-
-def _check_kernels(ops: Ops, layers: Layers, dtype: torch.dtype) -> None:
-    for spec in dict.fromkeys(map(bare, layers.attention_specs)):
-        check_attention(ops, spec, dtype, cached=False)

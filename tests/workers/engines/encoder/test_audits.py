@@ -61,7 +61,7 @@ def scorer(tmp_path_factory):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(rungs, "open_ops", lambda device, dtype, cores: TorchOps(device, dtype))
+    monkeypatch.setattr(rungs, "open_ops", lambda device, dtype, cores, graphs: TorchOps(device, dtype))
     for module in (precision, rungs):
         monkeypatch.setattr(
             module,

@@ -58,8 +58,8 @@ def stock_states(model, item):
 @torch.no_grad()
 def test_each_member_of_the_family_equals_transformers(ops, model_type, settings, first_only):
     model = seeded(model_type, **settings)
-    batch = PackedBatch([item(length, hasattr(model.config, "type_vocab_size")) for length in LENGTHS])
-    expected = torch.cat([stock_states(model, each)[: 1 if first_only else None] for each in batch.items])
-    layers = OurLayers(LayerMaker(ops, model), model)
-    found = layers(batch, ops.plan(batch.segments), batch.bounds[:-1] if first_only else None)
+    items = [item(length, hasattr(model.config, "type_vocab_size")) for length in LENGTHS]
+    expected = torch.cat([stock_states(model, each)[: 1 if first_only else None] for each in items])
+    layers, batch = OurLayers(LayerMaker(ops, model), model), PackedBatch(items)
+    found = layers(ops.plan(batch.segments), batch.starts if first_only else None, *layers.columns(batch))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -156,11 +156,13 @@ def test_a_fast_path_that_answers_wrongly_is_dropped_with_the_reason(tmp_path, m
 
 def test_linear_layers_that_break_the_model_are_put_back(tmp_path, monkeypatch):
     class Broken(TorchOps):
+        has_faster_linear = True
+
         def linear(self, spec):
             return super().linear(replace(spec, weight=-spec.weight))
 
     folder = save_tiny_embedder(tmp_path)
-    monkeypatch.setattr(rungs, "open_ops", lambda device, dtype, cores: Broken(device, dtype))
+    monkeypatch.setattr(rungs, "open_ops", lambda device, dtype, cores, graphs: Broken(device, dtype))
     assert_matches_stock(load(folder), folder, PADDED)
 
 

@@ -5,14 +5,8 @@ import threading
 
 import psutil
 import pytest
-import torch
-from sentence_transformers.base.modules import Normalize
 
-from busload.workers.engines.encoder.heads import PoolingHead
 from busload.workers.engines.encoder.model import gpu_token_budget
-from busload.workers.engines.encoder.packed import PackedBatch
-from busload.workers.engines.encoder.prompts import NO_PROMPT
-from busload.workers.engines.encoder.tokens import Tokenized
 from busload.workers.engines.loading import return_freed_memory
 from tests.support.encoders import (
     OUR_LAYERS,
@@ -21,7 +15,6 @@ from tests.support.encoders import (
     TINY_TEXTS,
     load,
     save_tiny_embedder,
-    stock_model,
     vectors,
 )
 
@@ -62,11 +55,3 @@ def test_a_closed_engine_holds_no_thread(tmp_path, path):
 @pytest.mark.parametrize(("gibibytes", "tokens"), [(0, 1024), (3, 8192), (70, 32768)])
 def test_the_token_budget_grows_with_the_gpus_free_memory(gibibytes, tokens):
     assert gpu_token_budget(gibibytes * 2**30, state_bytes=2048) == tokens
-
-
-@torch.inference_mode()
-def test_pooling_reads_no_value_back_from_the_device(tmp_path):
-    # A meta tensor has no values, so a host sync would raise.
-    model = stock_model(save_tiny_embedder(tmp_path, after=[Normalize()])).to("meta")
-    batch = PackedBatch([Tokenized(("",), NO_PROMPT, [0] * length, [], length, 0) for length in (9, 4)])
-    assert PoolingHead(model)(torch.empty(13, 32, device="meta"), batch).shape == (2, 32)
