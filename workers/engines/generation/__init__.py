@@ -11,7 +11,6 @@ from busload.workers.engines.generation.windowed.engine import WindowedEngine
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.loading import loading
-from busload.workers.engines.ops.cpu.sampling import compiled_choice
 from busload.workers.engines.protocol import EngineOptions, StepEngine
 
 __all__ = ["load"]
@@ -28,8 +27,6 @@ def load(options: EngineOptions) -> StepEngine:
         rungs = GenerationRungs(checkpoint, model, cores)
         del model  # a later rung may need its memory
         ladder = Ladder(options.model, rungs)
-    if checkpoint.device.type == "cpu":
-        compiled_choice()  # or the first request would wait for it
     if isinstance(ladder.path, WindowedEngine):
         reason = [finding.reason for finding in ladder.findings if finding.name.startswith("paged")][-1]
         log.warning("%s runs in windowed generate() batches, which are slower: %s", options.model, reason)

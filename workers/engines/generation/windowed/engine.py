@@ -6,21 +6,23 @@ an answer goes on in a later batch from the tokens that it has.
 
 import logging
 from collections import defaultdict, deque
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from busload.batching.fairness import FairShare, Rank
-from busload.workers.engines.failures import is_fatal, is_out_of_memory
+from busload.workers.engines.failures import first_line, is_fatal, is_out_of_memory
 from busload.workers.engines.generation.answer import Answer
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
-from busload.workers.engines.generation.penalties import Penalties
 from busload.workers.engines.generation.reference import Audit
-from busload.workers.engines.generation.sampling import sample
+from busload.workers.engines.generation.sampling import Sampler
 from busload.workers.engines.generation.windowed.model import PaddedModel
 from busload.workers.engines.generation.windowed.stepped import SteppedGenerate
 from busload.workers.engines.hardware.cores import CoreShare
+from busload.workers.engines.ops.backends import open_ops
+from busload.workers.engines.ops.reference import TorchOps
 from busload.workers.engines.protocol import Delta, Item, SavedProgress, Step
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class _Entry:
     rank: Rank
     max_batch_size: int  # of any batch that it is in; halved whenever one fails
     live: bool = True
+    has_begun: bool = False  # whether it has been sampled for
     skipped: int = 0  # how many of its answer's tokens went into its latest batch with the prompt
 
 
@@ -65,7 +68,7 @@ class WindowedEngine:
         self._cores = cores
         self._share: FairShare[Rank] = FairShare(options.lower_rank_share)
         self._entries: dict[int, _Entry] = {}
-        self._penalties = Penalties()
+        self._sampler = _fastest_sampler(checkpoint, cores)
         self._batch: _PaddedBatch | None = None
         self.audit = Audit(len(model.probe), distance=model.probe_distance())
 
@@ -79,7 +82,7 @@ class WindowedEngine:
     def abort(self, sequence: int) -> None:
         if sequence in self._entries:
             self._entries.pop(sequence).live = False
-            self._penalties.forget(sequence)
+            self._sampler.forget(sequence)
         if self._batch and not self._batch.live:
             self._batch = None
 
@@ -93,7 +96,7 @@ class WindowedEngine:
     def close(self) -> None:
         self._model.ops.close()
         self._entries.clear()
-        del self._model, self._batch, self._penalties
+        del self._model, self._batch, self._sampler
 
     @torch.inference_mode()
     def step(self) -> Step:
@@ -131,7 +134,7 @@ class WindowedEngine:
         line = sorted((e for e in self._entries.values() if e.rank == rank), key=lambda e: e.item.turn)
         width = line[0].item.tokens
         own: defaultdict[str, deque[_Entry]] = defaultdict(deque)
-        for entry in sorted(line, key=lambda e: (not e.answer.has_reported, abs(e.item.tokens - width))):
+        for entry in sorted(line, key=lambda e: (not e.has_begun, abs(e.item.tokens - width))):
             own[entry.item.tenant].append(entry)
         return [own[entry.item.tenant].popleft() for entry in line]
 
@@ -195,13 +198,15 @@ class WindowedEngine:
     def _settle(self, batch: _PaddedBatch, logits: Tensor, step: Step) -> None:
         # An answer is first fed the tokens that it already has: forced ones, or resumed behind an encoder.
         due = {
-            row: entry.answer
+            row: entry
             for row, entry in enumerate(batch.entries)
             if entry.live and entry.skipped + batch.steps == len(entry.answer.tokens)
         }
         batch.steps += 1
-        choices = sample(logits[list(due)], list(due.values()), self._penalties).read() if due else []
-        for answer, choice in zip(due.values(), choices, strict=True):
+        answers = [entry.answer for entry in due.values()]
+        choices = self._sampler.sample(logits[list(due)], answers).read() if due else []
+        for entry, answer, choice in zip(due.values(), answers, choices, strict=True):
+            entry.has_begun = True
             length = len(answer.tokens)
             delta = answer.extend(choice)
             if delta.token_ids or delta.finish_reason or delta.error:
@@ -209,7 +214,7 @@ class WindowedEngine:
             if delta.finish_reason or delta.error:
                 self.abort(answer.number)
             elif len(answer.tokens) == length:  # its constraint was not ready, and a batch cannot wait
-                later = replace(self._entries[answer.number])
+                later = replace(entry)
                 self.abort(answer.number)
                 self._entries[answer.number] = later
 
@@ -236,3 +241,17 @@ class WindowedEngine:
         except Exception as error:  # no verdict; the batch will meet the same error, and deal with it
             if is_fatal(error):
                 raise
+
+
+def _fastest_sampler(checkpoint: ModelCheckpoint, cores: CoreShare) -> Sampler:
+    """The device's own kernel serves any model. But no rung lies below this engine, so it must do without."""
+    device, dtype = checkpoint.device, checkpoint.dtype
+    try:
+        with closing(open_ops(device, dtype, cores, graphs=False)) as ops:
+            return Sampler(ops, checkpoint.vocabulary)
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        if not isinstance(error, NotImplementedError):
+            log.warning("sampling falls back to plain torch, which is slower: %s", first_line(error))
+    return Sampler(TorchOps(device, dtype), checkpoint.vocabulary)

@@ -21,7 +21,7 @@ from llvmlite import binding
 from numba import types
 from numba.extending import register_jitable
 
-from busload.workers.engines.ops import interface
+from busload.workers.engines.ops import interface, sampling
 from busload.workers.engines.ops.cpu import target
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _DIGEST_BYTES = 32
 _lock = threading.Lock()  # LLVM's parser is not for two threads at once
 
 # Read on import: after an upgrade, the files are no longer the code that this process would compile.
-_SOURCES = [Path(interface.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+_SOURCES = [Path(interface.__file__), Path(sampling.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 _TOOLCHAIN = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES
 

@@ -1,16 +1,15 @@
-"""Each row's next token, in one call. `generation.sampling` defines the choice, in torch."""
+"""Each row's next token, in one call. `ops.sampling` defines the choice, in torch."""
 
 import ctypes
 import functools
 import math
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numba import types
-from numpy.typing import NDArray
 from torch import Tensor
 
 from busload.workers.engines.ops.cpu.compiler import entry_point, kernel
@@ -29,51 +28,56 @@ from busload.workers.engines.ops.cpu.simd import (
     where_less,
 )
 from busload.workers.engines.ops.cpu.target import LANES
-
-GROUP = 256  # tokens that race as one
-NO_TOKEN = -1
-GAMMA, MIXES = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # SplitMix64's
+from busload.workers.engines.ops.sampling import (
+    GAMMA,
+    GROUP,
+    MIXES,
+    NO_TOKEN,
+    WORD,
+    Batch,
+    apply_masks,
+    apply_table,
+)
 
 _MIXES = tuple((np.uint64(shift), np.uint64(factor)) for shift, factor in MIXES)
+_ROW_WORDS = len(WORD)
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _SEED, _POSITION = (
+    WORD[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed", "position")
+)
 
 
 class _Batch(NamedTuple):
     scores: Pointer
-    stride: int
     width: int
-    settings: Pointer
-    states: Pointer
+    rows: Pointer
     tokens: Pointer
     weights: Pointer  # room for a row, in whole groups
 
 
-def choose(scores: Tensor, settings: NDArray[np.float32], states: NDArray[np.int64]) -> NDArray[np.int64]:
-    """`settings` has each row's temperature (0 is greedy), top_k, top_p and min_p; `states` its generator."""
-    rows, width = scores.shape
-    settings, states = np.ascontiguousarray(settings, np.float32), np.ascontiguousarray(states, np.int64)
-    if settings.shape != (rows, 4) or states.shape != (rows,):
-        raise ValueError("each row needs its settings and a state")
-    if scores.dtype != torch.float32 or scores.stride(1) != 1:
-        scores = scores.float().contiguous()
-    tokens, weights = np.empty(rows, np.int64), np.empty(width + GROUP, np.float32)
-    addresses = (array.ctypes.data for array in (settings, states, tokens, weights))
-    batch = struct.pack("7q", scores.data_ptr(), scores.stride(0), width, *addresses)
-    compiled_choice()(batch, struct.pack("q", rows))
-    return tokens
+def choose(logits: Tensor, batch: Batch) -> Tensor:
+    (count, width), rows = logits.shape, np.ascontiguousarray(batch.rows)
+    if logits.dtype != torch.float32 or not logits.is_contiguous():
+        logits = logits.float().contiguous()
+    apply_masks(logits, rows["mask"], batch.masks)
+    apply_table(logits, rows, batch.table)
+    tokens, weights = np.empty(count, np.int64), np.empty(width + GROUP, np.float32)
+    addresses = (array.ctypes.data for array in (rows, tokens, weights))
+    compiled_choice()(struct.pack("5q", logits.data_ptr(), width, *addresses), struct.pack("q", count))
+    return torch.from_numpy(tokens)
 
 
 @functools.cache
 def compiled_choice() -> Callable[[bytes, bytes], None]:
-    batch = types.NamedTuple([FLOATS, types.int64, types.int64, FLOATS, WORDS, WORDS, FLOATS], _Batch)
+    batch = types.NamedTuple([FLOATS, types.int64, WORDS, WORDS, FLOATS], _Batch)
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(entry_point(_choose, batch, types.int64))
 
 
 @kernel
-def _choose(batch: _Batch, rows: int) -> None:
+def _choose(batch: _Batch, count: int) -> None:
     width, weights, padded = batch.width, batch.weights, round_up(batch.width, GROUP)
-    for row in range(rows):
-        scores, setting = batch.scores + row * batch.stride, batch.settings + 4 * row
-        temperature, top_k, top_p, min_p = setting[0], setting[1], setting[2], setting[3]
+    for number in range(count):
+        scores, row = batch.scores + number * width, batch.rows + number * _ROW_WORDS
+        temperature, top_k, top_p = _fraction(row[_TEMPERATURE]), row[_TOP_K], _fraction(row[_TOP_P])
         token = _argmax(scores, width)
         if temperature and token != NO_TOKEN:
             for at in range(0, padded, LANES):
@@ -82,10 +86,16 @@ def _choose(batch: _Batch, rows: int) -> None:
             if top_p < 1:
                 mass = max(top_p * _sum(weights, padded, least, False), 1.0)  # the best token weighs 1
                 least = max(least, _cutoff(weights, padded, mass, False))
-            least, state = max(least, min_p), batch.states[row]
-            group = _race(weights, padded // GROUP, GROUP, least, state, GROUP)
-            token = group * GROUP + _race(weights + group * GROUP, GROUP, 1, least, state, 0)
-        batch.tokens[row] = token
+            least, groups = max(least, _fraction(row[_MIN_P])), padded // GROUP
+            seed, first = row[_SEED], row[_POSITION] * (GROUP + groups)
+            group = _race(weights, groups, GROUP, least, seed, first + GROUP)
+            token = group * GROUP + _race(weights + group * GROUP, GROUP, 1, least, seed, first)
+        batch.tokens[number] = token
+
+
+@kernel
+def _fraction(word: int) -> Any:
+    return np.float32(np.int64(word).view(np.float64))
 
 
 @kernel
@@ -130,12 +140,12 @@ def _cutoff(weights: Pointer, length: int, amount: float, counts: bool) -> float
 
 
 @kernel
-def _race(weights: Pointer, runners: int, size: int, least: float, state: int, first: int) -> int:
+def _race(weights: Pointer, runners: int, size: int, least: float, seed: int, first: int) -> int:
     """Each runner is `size` weights, and takes the next random time, from the generator's `first`."""
     winner, best = 0, 0.0
     for runner in range(runners):
         weight = _sum(weights + runner * size, size, least, False)
-        speed = weight / _exponential(np.uint64(state) + np.uint64(first + runner + 1) * np.uint64(GAMMA))
+        speed = weight / _exponential(np.uint64(seed) + np.uint64(first + runner + 1) * np.uint64(GAMMA))
         if speed > best:
             winner, best = runner, speed
     return winner
