@@ -3,6 +3,7 @@
 import logging
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from tokenizers import Tokenizer
 from busload.errors import ConfigurationError, ModelLoadError
 from busload.kinds.embed import EmbedBody
 from busload.producers.tokenizer import ServedTokenizer
-from busload.workers.engines.encoder import rungs
+from busload.workers.engines.encoder import embed, rungs
+from busload.workers.engines.ops.backends import BACKENDS
 from busload.workers.engines.ops.reference import TorchOps
 from tests.support.encoders import (
     OUR_LAYERS,
@@ -74,6 +76,14 @@ def test_each_architecture_takes_its_right_paths_fastest_first(tmp_path, model_t
 def test_a_path_that_does_not_apply_is_no_warning(tmp_path, caplog):
     load(save_tiny_embedder(tmp_path, "t5", d_kv=8, d_ff=64))
     assert not [record for record in caplog.records if record.name.startswith("busload")]
+
+
+def test_a_gpu_that_our_kernels_do_not_serve_pads_quietly_with_the_first_model(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(BACKENDS, "cpu", BACKENDS["cuda"])  # which refuse float32, as they do a T4
+    monkeypatch.setattr(embed, "load_model", loads := Mock(wraps=embed.load_model))
+    engine = load(save_tiny_embedder(tmp_path))
+    warnings = [record for record in caplog.records if record.name.startswith("busload")]
+    assert (engine.info.ladder.rung, loads.call_count, warnings) == (f"{PADDED}, float32", 1, [])
 
 
 @pytest.mark.parametrize(
