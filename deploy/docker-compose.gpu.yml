@@ -8,7 +8,7 @@ x-gpu-worker: &gpu-worker
     args:
       # Not TORCH_INDEX, which may name the CPU build. Empty means pip's own index, whose torch is for CUDA 13.
       TORCH_INDEX: ${CUDA_TORCH_INDEX:-}
-  environment:
+  environment: &gpu-environment
     BUSLOAD_DEVICE: cuda # so that a missing driver is an error, not a slow worker
   deploy:
     resources:
@@ -28,3 +28,7 @@ services:
     image: busload-generate-worker-gpu
     pull_policy: build
     command: [worker, --generate, "${GENERATE_MODEL:-Qwen/Qwen3-4B-Instruct-2507}"]
+    environment:
+      <<: *gpu-environment
+      # The KV cache would otherwise take the room of an embedding worker that is starting, or starting again.
+      BUSLOAD_GPU_HEADROOM_BYTES: ${GPU_HEADROOM_BYTES:-4GiB}

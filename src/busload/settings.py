@@ -75,7 +75,10 @@ class WorkerSettings(_KindFlags):
         None, ge=1, description="CPU threads. Unset, this worker's share of the cores."
     )
     kv_cache_bytes: ByteSize | None = Field(None, gt=0, description="KV cache size, such as 2GiB.")
-    no_cuda_graphs: bool = Field(False, description="Generate on a GPU without CUDA graphs.")
+    gpu_headroom_bytes: ByteSize | None = Field(
+        None, description="GPU memory that the KV cache leaves to other workers, started or not."
+    )
+    no_cuda_graphs: bool = Field(False, description="Run on a GPU without CUDA graphs.")
     backend_url: SecretStr | None = Field(
         None, description="Call this OpenAI-compatible server for the model."
     )

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from busload.cli import _build
-from busload.settings import DEFAULT_GRACE_PERIOD
+from busload.settings import DEFAULT_GRACE_PERIOD, WorkerSettings
 from busload.store.connection.address import DEFAULT_PORT, Address
 from tests.deploy.compose import compose, seconds, services
 from tests.support.processes import ROOT
@@ -86,6 +86,13 @@ def test_the_gpu_file_gives_each_worker_every_gpu_and_cuda_torch():
         assert gpus == {"driver": "nvidia", "count": -1, "capabilities": ["gpu"]}
         assert worker["build"]["args"] == {"TORCH_INDEX": ""}
         assert worker["environment"]["BUSLOAD_DEVICE"] == "cuda"
+
+
+@pytest.mark.parametrize(("dotenv", "gibibytes"), [("", 4), ("GPU_HEADROOM_BYTES=0", 0)])
+def test_the_gpu_file_has_the_generator_leave_room_for_the_embedders(monkeypatch, dotenv, gibibytes):
+    for name, value in services(*GPU, dotenv=dotenv)["generate-worker"]["environment"].items():
+        monkeypatch.setenv(name, value)
+    assert WorkerSettings(generate="a/b").gpu_headroom_bytes == gibibytes * 2**30
 
 
 @pytest.mark.parametrize(("dotenv", "parser"), [("", "hermes"), ("TOOL_CALL_PARSER=mistral", "mistral")])

@@ -22,6 +22,8 @@ from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
 from busload.store.connection.blocking import Connection
 from busload.store.registry import Registry
 
+_GPU_BYTES_FOR_A_WORKER = 2 * 2**30  # a CUDA context, and an encoder of bge-large's size at work
+
 
 def _flag(kind: AnyKind) -> Any:
     metavar = "MODEL" if kind.default_model else "MODULE:FUNCTION"
@@ -59,8 +61,10 @@ def up(
     served = [(kind, source) for kind, sources in named.items() for source in sources or ()]
     served = served or [(kind, model) for kind, model in DEFAULT_MODELS.items() if KINDS[kind].started_by_up]
     adapter_flags = _adapter_flags(adapter, served)
-    needs_torch = any(kind in DEFAULT_MODELS for kind, _ in served)
-    require("all", "prometheus_client", *(["sentence_transformers"] if needs_torch else []))
+    model_workers = workers * sum(kind in DEFAULT_MODELS for kind, _ in served)
+    require("all", "prometheus_client", *(["sentence_transformers"] if model_workers else []))
+    # They start in any order, and a KV cache would otherwise take the whole GPU.
+    headroom = _GPU_BYTES_FOR_A_WORKER * max(model_workers - 1, 0)
     folder = (data_dir or default_data_dir()).absolute()
     servers = _servers(port, flower_port, data_dir)
 
@@ -80,7 +84,7 @@ def up(
             flags = [f"--dtype={dtype}"] if dtype else []
             flags += adapter_flags if kind == "generate" else []
             for _ in range(workers):
-                stack.start_worker(kind, source, *flags)
+                stack.start_worker(kind, source, *flags, BUSLOAD_GPU_HEADROOM_BYTES=str(headroom))
         while stack.starting() and not interrupts:
             time.sleep(0.2)
             stack.revive()

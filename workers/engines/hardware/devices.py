@@ -40,6 +40,8 @@ def pick_device(requested: str | None, dtype: str | None = None) -> torch.device
     if device.index is None:
         device = torch.device("cuda", claim_gpu(count) if count > 1 else 0)
     torch.cuda.set_device(device)
+    # cuDNN's attention plans anew for each shape, and corrupts answers on a B200 (pytorch issue 193893).
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 
@@ -76,6 +78,15 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return int(min(psutil.virtual_memory().available, cgroup.memory_left()))
+
+
+def free_beside_neighbours(device: torch.device, headroom: int | None) -> int:
+    """A GPU's free bytes, as if other workers already held `headroom`, or half of what we have left."""
+    free, total = torch.cuda.mem_get_info(device)
+    if not headroom:
+        return free
+    left = total - torch.cuda.memory_reserved(device)
+    return min(free, max(left - headroom, left // 2))
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:

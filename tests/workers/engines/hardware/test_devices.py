@@ -2,6 +2,7 @@ import math
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pynvml
@@ -11,7 +12,12 @@ import torch
 from busload.errors import ConfigurationError
 from busload.workers.engines.hardware import cgroup, cores, gpus
 from busload.workers.engines.hardware.cores import CoreShare, usable_cores
-from busload.workers.engines.hardware.devices import free_memory, pick_device, pick_dtype
+from busload.workers.engines.hardware.devices import (
+    free_beside_neighbours,
+    free_memory,
+    pick_device,
+    pick_dtype,
+)
 from busload.workers.engines.hardware.gpus import GpuUse, least_used
 
 CPU = torch.device("cpu")
@@ -83,6 +89,34 @@ def test_gpus_are_surveyed_by_uuid_since_nvml_numbers_them_differently(monkeypat
     monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda gpu: [])
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda gpu: SimpleNamespace(used=used[gpu]))
     assert least_used(gpus._survey(2)) == 1
+
+
+def test_taking_a_gpu_turns_cudnn_attention_off(monkeypatch, request):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    request.addfinalizer(
+        partial(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    pick_device("cuda")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("total", "others", "headroom", "expected"),
+    [
+        pytest.param(24, 0, None, 16, id="alone"),
+        pytest.param(24, 0, 4, 12, id="before its neighbours"),
+        pytest.param(24, 3, 4, 12, id="after them"),
+        pytest.param(24, 6, 4, 10, id="after larger ones"),
+        pytest.param(12, 0, 4, 2, id="on a small GPU"),
+    ],
+)
+def test_a_cache_leaves_its_headroom_whoever_starts_first(monkeypatch, total, others, headroom, expected):
+    ours = 8
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (total - ours - others, total))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: ours)
+    assert free_beside_neighbours(torch.device("cuda", 0), headroom) == expected
 
 
 @pytest.mark.gpu
