@@ -8,6 +8,18 @@ _CUDA_ERROR_MEMORY_ALLOCATION = 2
 _NO_MEMORY = re.compile(r"can't allocate memory|CUDA error: out of memory|CU[A-Z]+_STATUS_ALLOC_FAILED")
 # A library that refuses a call's arguments has run nothing on the device.
 _DEVICE_FAULT = re.compile(r"CUDA error(?!: CU[A-Z]+_STATUS_(NOT_SUPPORTED|INVALID_VALUE))")
+# Triton's errors for what it needs of the host do not say what to do. A failed build quotes its command.
+_TRITON_NEEDS = {
+    "No module named 'triton'": "Triton is not installed; CUDA builds of torch bring it, so install one",
+    "Failed to find C compiler": "Triton needs a C compiler; install one, as by `apt install gcc libc6-dev`",
+    r"(cuda_utils|__triton_launcher)\.c\b": (
+        "Triton's C code did not compile; install the headers, as by `apt install libc6-dev python3-dev`"
+    ),
+    r"libcuda\.so cannot found": "Triton cannot find libcuda.so.1; put its folder in LD_LIBRARY_PATH",
+    r"(Permission denied|Read-only file system).*triton": (
+        "Triton cannot write its cache; set TRITON_CACHE_DIR to a folder that this user can write"
+    ),
+}
 
 
 class EngineBroken(Exception):
@@ -29,6 +41,11 @@ def is_fatal(error: BaseException) -> bool:
         return True
     in_library = type(error) is RuntimeError and bool(_DEVICE_FAULT.match(str(error)))
     return (in_library or _is_torch_error(error, "AcceleratorError")) and not is_out_of_memory(error)
+
+
+def triton_remedy(error: BaseException) -> str | None:
+    """What this host lacks for Triton, if that is the error's cause."""
+    return next((remedy for sign, remedy in _TRITON_NEEDS.items() if re.search(sign, str(error))), None)
 
 
 def first_line(error: BaseException) -> str:

@@ -5,7 +5,9 @@ Loading takes that rung, a failed audit moves down from it, and `busload doctor`
 
 import gc
 import logging
+import re
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,9 +15,17 @@ from typing import Generic, Literal, Protocol, TypeVar
 
 from busload.batching.audits import AuditSchedule
 from busload.errors import ConfigurationError
-from busload.workers.engines.failures import EngineBroken, first_line, is_fatal, is_out_of_memory
+from busload.workers.engines.failures import (
+    EngineBroken,
+    first_line,
+    is_fatal,
+    is_out_of_memory,
+    triton_remedy,
+)
 
 log = logging.getLogger(__name__)
+
+_MISSING_OPERATOR = re.compile(r"aten::|not implemented for '")
 
 
 class Closable(Protocol):
@@ -76,6 +86,7 @@ class Finding:
     outcome: Outcome
     reason: str | None = None
     distance: float | None = None
+    applies: bool = True  # to this model on this device, so it is a fault if the rung is unavailable
 
 
 class Ladder(Generic[Path]):
@@ -183,17 +194,28 @@ class Ladder(Generic[Path]):
             # At load, a bad setting is for the user to mend. Later, any path is better than none.
             if is_fatal(error) or (at_load and isinstance(error, ConfigurationError)):
                 raise
-            reason = _reason(error)
+            reason, applies = _reason(error), not _does_not_apply(error)
             if not (at_load and rung.required):  # which fails the load, with the same reason
                 quiet = logging.INFO if at_load else logging.DEBUG
-                level = quiet if isinstance(error, NotImplementedError) else logging.WARNING
+                level = logging.WARNING if applies else quiet
                 log.log(level, "%s does not run as %s: %s", self._model, rung.name, reason)
-            return Finding(rung.name, "wrong" if isinstance(error, WrongAnswers) else "unavailable", reason)
+            outcome: Outcome = "wrong" if isinstance(error, WrongAnswers) else "unavailable"
+            return Finding(rung.name, outcome, reason, applies=applies)
         self.description = checked.description
         return Finding(rung.name, "passed", distance=checked.distance)
 
 
+def _does_not_apply(error: Exception) -> bool:
+    """torch and Triton raise `NotImplementedError` too, for an operator that they lack."""
+    if not isinstance(error, NotImplementedError) or _MISSING_OPERATOR.search(str(error)):
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return not frame.f_globals["__name__"].startswith(("torch.", "triton."))
+
+
 def _reason(error: Exception) -> str:
+    if remedy := triton_remedy(error):
+        return remedy
     if is_out_of_memory(error):
         return "it does not fit in memory; use a smaller model or --dtype"
     is_ours = isinstance(error, NotImplementedError | WrongAnswers)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import takewhile
 from typing import Literal
 
 from pydantic import BaseModel
@@ -33,6 +34,7 @@ class PathReport(BaseModel):
     reason: str | None = None
     distance: float | None = None  # from the stock model's answers, as a part of their size
     per_second: float | None = None
+    applies: bool = True  # to this model on this device
 
 
 class ModelReport(BaseModel):
@@ -64,11 +66,21 @@ def diagnose(machine: Machine, model: ModelReport | None, redis: list[RedisCheck
         fatal += filter(None, [model.error])
         if wrong := [path.name for path in model.paths if path.outcome == "wrong"]:
             lesser.append(f"wrong answers came from: {'; '.join(wrong)}")
-        lesser += model.warnings
+        lesser += _passed_over(model) + model.warnings
         if machine.driver and model.engine and not any(name.startswith("cuda") for name in machine.devices):
             lesser.append("there is an NVIDIA driver, but torch sees no GPU; compare their CUDA versions")
     verdict: Verdict = "broken" if fatal else "degraded" if lesser else "healthy"
     return Diagnosis(verdict=verdict, problems=fatal + lesser, machine=machine, model=model, redis=redis)
+
+
+def _passed_over(model: ModelReport) -> list[str]:
+    """The faults that keep a worker off faster paths. One fault often rules out several."""
+    faster = takewhile(lambda path: path.outcome != "passed", model.paths if model.engine else [])
+    by_reason: dict[str | None, list[str]] = {}
+    for path in faster:
+        if path.outcome == "unavailable" and path.applies:
+            by_reason.setdefault(path.reason, []).append(path.name)
+    return [f"a faster path failed ({'; '.join(names)}): {reason}" for reason, names in by_reason.items()]
 
 
 def examine(kind: AnyKind, options: EngineOptions) -> ModelReport:

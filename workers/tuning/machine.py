@@ -7,7 +7,7 @@ from importlib import metadata, util
 
 from pydantic import BaseModel
 
-_PACKAGES = ("busload", "torch", "transformers", "sentence-transformers", "numba", "celery", "redis")
+_LIBRARIES = ("torch", "triton", "transformers", "sentence-transformers", "numpy", "numba", "celery", "redis")
 
 
 class Machine(BaseModel):
@@ -21,7 +21,7 @@ class Machine(BaseModel):
 
 def describe_machine() -> Machine:
     machine = Machine(system=platform.platform(), versions={"python": platform.python_version()})
-    for package in _PACKAGES:
+    for package in ("busload", *_LIBRARIES):
         with contextlib.suppress(metadata.PackageNotFoundError):
             machine.versions[package] = metadata.version(package)
     if util.find_spec("torch"):

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from busload.workers.engines.ladder import Checked, Ladder, Rung, WrongAnswers
 
@@ -45,3 +46,14 @@ def test_a_rung_that_is_passed_over_is_a_warning_unless_it_does_not_apply(caplog
     with caplog.at_level(logging.INFO, "busload"):
         Ladder("model", [Rung("fast", Mock(side_effect=error)), rung(Path())])
     assert [(record.levelno, str(error) in record.message) for record in caplog.records] == [(level, True)]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: torch.ones(1, dtype=torch.bool).softmax(0), lambda: torch.nn.Module()()],
+    ids=["an operator", "a method"],
+)
+def test_what_torch_has_not_implemented_is_a_fault(build):
+    with pytest.raises(NotImplementedError):
+        build()
+    assert Ladder("model", [Rung("fast", build), rung(Path())]).findings[0].applies

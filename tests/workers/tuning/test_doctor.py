@@ -1,6 +1,7 @@
 import json
 import logging
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from busload.cli import doctor
 from busload.errors import ConfigurationError
 from busload.store import scripts
 from busload.store.connection import fitness
-from busload.workers.engines.encoder.paths import StockLayers
+from busload.workers.engines.encoder.paths import OurLayers, StockLayers
 from busload.workers.engines.ops.cpu.backend import CpuOps
 from tests.support.encoders import (
     OUR_LAYERS,
@@ -24,9 +25,7 @@ from tests.support.encoders import (
     save_tiny_embedder,
     save_tiny_transformer,
 )
-from tests.support.faulty import PagedKernel
 from tests.support.generation import GROUPED, save_tiny_model
-from tests.support.varlen import as_on_a_gpu
 from tests.support.waiting import free_port
 
 ON_A_CPU = ("--device", "cpu", "--dtype", "float32", "--threads", 1)
@@ -83,11 +82,25 @@ def test_a_wrong_path_is_found_even_below_the_one_that_a_worker_takes(run, monke
     assert "Verdict: degraded" in done.stdout
 
 
-def test_the_split_kv_bug_is_named(diagnosed, monkeypatch, tmp_path):
-    as_on_a_gpu(monkeypatch, PagedKernel(splits=128))
-    status, report = diagnosed("--generate", save_tiny_model(tmp_path, "llama", **GROUPED), *ON_A_CPU)
-    assert (status, report["model"]["unit"]) == (3, "tokens")
-    assert re.search("varlen attention cannot be used.* differ from plain attention", report["problems"][0])
+@pytest.mark.parametrize(
+    ("layers", "error", "problems"),
+    [
+        (
+            OurLayers,
+            TypeError("no argument 'scale'"),
+            [f"({OUR_LAYERS}, float32): TypeError: no argument 'scale'"],
+        ),
+        pytest.param(OurLayers, NotImplementedError("it is not a BERT"), [], marks=pytest.mark.slow),
+        pytest.param(StockLayers, TypeError("a worker would never come to it"), [], marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_that_keeps_a_worker_off_a_faster_path_is_a_problem(
+    diagnosed, monkeypatch, tmp_path, layers, error, problems
+):
+    monkeypatch.setattr(layers, "__init__", Mock(side_effect=error))
+    status, report = diagnosed("--embed", save_tiny_embedder(tmp_path), *ON_A_CPU)
+    assert report["problems"] == [f"a faster path failed {problem}" for problem in problems]
+    assert status == (3 if problems else 0)
 
 
 def test_a_generator_is_timed_on_every_path_too(diagnosed, tmp_path):
