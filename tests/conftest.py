@@ -1,16 +1,22 @@
 import os
+import re
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from busload import Client
 from tests.support.processes import Stack
 from tests.support.waiting import wait_until
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
-)
-settings.load_profile("seeded")
+GPU_MARKS = re.compile(r"\bmark\.(gpu|triton)\b|\bON_TRITON\b")
+
+if find_spec("hypothesis"):  # the GPU's tests run with only the worker's packages and pytest
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+    )
+    settings.load_profile("seeded")
 
 # Tests share their cores with many processes, and there spinning threads only get in the way.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
@@ -18,6 +24,15 @@ os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 # The tests must never find a developer's own stack.
 for name in [name for name in os.environ if name.startswith("BUSLOAD_")]:
     del os.environ[name]
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` and `-m triton` import no other test, since that may need any development package."""
+    if re.fullmatch(r"(gpu|triton)( or (gpu|triton))?", config.option.markexpr):
+        files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+        if not any(GPU_MARKS.search(file.read_text()) for file in files if file.suffix == ".py"):
+            return True
+    return None
 
 
 def pytest_runtest_setup(item):
