@@ -29,6 +29,10 @@ USER 10001
 EXPOSE 8000 5555
 
 FROM base AS worker
+# Triton builds its link to the GPU's driver at run time, from C. Python's headers come with the base image.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends gcc libc6-dev \
+ && rm -rf /var/lib/apt/lists/*
 # Empty means pip's own index, whose torch for Linux brings CUDA with it. PyTorch's CPU index saves gigabytes.
 ARG TORCH_INDEX=
 # A layer of its own, below busload's, so that an edit neither fetches nor ships torch again.
@@ -36,7 +40,7 @@ RUN pip install -c /opt/busload/constraints.txt --no-deps ${TORCH_INDEX:+--index
  && pip install -c /opt/busload/constraints.txt torch
 COPY --from=wheel /dist /opt/busload
 RUN pip install -c /opt/busload/constraints.txt "$(ls /opt/busload/*.whl)[worker,otel]"
-# On a GPU, torch would hand a few operators to Triton, which needs a C compiler. The image has none.
-ENV HF_HOME=/models TORCH_DISABLE_NATIVE_JIT=1
+# Compiled kernels go on the models' volume, so that they outlive the container, and need no home folder.
+ENV HF_HOME=/models TRITON_CACHE_DIR=/models/busload/triton
 USER 10001
 EXPOSE 9400

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Build both targets of deploy/Dockerfile with no container engine and no image registry, for tests/deploy.
 #
-# Debian's own Python stands in for the base image. The images are kept apart from the user's, in the folder
-# that is the one argument, so a second run rebuilds only what has changed. It needs Linux, apt and root.
+# Debian's own Python, with its headers, stands in for the base image. The images are kept apart from the user's, in
+# the folder that is the one argument, so a second run rebuilds only what has changed. It needs Linux, apt and root.
 set -euo pipefail
 store=$(realpath -m "${1:?give a folder to keep the images in}")
 cd "$(dirname "$0")/.."
@@ -29,7 +29,8 @@ make_base() {
   root=$(buildah mount "$container")
   # shellcheck disable=SC2016 # apt expands it
   mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-  debootstrap --variant=minbase --include=python3-venv,python-is-python3 bookworm "$root" ${mirror:+"$mirror"}
+  debootstrap --variant=minbase --include=python3-venv,python-is-python3,libpython3-dev \
+    bookworm "$root" ${mirror:+"$mirror"}
   rm -rf "$root"/var/cache/apt/archives/*.deb "$root"/var/lib/apt/lists/*
 
   certificates=$(pip_setting cert)

@@ -38,12 +38,12 @@ def described(target):
     return json.loads(buildah("inspect", "--type", "image", f"busload-{target}"))["OCIv1"]
 
 
-def in_container(target, *command, env=None):
-    """The command line that runs `command` in a new container of the image."""
+def in_container(target, *command, env=None, flags=()):
+    """The command line that runs `command` in a new container of the image. `flags` are buildah's."""
     container = buildah("from", "--pull-never", f"busload-{target}")
     inherited = {name: value for name, value in os.environ.items() if name.upper().startswith(INHERITED)}
     variables = [f"--env={name}={value}" for name, value in (inherited | (env or {})).items()]
-    return [*BUILDAH, "run", "--isolation", "chroot", *variables, container, "--", *command]
+    return [*BUILDAH, "run", "--isolation", "chroot", *flags, *variables, container, "--", *command]
 
 
 def entry_point(target, *arguments, env=None):

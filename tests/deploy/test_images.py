@@ -1,7 +1,9 @@
 """Both targets of the Dockerfile, built and run with buildah."""
 
+import re
 import shutil
 import subprocess
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -79,9 +81,30 @@ def test_torch_is_in_a_layer_below_any_that_an_edit_of_busload_changes():
     assert "[worker," in busload
 
 
-def test_torch_needs_no_compiler_in_the_worker_image():
-    check = "from torch._native.common_utils import check_native_jit_disabled as off; print(off())"
+def test_torch_compiles_no_kernels_of_its_own_in_a_worker():
+    check = "import busload.workers.engines, torch._native.common_utils as jit"
+    check += "; print(jit.check_native_jit_disabled())"
     assert output_of(*in_container("worker", "python", "-c", check)) == "True"
+
+
+def test_triton_links_to_a_driver_for_a_user_with_no_home_and_keeps_that_on_the_volume(tmp_path):
+    """The driver's functions do nothing. Triton is this machine's, since a CPU build of torch brings none."""
+    triton = Path(find_spec("triton").origin).parent
+    called = set(re.findall(r"\b(cu[A-Z]\w+)\(", (triton / "backends/nvidia/driver.c").read_text()))
+    stubs = [f"void {name}{version}() {{}}" for name in called for version in ("", "_v2")]
+    driver, models = tmp_path / "driver", tmp_path / "models"
+    for folder in (driver, models):
+        folder.mkdir()
+        folder.chmod(0o777)
+    (driver / "stubs.c").write_text("\n".join(stubs))
+    output_of("gcc", "-shared", "-fPIC", "-o", driver / "libcuda.so.1", driver / "stubs.c")
+
+    volumes = [f"{triton}:/mnt/triton:ro", f"{driver}:/usr/local/nvidia/lib64:ro", f"{models}:/models"]
+    flags = ["--user=12345", *(f"--volume={volume}" for volume in volumes)]
+    env = {"PYTHONPATH": "/mnt", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64", "HOME": "/"}
+    link = "from triton.backends.nvidia.driver import CudaUtils; CudaUtils()"
+    output_of(*in_container("worker", "python", "-c", link, env=env, flags=flags))
+    assert list(models.rglob("cuda_utils*.so"))
 
 
 def test_secrets_and_clutter_stay_out_of_the_build_context(tmp_path):
