@@ -203,4 +203,12 @@ class PlainAttention:
             scores.masked_fill_(ahead > 0, -torch.inf)
         if spec.window:
             scores.masked_fill_(ahead.abs() >= spec.window, -torch.inf)
-        return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.float()).flatten(1)
+        return torch.einsum("hgqk,khd->qhgd", softmax(scores, spec.sinks), value.float()).flatten(1)
+
+
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Of scores shaped (..., heads of keys, their group, queries, keys). The sinks' weights are left out."""
+    if sinks is None:
+        return scores.softmax(-1)
+    sinks = sinks.view(*scores.shape[-4:-2], 1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
