@@ -20,12 +20,12 @@ NO_ADAPTER = tl.constexpr(interface.NO_ADAPTER)
 # The sides of the tiles.
 ROWS = tl.constexpr(32)
 INPUTS = tl.constexpr(128)
-OUTPUTS = tl.constexpr(256)
+OUTPUTS = tl.constexpr(128)
 RANKS = tl.constexpr(32)
 
 # Until there are programs for about this many multiprocessors, they split the inputs between them.
 _MULTIPROCESSORS = 128
-MOST_SPLITS = tl.constexpr(8)
+_MOST_SPLITS = 8
 _MOST_PROGRAMS_IN_LANES = 2048  # a lane with no adapter costs little, but not nothing
 
 
@@ -51,13 +51,13 @@ class TritonAdapters:
             return
         rows, numbers = rows.contiguous(), numbers.contiguous()
         wanted_splits = triton.cdiv(_MULTIPROCESSORS, triton.cdiv(count, ROWS.value))
-        splits = min(wanted_splits, triton.cdiv(inputs, INPUTS.value), MOST_SPLITS.value)
+        splits = min(wanted_splits, triton.cdiv(inputs, INPUTS.value), _MOST_SPLITS)
         low = rows.new_empty(self._rank_tiles, count, splits, RANKS.value, dtype=torch.float32)
         shared = numbers, self._starts, low, count, splits
         shrink = _shrink[self._grid(self._rank_tiles * splits, count)]
         shrink(*shared, rows, self._downs, inputs, num_warps=8, num_stages=4)
         expand = _expand[self._grid(self._spans.shape[1], count)]
-        expand(*shared, self._spans, self._ups, sums, outputs, num_warps=8, num_stages=1)
+        expand(*shared, self._spans, self._ups, sums, outputs, num_stages=1)
 
     def _grid(self, parts: int, count: int) -> tuple[int, int, int]:
         """The parts of a tile's work, the tiles, and the lanes."""
@@ -142,15 +142,16 @@ def _expand(
         span = spans + 2 * (number * tl.num_programs(0) + tl.program_id(0))
         start, begin, end = tl.load(starts + number), tl.load(span), tl.load(span + 1)
         at, is_changed = row[:, None] * outputs + column, is_own & (column < outputs) & (begin < end)
-        total = tl.load(sums + at, is_changed).to(tl.float32)
+        before = tl.load(sums + at, is_changed)  # on its way while the product is made
+        total = tl.zeros((ROWS, OUTPUTS), tl.float32)
         for rank_tile in range(begin // RANKS, tl.cdiv(end, RANKS)):
             rank = rank_tile * RANKS + tl.arange(0, RANKS)[:, None]
             is_weight = (begin <= rank) & (rank < end) & (column < outputs)
             up = tl.load(ups + (start + rank) * outputs + column, is_weight, other=0)
             parts, x = _first_split(low, rank_tile, row, count, splits), tl.zeros((ROWS, RANKS), tl.float32)
-            for split in tl.static_range(MOST_SPLITS):  # unrolled, so that the loads wait together
-                x += tl.load(parts + split * RANKS, is_own & (split < splits), other=0)
+            for split in tl.range(splits, num_stages=5):
+                x += tl.load(parts + split * RANKS, is_own, other=0)
             total = tl.dot(x.to(up.dtype), up, total, input_precision="ieee")
-        tl.store(sums + at, total, is_changed)
+        tl.store(sums + at, before.to(tl.float32) + total, is_changed)
         waiting = tl.where(waiting == number, NO_ADAPTER, waiting)
         number = tl.max(waiting)
