@@ -51,9 +51,9 @@ class Penalties:
             self._free_slots.append(listing.slot)
 
     def _clear(self) -> None:
-        self.table = torch.zeros(1, 1, len(ENTRY), dtype=torch.int64, device=self._device)
         self._listings: dict[int, _Listing] = {}
         self._free_slots = [0]
+        self.table = torch.zeros(1, 1, len(ENTRY), dtype=torch.int64, device=self._device)
 
     def _update(self, answers: Sequence[Answer], drafts: Sequence[Draft], width: int) -> NDArray[np.int64]:
         places: list[int] = []
@@ -74,12 +74,12 @@ class Penalties:
                         edits += slot, columns[token], USES, 1
             places += slot, len(columns), listing.prompted
         if edits:
-            self._add(*np.array(edits).reshape(-1, 4).T)
+            self._apply(edits)
         return np.array(places).reshape(-1, 3).T
 
-    def _add(self, *edits: NDArray[np.int64]) -> None:
-        slots, columns, words, amounts = edits
-        self._make_room(columns.max() + 1)
+    def _apply(self, edits: list[int]) -> None:
+        slots, columns, words, amounts = np.array(edits).reshape(-1, 4).T
+        self._make_room(int(columns.max()) + 1)
         cells = (slots * self.table.shape[1] + columns) * len(ENTRY) + words
         self.table.view(-1).scatter_add_(0, *upload(np.array([cells, amounts]), self._device).unbind())
 
@@ -117,4 +117,4 @@ class Penalties:
 
     def _make_room(self, entries: int) -> None:
         if entries > (room := self.table.shape[1]):
-            self.table = pad(self.table, (0, 0, 0, int(max(room, entries - room))))
+            self.table = pad(self.table, (0, 0, 0, max(room, entries - room)))

@@ -70,13 +70,11 @@ class Sampler:
         if not (rivals := _rivals(answers, drafts)):
             tokens = self._choose(logits, batch)
             return Samples(tokens, download(tokens), rivals)
-        # Log probabilities are taken among the tokens that are allowed, before any bias or penalty.
         asking = np.array(list(rivals))
         places = upload(asking, logits.device)
-        allowed = logits[places]
-        apply_masks(allowed, rows["mask"][asking], batch.masks)
+        logprobs = _logprobs(logits[places], rows["mask"][asking], batch.masks)  # before any bias or penalty
         tokens = self._choose(logits, batch)
-        parts = tokens, *_logprobs(allowed, tokens[places], max(rivals.values()))
+        parts = tokens, *_with_rivals(logprobs, tokens[places], max(rivals.values()))
         numbers = torch.cat([part.flatten().double() for part in parts])  # which holds any token exactly
         return Samples(tokens, download(numbers), rivals)
 
@@ -137,9 +135,14 @@ def _rivals(answers: Sequence[Answer], drafts: Sequence[Draft]) -> dict[int, int
     return {row: count for row, count in enumerate(by_row) if count is not None}
 
 
-def _logprobs(logits: Tensor, tokens: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
+def _logprobs(logits: Tensor, numbers: NDArray[np.int64], masks: NDArray[np.uint8]) -> Tensor:
+    """Among the tokens that are allowed."""
+    apply_masks(logits, numbers, masks)
+    return logits.log_softmax(-1)
+
+
+def _with_rivals(logprobs: Tensor, tokens: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
     """The ids of each row's token and of its likeliest rivals, and their log probabilities."""
-    logprobs = logits.log_softmax(-1)
     chosen = tokens[:, None].clamp(min=0)  # a row that is no distribution has none
-    ids = torch.cat([chosen, logprobs.topk(min(rivals, logits.shape[1])).indices], dim=1)
+    ids = torch.cat([chosen, logprobs.topk(min(rivals, logprobs.shape[1])).indices], dim=1)
     return ids, logprobs.gather(1, ids).clamp_(min=LOWEST_LOGPROB)

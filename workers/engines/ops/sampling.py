@@ -60,7 +60,7 @@ class Choose(Protocol):
 
 def choose(logits: Tensor, batch: Batch) -> Tensor:
     apply_masks(logits, batch.rows["mask"], batch.masks)
-    apply_table(logits, batch.rows, batch.table)
+    _apply_table(logits, batch.rows, batch.table)
     peaks, tokens = logits.max(-1)
     if len(drawn := np.flatnonzero(batch.rows["temperature"])):
         places = upload(drawn, logits.device)
@@ -79,7 +79,7 @@ def apply_masks(logits: Tensor, numbers: NDArray[np.int64], masks: NDArray[np.ui
     logits.index_add_(0, upload(masked, device), amounts[:, :width])
 
 
-def apply_table(logits: Tensor, rows: NDArray[Any], table: Tensor) -> None:
+def _apply_table(logits: Tensor, rows: NDArray[Any], table: Tensor) -> None:
     """Add the biases, and then apply the penalties."""
     if not len(listed := rows["entries"].nonzero()[0]):
         return

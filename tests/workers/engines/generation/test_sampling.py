@@ -18,6 +18,7 @@ from tests.support.generation import Driver, save_tiny_model
 from tests.support.sampling import PENALTIES, answer, noise, sampler_on, tokens_of, varied_step
 
 DRAWS = 4000
+both_ways = pytest.mark.parametrize("choose", [kernel.choose, reference.choose], ids=["kernel", "reference"])
 
 
 @pytest.fixture
@@ -85,7 +86,7 @@ def test_noise_in_the_logits_changes_a_seeded_draw_only_in_a_near_tie(sampler):
     assert (drawn(sampler, logits, rows) != drawn(sampler, logits + 1e-3 * rounding, rows)).sum() <= 5
 
 
-@pytest.mark.parametrize("choose", [kernel.choose, reference.choose], ids=["kernel", "reference"])
+@both_ways
 def test_a_row_that_is_not_a_distribution_fails_alone(choose):
     logits = torch.tensor([[0, torch.nan], [0, torch.inf], [-torch.inf, -torch.inf], [-torch.inf, 0]])
     *bad, good = sampler_on(choose).sample(logits, answers(4, top_p=0.9, logprobs=20)).read()
@@ -113,7 +114,9 @@ def test_the_reference_draws_the_tokens_that_a_cpus_kernel_does(sampler, device)
     assert tokens_of(plain, logits.to(device), *step) == tokens_of(sampler, logits, *step)
 
 
-def test_a_drafts_rows_are_sampled_as_in_steps_of_their_own(sampler):
+@both_ways
+def test_a_drafts_rows_are_sampled_as_in_steps_of_their_own(choose):
+    sampler = sampler_on(choose)
     logits, rows, drafts = varied_step(60, 50)
     together, apart = tokens_of(sampler, logits, rows, drafts), []
     for row, draft in zip(rows, drafts, strict=True):
@@ -124,7 +127,7 @@ def test_a_drafts_rows_are_sampled_as_in_steps_of_their_own(sampler):
 
 
 def scores(sampler, logits, rows, drafts=()):
-    """The CPU's kernel leaves them in place of the logits."""
+    """Both ways leave them in place of the logits."""
     sampler.sample(logits := logits.clone(), rows, drafts)
     return logits
 
@@ -143,7 +146,9 @@ def by_definition(logits, row):
     return scores
 
 
-def test_penalties_hold_as_answers_join_pause_grow_by_several_tokens_and_leave(sampler):
+@both_ways
+def test_penalties_hold_as_answers_join_pause_grow_by_several_tokens_and_leave(choose):
+    sampler = sampler_on(choose)
     chance, live, biases = random.Random(0), [], {"logit_bias": {3: 0.3, 17: -2, 44: 1}}
     kinds = [{}, biases, {"repetition_penalty": 1.7}, {"presence_penalty": 0.4}, PENALTIES | biases]
     for number in range(150):

@@ -29,26 +29,35 @@ from busload.workers.engines.ops.cpu.simd import (
 )
 from busload.workers.engines.ops.cpu.target import LANES
 from busload.workers.engines.ops.sampling import (
+    BIAS,
+    ENTRY,
     GAMMA,
     GROUP,
     MIXES,
     NO_TOKEN,
+    TOKEN,
+    USES,
     WORD,
     Batch,
     apply_masks,
-    apply_table,
 )
 
 _MIXES = tuple((np.uint64(shift), np.uint64(factor)) for shift, factor in MIXES)
-_ROW_WORDS = len(WORD)
+_ROW_WORDS, _ENTRY_WORDS = len(WORD), len(ENTRY)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _SEED, _POSITION = (
     WORD[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed", "position")
+)
+_REPETITION, _PRESENCE, _FREQUENCY = (WORD[name] for name in ("repetition", "presence", "frequency"))
+_SLOT, _ENTRIES, _PROMPTED, _GUESS, _GUESSES = (
+    WORD[name] for name in ("slot", "entries", "prompted", "guess", "guesses")
 )
 
 
 class _Batch(NamedTuple):
     scores: Pointer
     width: int
+    table: Pointer
+    slot_words: int
     rows: Pointer
     tokens: Pointer
     weights: Pointer  # room for a row, in whole groups
@@ -59,16 +68,18 @@ def choose(logits: Tensor, batch: Batch) -> Tensor:
     if logits.dtype != torch.float32 or not logits.is_contiguous():
         logits = logits.float().contiguous()
     apply_masks(logits, rows["mask"], batch.masks)
-    apply_table(logits, rows, batch.table)
     tokens, weights = np.empty(count, np.int64), np.empty(width + GROUP, np.float32)
     addresses = (array.ctypes.data for array in (rows, tokens, weights))
-    compiled_choice()(struct.pack("5q", logits.data_ptr(), width, *addresses), struct.pack("q", count))
+    table = batch.table.data_ptr(), batch.table.stride(0)
+    compiled_choice()(
+        struct.pack("7q", logits.data_ptr(), width, *table, *addresses), struct.pack("q", count)
+    )
     return torch.from_numpy(tokens)
 
 
 @functools.cache
 def compiled_choice() -> Callable[[bytes, bytes], None]:
-    batch = types.NamedTuple([FLOATS, types.int64, WORDS, WORDS, FLOATS], _Batch)
+    batch = types.NamedTuple([FLOATS, types.int64, WORDS, types.int64, WORDS, WORDS, FLOATS], _Batch)
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)(entry_point(_choose, batch, types.int64))
 
 
@@ -78,6 +89,7 @@ def _choose(batch: _Batch, count: int) -> None:
     for number in range(count):
         scores, row = batch.scores + number * width, batch.rows + number * _ROW_WORDS
         temperature, top_k, top_p = _fraction(row[_TEMPERATURE]), row[_TOP_K], _fraction(row[_TOP_P])
+        _apply_table(scores, row, batch.table + row[_SLOT] * batch.slot_words)
         token = _argmax(scores, width)
         if temperature and token != NO_TOKEN:
             for at in range(0, padded, LANES):
@@ -94,8 +106,28 @@ def _choose(batch: _Batch, count: int) -> None:
 
 
 @kernel
+def _double(word: int) -> Any:
+    return np.int64(word).view(np.float64)
+
+
+@kernel
 def _fraction(word: int) -> Any:
-    return np.float32(np.int64(word).view(np.float64))
+    return np.float32(_double(word))
+
+
+@kernel
+def _apply_table(scores: Pointer, row: Pointer, entries: Pointer) -> None:
+    repetition = _fraction(row[_REPETITION])
+    for column in range(row[_ENTRIES]):
+        entry = entries + column * _ENTRY_WORDS
+        token, uses = entry[TOKEN], entry[USES]
+        for back in range(row[_GUESSES]):
+            uses += token == row[_GUESS - back * _ROW_WORDS]
+        score = scores[token] + _fraction(entry[BIAS])
+        if uses or column < row[_PROMPTED]:
+            score = score / repetition if score > 0 else score * repetition
+        fine = _double(row[_FREQUENCY]) * uses + _double(row[_PRESENCE]) * (uses > 0)
+        scores[token] = score - np.float32(fine)
 
 
 @kernel

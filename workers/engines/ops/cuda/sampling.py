@@ -19,7 +19,7 @@ _LANES = tl.constexpr(4 * 32 * _WARPS)  # one load of 16 bytes for each thread
 _DEPTH = tl.constexpr(4)  # loads in flight: a lone row has one multiprocessor, which waits on their latency
 _TILE = tl.constexpr(_DEPTH.value * _LANES.value)
 _THREADS = tl.constexpr(32 * _WARPS)
-_PIVOTS = tl.constexpr(8)
+_PIVOTS = tl.constexpr(4)  # more would slow a pass by more than they save in passes
 _ABOVE_ONE = tl.constexpr(0x3F800001)  # the bits of the next float32, which no weight reaches
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -181,7 +181,7 @@ def _cutoff(weights, length, heaviest, least, amount, counts: tl.constexpr):
 def _search(weights, length, low, amount, counts: tl.constexpr):
     """On the weights' bits, which are in the weights' order. The answer is at least `low`, and below `high`.
 
-    A pass leaves an eighth of that range at most, so there are never more than ten. It also moves the bounds
+    A pass leaves a quarter of that range at most, so there are never more than 15. It also moves the bounds
     in to the nearest weights, which ends the search once a single value lies between them.
     """
     tile = tl.arange(0, _DEPTH)[None, :, None] * _LANES + tl.arange(0, _LANES)[None, None, :]
