@@ -14,6 +14,7 @@ from benchmarks.plan import Plan
 BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "stock": ("Every kind through Python, HTTP and a job, against the stock library", ()),
     "embed-http": ("Embedding over HTTP, against Infinity", ("infinity",)),
+    "encoder-host": ("The host's time for a batch through an encoder, with kernels that cost nothing", ()),
     "int8-accuracy": ("How close int8's vectors stay to float32's, on varied text", ()),
     "rerank": ("Rerank over HTTP, beside Infinity", ("infinity",)),
     "generate-http": ("Generation over HTTP, in float and in int8, against llama.cpp and vLLM", ()),

@@ -10,7 +10,7 @@ import torch
 from sentence_transformers import CrossEncoder
 from sentence_transformers.base.modules import Dense, Normalize, Router
 from sentence_transformers.sentence_transformer.modules import Pooling
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from busload.kinds.classify import ClassifyBody
 from busload.kinds.rerank import RerankBody
@@ -62,7 +62,7 @@ def engines():
 def engine(embedder, engines, replays):
     """One for all the tests that leave it as it is."""
     if not engines:
-        engines[embedder] = load(embedder)
+        engines[embedder] = load(embedder, path=OUR_LAYERS)
     replays.clear()
     return engines[embedder]
 
@@ -134,9 +134,8 @@ def test_one_graph_gives_the_stock_classifiers_scores(tmp_path, replays):
     engine = load(tmp_path, engine=classify)
     replays.clear()
     labels = engine.run(engine.prepare(ClassifyBody.parse({"input": TEXTS}))).values
-    expected = CrossEncoder(str(tmp_path), device="cpu").predict(
-        [(text,) for text in TEXTS], apply_softmax=True
-    )
+    inputs = AutoTokenizer.from_pretrained(tmp_path)(TEXTS, padding=True, return_tensors="pt")
+    expected = auto.from_pretrained(tmp_path)(**inputs).logits.softmax(1).tolist()
     np.testing.assert_allclose([[label.score for label in row] for row in labels], expected, atol=TOLERANCE)
     assert len(replays) == 1
 
