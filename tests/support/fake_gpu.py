@@ -74,6 +74,7 @@ class FakeGpu:
 
     def __init__(self, capability):
         self.capability = capability
+        self.shared_bytes = SHARED_BYTES[capability]
         self.variants = []  # that a GPU would have compiled, in order
         self.launches = Counter()  # by kernel
         self._number = next(_device_numbers)  # Triton keeps variants by device, so each starts with none
