@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.language.target_info import cuda_capability_geq
 
 from busload.workers.engines.ops.cuda import flash
 from busload.workers.engines.ops.cuda.plan import TILE, Planner, StepPlan
@@ -97,7 +98,8 @@ class TritonAttention:
             KEY_SIZE=spec.key_size,
             KEY_BLOCK=key_block,
             PAGE=plan.cache.block_size if plan.cache else None,
-            STEP=64 if max(key_block, value_block) <= 128 else 32,
+            STEP=max(16,min(64,(8192 if cuda_capability_geq(9) else 4096)//max(key_block, value_block))),
+            num_warps=8 if value_block>128 or tile>64 else 4,
             **shapes,
         )
         if plan.cache:

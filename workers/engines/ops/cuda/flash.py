@@ -55,7 +55,7 @@ def attend(
     item, kv_head = items + program // KV_HEADS * _COLUMNS, program % KV_HEADS
     # All are asked for before any is used, so that they take one trip to memory.
     first_row, tokens = tl.load(item + _ROW), tl.load(item + _TOKENS).to(tl.int32)
-    first_position, origin = tl.load(item + _POSITION).to(tl.int32), tl.load(item + _ORIGIN)
+    first_position, origin = tl.load(item + _POSITION).to(tl.int32), tl.load(item + _ORIGIN).to(tl.int32)
     context_start = tl.load(item + _CONTEXT_START).to(tl.int32)
     context_end = tl.load(item + _CONTEXT_END).to(tl.int32)
     share, shares = tl.load(item + _SHARE).to(tl.int32), tl.load(item + _SHARES).to(tl.int32)
@@ -79,36 +79,34 @@ def attend(
     keys += kv_head * KEY_SIZE
     values += kv_head * VALUE_SIZE
 
+    factor = scale * _LOG2_E
     peak = tl.full([TILE], _FLOOR, tl.float32)
     if sinks is not None:
         peak = tl.maximum(peak, tl.load(sinks + head, share == 0, _FLOOR) * _LOG2_E)
     total = tl.full([TILE], 1.0, tl.float32)
     mixed = tl.full([TILE, VALUE_BLOCK], 0.0, tl.float32)
+    lowest, highest = position - behind, tl.minimum(position + ahead, end - 1)
+    slot = _slots(block_table, origin, start + tl.arange(0, STEP), end, PAGE)
     for first in range(start, end, STEP):
         place = first + tl.arange(0, STEP)
-        is_there = place < end  # what lies beyond is never read: a weight of 0 would not hide its NaN
-        if block_table is None:
-            slot = origin + place
-        else:
-            slot = tl.load(block_table + origin + place // PAGE, is_there, 0) * PAGE + place % PAGE
-        key = tl.load(keys + slot[:, None] * KEY_STRIDE + key_column, is_there[:, None] & in_key, 0.0)
-        value = tl.load(
-            values + slot[:, None] * VALUE_STRIDE + value_column, is_there[:, None] & in_value, 0.0
-        )
+        is_there = (place < end)[:, None]  # what lies beyond is not read: a weight of 0 would not hide a NaN
+        at = slot.to(tl.int64)[:, None]
+        key = tl.load(keys + at * KEY_STRIDE + key_column, is_there & in_key, 0.0)
+        value = tl.load(values + at * VALUE_STRIDE + value_column, is_there & in_value, 0.0)
+        # A step early, or the compiler spends one of its stages on the table, and then waits for every key.
+        slot = _slots(block_table, origin, place + STEP, end, PAGE)
 
-        scores = tl.dot(query, tl.trans(key))
-        if cap is None:
-            scores *= scale * _LOG2_E
-        else:  # tanh
-            scores = (1 - 2 / (tl.exp2(scores * (2 * _LOG2_E * scale / cap)) + 1)) * (cap * _LOG2_E)
+        scores = tl.dot(query, tl.trans(key))  # scaled last, in the instruction that takes off the peak
+        if cap is not None:  # tanh
+            scores = (1 - 2 / (tl.exp2(scores * (2 * factor / cap)) + 1)) * (cap / scale)
         if bias is not None:
             distance = tl.minimum(tl.maximum(place - position[:, None], -reach), reach)
-            scores += tl.load(bias + ((head * (2 * reach + 1) + reach)[:, None] + distance)) * _LOG2_E
-        lowest, highest = position - behind, tl.minimum(position + ahead, end - 1)
-        scores = tl.where((place >= lowest[:, None]) & (place <= highest[:, None]), scores, -math.inf)
+            scores += tl.load(bias + ((head * (2 * reach + 1) + reach)[:, None] + distance)) * (1 / scale)
+        if (first < last_position - behind) | (first + STEP > tl.minimum(first_position + ahead + 1, end)):
+            scores = tl.where((place >= lowest[:, None]) & (place <= highest[:, None]), scores, -math.inf)
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        weights, fade = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None])
         total, peak = total * fade + tl.sum(weights, 1), new_peak
     mixed *= (1 / total)[:, None]
@@ -122,6 +120,15 @@ def attend(
         partial = program * TILE + lane
         tl.store(partials + (partial[:, None] * VALUE_SIZE + value_column), mixed, is_wanted)
         tl.store(log_weights + partial, peak + tl.log2(total), is_live)
+
+
+@triton.jit
+def _slots(block_table, origin, place, end, PAGE: tl.constexpr):
+    if block_table is None:
+        return origin + place
+    else:
+        page, offset = place.to(tl.uint32) // PAGE, place & (PAGE - 1)
+        return tl.load(block_table + origin + page, place < end, 0).to(tl.int32) * PAGE + offset
 
 
 @triton.jit
