@@ -114,6 +114,15 @@ def test_the_reference_draws_the_tokens_that_a_cpus_kernel_does(sampler, device)
     assert tokens_of(plain, logits.to(device), *step) == tokens_of(sampler, logits, *step)
 
 
+def test_the_reference_reads_nothing_back_from_its_device():
+    batches = []
+    recording = sampler_on(lambda logits, batch: batches.append(batch) or kernel.choose(logits, batch))
+    logits, *step = varied_step(20, 50)
+    recording.sample(logits, *step)
+    batch = batches[-1]._replace(table=batches[-1].table.to("meta"))  # where any read raises
+    assert reference.choose(logits.to("meta"), batch).shape == (len(logits),)
+
+
 @both_ways
 def test_a_drafts_rows_are_sampled_as_in_steps_of_their_own(choose):
     sampler = sampler_on(choose)

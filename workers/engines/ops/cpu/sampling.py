@@ -71,9 +71,8 @@ def choose(logits: Tensor, batch: Batch) -> Tensor:
     tokens, weights = np.empty(count, np.int64), np.empty(width + GROUP, np.float32)
     addresses = (array.ctypes.data for array in (rows, tokens, weights))
     table = batch.table.data_ptr(), batch.table.stride(0)
-    compiled_choice()(
-        struct.pack("7q", logits.data_ptr(), width, *table, *addresses), struct.pack("q", count)
-    )
+    fields = struct.pack("7q", logits.data_ptr(), width, *table, *addresses)
+    compiled_choice()(fields, struct.pack("q", count))
     return torch.from_numpy(tokens)
 
 

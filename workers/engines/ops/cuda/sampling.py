@@ -1,7 +1,8 @@
 """Each row's next token, in one launch with a program for each row. `ops.sampling` defines the choice.
 
 A program's time goes on passes over its row. A greedy row takes one, and any other three. Nothing is sorted:
-`top_k` and `top_p` each search for the least weight that they keep, and most searches take a single pass.
+`top_k` and `top_p` each search for the least weight that they keep. That takes one pass if they keep few
+tokens, and about ten if they keep most.
 """
 
 import numpy as np
