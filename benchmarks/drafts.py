@@ -17,7 +17,7 @@ from benchmarks.texts import GENERATOR
 from busload.batching.scheduler.drafts import DraftBudget
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines import generation
-from busload.workers.engines.generation.paged import engine as paged
+from busload.workers.engines.generation.paged import limits
 from busload.workers.engines.protocol import EngineOptions, Item, SavedProgress, StepEngine
 
 WITH, WITHOUT = "with drafts", "without"
@@ -108,7 +108,7 @@ def run(plan: Plan) -> list[Table]:
 
 def load_without_drafts(options: EngineOptions) -> StepEngine:
     """Other benchmarks want this too, since drafts speed up a small model that repeats itself."""
-    with patch.object(paged, "_draft_budget", return_value=DraftBudget()):
+    with patch.object(limits, "_draft_budget", return_value=DraftBudget()):
         return generation.load(options)
 
 

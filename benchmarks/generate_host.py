@@ -1,98 +1,104 @@
-"""The host's time for one decode step of a GPU-sized model, with kernels that cost nothing."""
+"""The host's time for a step of a GPU-sized model, with kernels that cost nothing."""
 
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from statistics import mean
+from typing import NamedTuple
 
-from benchmarks.figures import Row, Table, Target
+from benchmarks.figures import Table, Target
 from benchmarks.plan import Plan
 from benchmarks.texts import GENERATOR
 from busload.workers.engines.generation.checkpoint import open_checkpoint
 from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import EngineOptions
-from tests.support.free_kernels import FreeEngine
+from tests.support.fake_gpu import fake_gpu
+from tests.support.free_engine import ADAPTER, FreeEngine
 
-SEQUENCES = (1, 32, 256)
-SHORT, USUAL, LONG = 200, 2000, 4000  # tokens of context
-SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+CONTEXT, PROMPT = 2000, 512  # tokens
+SAMPLED = {"temperature": 0.7, "top_p": 0.9, "max_tokens": 1000}
 PENALISED = {**SAMPLED, "repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+QUICKEST_STEP = 0.0027  # seconds in which an H100 reads the weights, and nothing else
 
 METHOD = (
     "Qwen3-4B's shape (36 layers) on torch's meta device, by the code that a GPU runs. A Python hook answers "
-    "each operator from a table, and its cost stands in for a launch. A round gives the thread's CPU time "
-    "for the fastest of 15 steps, detokenising included."
+    "each of torch's operators from a table, and its cost stands in for a launch; Triton's launches stop at "
+    "the driver; a graph's launch is free. A round gives the mean of 32 steps in the thread's CPU time, "
+    f"detokenising included. Contexts have {CONTEXT:,} tokens, and answers use top_p and all three penalties."
+)
+WAIT_METHOD = (
+    f"The idle time of a simulated GPU whose steps all take {1000 * QUICKEST_STEP} ms, which is the least "
+    "that an H100 needs to read the weights."
 )
 
 
-class HostTime(NamedTuple):
-    whole: float  # ms
-    outside: float  # of the model call
+class StepTime(NamedTuple):
+    host: float  # ms
+    waited: float  # by the GPU
 
 
 def run(plan: Plan) -> list[Table]:
     options = EngineOptions(GENERATOR, device="cpu")
     with loading(options):
         small, _ = open_checkpoint(options)
-    eager, replayed = FreeEngine(small), FreeEngine(small, graphs=True)
-    tables = [_operators(eager, replayed)]
-    for sequences in plan.size(SEQUENCES, SEQUENCES[:1]):
-        tables += _times(plan, sequences, eager, replayed)
-    return tables
+    with fake_gpu():
+        shape = plan.size({}, {"num_hidden_layers": 2})
+        engine, eager = (
+            FreeEngine(small, graphs=on, step_seconds=QUICKEST_STEP, **shape) for on in (True, False)
+        )
+        return [_prompts(plan, engine, eager), *_decoding(plan, engine)]
 
 
-def _operators(eager: FreeEngine, replayed: FreeEngine) -> Table:
+def _prompts(plan: Plan, engine: FreeEngine, eager: FreeEngine) -> Table:
+    side = partial(_side, plan, prompt=PROMPT)
     sides = {
-        "eager, greedy": (eager, {"temperature": 0}),
-        "eager, sampled": (eager, SAMPLED),
-        "eager, with penalties": (eager, PENALISED),
-        "beside a graph, greedy": (replayed, {"temperature": 0}),
-        "beside a graph, with penalties": (replayed, PENALISED),
+        "alone": side(engine, 0),
+        "beside 31 answers": side(engine, 31),
+        "beside 31 answers, with an adapter": side(engine, 31, adapter=ADAPTER),
+        "beside 255 answers": side(engine, 255),
     }
-    table = Table(title="Operators in a decode step", unit="operators", rows=[], chart="none")
-    for side, (engine, fields) in sides.items():
-        engine.begin(32, SHORT, **fields)
-        engine.step()
-        counts = engine.kernels.counts
-        note = f"and {counts['views']} views, which launch nothing; read-backs: {counts['reads']}"
-        table.rows.append(Row(side=side, samples=[counts["operators"]], note=note))
-    most = table["eager, with penalties"].median
-    table.targets.append(Target(claim="an eager step", value=most, bound=700, at_most=True, style="plain"))
+    times = plan.alternate(sides | {"beside 31 answers, with no graph": side(eager, 31)})
+    samples = {name: [each.host for each in rounds] for name, rounds in times.items()}
+    table = Table.of(f"Host time of a step with a new prompt of {PROMPT} tokens", "ms", samples, METHOD)
+    table.targets += [_at_most(table, name, 2) for name in sides]
+    table.chart = "none"
     return table
 
 
-def _times(plan: Plan, sequences: int, eager: FreeEngine, replayed: FreeEngine) -> list[Table]:
-    def side(engine: FreeEngine, context: int, fields: dict[str, Any]) -> partial[HostTime]:
-        measure = partial(_time, engine, sequences, context, fields, plan.size(15, 2))
-        measure()  # fills the table of operators
-        return measure
-
-    wholes = {
-        "eager": side(eager, USUAL, SAMPLED),
-        "eager, with penalties": side(eager, USUAL, PENALISED),
-        "graph": side(replayed, USUAL, SAMPLED),
-        "graph, with penalties": side(replayed, USUAL, PENALISED),
-    }
-    short, long = (f"{context:,} tokens" for context in (SHORT, LONG))
-    outsides = {short: side(eager, SHORT, PENALISED), long: side(eager, LONG, PENALISED)}
-    times = plan.alternate(wholes | outsides)
-
-    samples = {name: [each.whole for each in times[name]] for name in wholes}
-    whole = Table.of(f"Host time of a step, batch of {sequences}", "ms", samples, METHOD)
-    for mode in ("eager", "graph"):
-        whole.compare(f"{mode}, with penalties", mode, 1.2, at_most=True)
-    samples = {name: [each.outside for each in times[name]] for name in outsides}
-    outside = Table.of(f"Outside the model call, with penalties, batch of {sequences}", "ms", samples)
-    outside.compare(long, short, 1.2, at_most=True)
-    whole.chart = outside.chart = "none"
-    return [whole, outside]
+def _decoding(plan: Plan, engine: FreeEngine) -> list[Table]:
+    times = plan.alternate({f"a batch of {count}": _side(plan, engine, count) for count in (1, 32, 256)})
+    host = Table.of("Host time of a decode step", "ms", {n: [t.host for t in times[n]] for n in times})
+    waits = {name: [each.waited for each in rounds] for name, rounds in times.items()}
+    waited = Table.of("Host time that the GPU waits for, in a decode step", "ms", waits, WAIT_METHOD)
+    waited.targets.append(_at_most(waited, "a batch of 256", 1))
+    host.chart = waited.chart = "none"
+    return [host, waited]
 
 
-def _time(engine: FreeEngine, sequences: int, context: int, fields: dict[str, Any], steps: int) -> HostTime:
-    engine.begin(sequences, context, **fields)
-    wholes, outsides = [], []
-    for _ in range(steps):
-        engine.model_seconds, start = 0.0, time.thread_time()
-        engine.step()
-        wholes.append(time.thread_time() - start)
-        outsides.append(wholes[-1] - engine.model_seconds)
-    return HostTime(1000 * min(wholes), 1000 * min(outsides))  # other work on the host can only slow a step
+def _at_most(table: Table, side: str, ms: float) -> Target:
+    return Target(claim=side, value=table[side].median, bound=ms, at_most=True, style="plain")
+
+
+def _side(
+    plan: Plan, engine: FreeEngine, answers: int, prompt: int = 0, adapter: str = ""
+) -> Callable[[], StepTime]:
+    """Steps of so many answers. With a `prompt`, each step also takes on a new one, and answers it."""
+
+    def measure() -> StepTime:
+        engine.begin(answers, plan.size(CONTEXT, 20), adapter=adapter, **PENALISED)
+        steps = plan.size(32, 3)
+        items = [engine.item(prompt, adapter, **PENALISED | {"max_tokens": 1}) for _ in range(steps)]
+        hosts, waits = [], []
+        with engine:
+            for item in items:
+                began, idle = time.thread_time(), engine.gpu.idle
+                if prompt:
+                    engine.add(item)
+                step = engine.step()
+                hosts.append(time.thread_time() - began)
+                waits.append(engine.gpu.idle - idle)
+                assert step.tokens - step.drafted == answers + prompt, "the step is not the one to be timed"
+        return StepTime(1000 * mean(hosts), 1000 * mean(waits))
+
+    measure()  # fills the table of operators
+    return measure

@@ -10,6 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines import generation
+from busload.workers.engines.ops.backends import BACKENDS, Backend
+from busload.workers.engines.ops.sdpa import SdpaOps
 from busload.workers.engines.protocol import Delta, EngineOptions, Item, SavedProgress
 
 END = 256
@@ -90,6 +92,17 @@ def spoil_token(model, token):
     stock.get_input_embeddings().weight.data[token] = torch.nan
     stock.save_pretrained(model)
     return model
+
+
+def running_ahead(monkeypatch):
+    """Have a CPU's engines schedule as a GPU's do, on the backend that a T4 has."""
+
+    def open_ops(device, dtype, cores, graphs):
+        ops = SdpaOps(device, dtype)
+        ops.is_asynchronous = True
+        return ops
+
+    monkeypatch.setitem(BACKENDS, "cpu", [Backend(open_ops)])
 
 
 @dataclass

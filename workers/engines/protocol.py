@@ -39,6 +39,7 @@ class EngineOptions:
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
     kv_cache_bytes: int | None = None
+    gpu_headroom_bytes: int | None = None
     no_cuda_graphs: bool = False
     lower_rank_share: float = 0.1
     backend_url: str | None = None

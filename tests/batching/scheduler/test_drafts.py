@@ -115,7 +115,7 @@ def test_a_long_context_makes_drafts_shorter():
         drafter = Drafter(tokens, len(tokens) - 5, 10**6)
         sequence = SequenceState(0, 0, tokens, prompt_length=len(tokens) - 5, drafter=drafter)
         planner = DraftPlanner(BlockPool(9, 4096), DraftBudget(16, 11))
-        extended = planner.extend([TokenChunk(sequence, len(tokens) - 1, len(tokens))], 1, 256)
+        extended = planner.extend([TokenChunk(sequence, len(tokens) - 1, len(tokens))], 256)
         return sum(len(chunk.draft) for chunk in extended)
 
     assert drafted(0) > drafted(8000) > 0

@@ -1,21 +1,21 @@
 """Generation's checks and audits, against faulty kernels."""
 
 import logging
+import math
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 
 from busload.batching import audits
 from busload.workers.engines.generation import checkpoint, prompts
-from busload.workers.engines.generation.paged import engine as paged
-from busload.workers.engines.generation.paged.runner import ModelRunner
+from busload.workers.engines.generation.paged.runner import LlamaRunner, ModelRunner
 from busload.workers.engines.ladder import NoSafePath
+from busload.workers.engines.ops.interface import Segment
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.engines.snapshot import weights_revision
-from tests.support.faulty import PagedKernel, audit_every_batch, break_every_model
-from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model, stock_tokens
-from tests.support.recording import CpuRecorder
-from tests.support.varlen import as_on_a_gpu
+from tests.support.faulty import audit_every_batch, break_every_model
+from tests.support.generation import GROUPED, PROMPTS, Driver, running_ahead, save_tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEDED = {"temperature": 1.2, "seed": 7, "ignore_eos": True, "frequency_penalty": 1}
@@ -32,28 +32,34 @@ def model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("qwen3"), "qwen3", **config)
 
 
-@pytest.fixture
-def kernel(monkeypatch):
-    """The GPU's backend, on a kernel that is right until it is told otherwise."""
-    as_on_a_gpu(monkeypatch, kernel := PagedKernel())
-    return kernel
+@pytest.fixture(params=[False, True], ids=["as on a CPU", "running ahead"])
+def fault(request, monkeypatch):
+    """The first rung's attention, which goes wrong on long contexts once it is told to."""
+    fault, plan = SimpleNamespace(past=math.inf), ModelRunner._plan
+    if request.param:
+        running_ahead(monkeypatch)
+
+    def faulty_plan(runner, cache, chunks):
+        if type(runner) is not LlamaRunner or max(chunk.end for chunk in chunks) <= fault.past:
+            return plan(runner, cache, chunks)
+        blind = [Segment(range(c.start, c.end), range(c.start, c.end), c.sequence.blocks) for c in chunks]
+        return runner.ops.plan(blind, cache)
+
+    monkeypatch.setattr(ModelRunner, "_plan", faulty_plan)
+    return fault
 
 
 def outcomes(driver):
     return [finding.outcome for finding in driver.engine.info.ladder.findings]
 
 
-@pytest.mark.parametrize("overlaps", [False, True], ids=["as on a CPU", "as on a GPU"])
-def test_after_a_failed_audit_answers_go_on_as_if_nothing_had_happened(
-    model, kernel, monkeypatch, caplog, overlaps
-):
-    monkeypatch.setattr(paged, "_runs_beside_the_host", lambda device: overlaps)
+def test_after_a_failed_audit_answers_go_on_as_if_nothing_had_happened(model, fault, caplog):
     driver = Driver(model, max_batch_size=4)
     expected = driver.staggered(PROMPTS[:3], **SEEDED)
     streams = driver.add_all(PROMPTS[:3], **SEEDED)
     for _ in range(4):
         driver.step()
-    kernel.splits = 128  # no live context is that long, but the probe's is
+    fault.past = 128  # no live context is that long, but the probe's is
     with caplog.at_level(logging.INFO, "busload"):
         caplog.clear()
         assert driver.step().deltas == []
@@ -61,41 +67,22 @@ def test_after_a_failed_audit_answers_go_on_as_if_nothing_had_happened(
     assert [(s.tokens, s.text, s.last.prompt_tokens, s.last.completion_tokens) for s in streams] == [
         (s.tokens, s.text, len(s.prompt_tokens), 12) for s in expected
     ]
-    assert "gather" in driver.engine.info.current_description()
+    assert "stock layers" in driver.engine.info.current_description()
     assert driver.engine.info.ladder.audits["failed"] == 1
     assert sum("failed an audit" in line for line in caplog.messages) == 1
 
 
-def test_a_constraint_holds_through_a_failed_audit(model, kernel):
+def test_a_constraint_holds_through_a_failed_audit(model, fault):
     driver = Driver(model, max_batch_size=4)
     body = SEEDED | {"structured_outputs": {"regex": "(stop [a-z]{2}, ){4}end"}, "max_tokens": 50}
     expected = driver.answer("Z", **body)
     streams = [driver.add("Z", **body) for _ in range(2)]
     for _ in range(3):
         driver.step()
-    kernel.splits = 128
+    fault.past = 128
     driver.finish()
     assert driver.engine.info.ladder.audits["failed"] == 1
     assert [(s.text, s.last.finish_reason) for s in streams] == [(expected.text, "stop")] * 2
-
-
-def test_a_graph_that_goes_stale_after_loading_fails_an_audit(model, monkeypatch):
-    stale = False
-
-    class Recorder(CpuRecorder):
-        def record(self, work):
-            replay = super().record(work)
-            return lambda: None if stale else replay()
-
-    as_on_a_gpu(monkeypatch, recorder=Recorder)
-    driver = Driver(model, max_batch_size=4)
-    assert "CUDA graphs" in driver.engine.info.description
-    streams = driver.add_all(PROMPTS[:2])
-    driver.step()
-    stale = True
-    driver.finish()
-    assert [s.tokens for s in streams] == [stock_tokens(model, s.prompt_tokens, 12) for s in streams]
-    assert outcomes(driver) == ["wrong", "passed"]
 
 
 def test_audits_fit_in_a_full_batch_and_show_in_no_count(model):

@@ -1,18 +1,23 @@
 """Drafts change no answer, whether they are accepted or rejected."""
 
 import random
-from collections import Counter
 
 import pytest
 
 from busload.batching.scheduler.drafter import Drafter
-from busload.workers.engines.generation.paged import engine
 from tests.support.adapters import save_adapter
 from tests.support.faulty import audit_every_batch, inspecting_tokens
-from tests.support.generation import END, GROUPED, PROMPTS, Driver, save_tiny_model, spoil_token, stock_tokens
-from tests.support.recording import note_replays
+from tests.support.generation import (
+    END,
+    GROUPED,
+    PROMPTS,
+    Driver,
+    running_ahead,
+    save_tiny_model,
+    spoil_token,
+    stock_tokens,
+)
 from tests.support.schemas import random_schema
-from tests.support.varlen import as_on_a_gpu
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
 SEEDED = LONG | {"temperature": 1.2, "seed": 7}
@@ -177,15 +182,11 @@ def test_drafts_change_no_answer_in_a_full_cache_with_audits_and_adapters(
     assert driver.engine.info.ladder.audits["failed"] == 0 < driver.engine.info.ladder.audits["passed"]
 
 
-def test_on_a_gpus_path_drafts_ride_in_graphs_and_change_no_answer(model, oracle, monkeypatch):
-    as_on_a_gpu(monkeypatch)
-    monkeypatch.setattr(engine, "_runs_beside_the_host", lambda device: True)
+def test_an_engine_that_runs_ahead_still_drafts_and_changes_no_answer(model, oracle, monkeypatch):
+    running_ahead(monkeypatch)
     driver = Driver(model, max_batch_size=2)
-    replayed = note_replays(monkeypatch)
     assert_unchanged(driver, oracle, lambda: every_kind(driver, ["a pattern", "biases"]))
     assert_some_were_right_and_some_wrong(driver)
-    drafting = [step.tokens for step in driver.steps if step.drafted]
-    assert not Counter(drafting) - Counter(replayed)
 
 
 def assert_no_answer_fails(driver, oracle):

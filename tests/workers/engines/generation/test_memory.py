@@ -15,7 +15,7 @@ from busload.workers.engines.generation.paged import memory
 from busload.workers.engines.generation.paged.runner import LlamaRunner
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.ops.cpu.backend import CpuOps
-from busload.workers.engines.ops.cuda.backend import CudaOps
+from busload.workers.engines.ops.sdpa import SdpaOps
 from busload.workers.engines.protocol import EngineOptions
 from tests.support.generation import GROUPED, Driver, save_tiny_model
 
@@ -87,7 +87,7 @@ def test_closed_engines_hold_no_memory(tmp_path, model_type):
 @pytest.mark.parametrize(("peak", "room"), [(100, 800), (300, 600), (700, 500), (None, 500)])
 def test_a_gpus_cache_takes_what_a_largest_step_leaves_but_half_at_least(model, monkeypatch, peak, room):
     opened, stock = checkpoint.open_checkpoint(EngineOptions(model, device="cpu", dtype="float32"))
-    ops = CudaOps(opened.device, opened.dtype, flash=False, graphs=False)
+    ops = SdpaOps(opened.device, opened.dtype)
     runner, steps = LlamaRunner(opened, LayerMaker(ops, stock), stock), []
 
     def watched(cache, chunks):

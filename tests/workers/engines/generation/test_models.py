@@ -83,9 +83,9 @@ def test_if_our_layers_are_wrong_the_stock_ones_take_over(tmp_path, monkeypatch)
     [
         ("cpu", "bfloat16", "layers", 0.2),
         ("cpu", "float16", "layers", 0.05),
-        pytest.param("cuda", "float32", "gather", 1e-3, marks=pytest.mark.gpu),
-        pytest.param("cuda", "float16", "varlen", 0.05, marks=pytest.mark.gpu),
-        pytest.param("cuda", "bfloat16", "varlen", 0.2, marks=pytest.mark.gpu),
+        pytest.param("cuda", "float32", "torch's attention", 1e-3, marks=pytest.mark.gpu),
+        pytest.param("cuda", "float16", "Triton and CUDA graphs", 0.05, marks=pytest.mark.gpu),
+        pytest.param("cuda", "bfloat16", "Triton and CUDA graphs", 0.2, marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.parametrize("model_type", ["qwen2", "gemma3_text"])

@@ -4,15 +4,12 @@ import pytest
 import torch
 import transformers
 
-from busload.workers.engines.generation import rungs
 from busload.workers.engines.generation.paged.runner import T5Runner
 from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.models import t5
-from busload.workers.engines.ops.cuda.backend import CudaOps
-from busload.workers.engines.ops.reference import TorchOps
 from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.faulty import break_every_model
-from tests.support.generation import PROMPTS, Driver, stock_tokens
+from tests.support.generation import PROMPTS, Driver, running_ahead, stock_tokens
 from tests.sweep.tiny import save_checkpoint
 
 # Short texts reach past the last bucket, and the heads are not as wide as the model.
@@ -21,10 +18,6 @@ VARIANTS = {
     "t5": ("t5", {"num_decoder_layers": 3}),
     "flan": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "mt5": ("mt5", {}),
-}
-OTHER_BACKENDS = {
-    "torch": lambda device, dtype, *_, **__: TorchOps(device, dtype),
-    "cuda": lambda device, dtype, *_, **__: CudaOps(device, dtype, flash=False, graphs=False),
 }
 SEEDED = {"temperature": 1.2, "seed": 7, "ignore_eos": True}
 TASKS = [
@@ -61,11 +54,11 @@ def driver(model):
     return paged(model)
 
 
-@pytest.mark.parametrize("backend", ["cpu", *OTHER_BACKENDS])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True], ids=["our kernels", "torch's"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_staggered_prompts_longer_than_a_step_equal_generate(tmp_path, monkeypatch, variant, backend):
-    if backend in OTHER_BACKENDS:
-        monkeypatch.setattr(rungs, "open_ops", OTHER_BACKENDS[backend])
+def test_staggered_prompts_longer_than_a_step_equal_generate(tmp_path, monkeypatch, variant, as_on_a_gpu):
+    if as_on_a_gpu:
+        running_ahead(monkeypatch)
     model = save(tmp_path, variant)
     streams = paged(model, max_batch_tokens=24).staggered(PROMPTS, max_tokens=20)
     assert_equal_to_generate(model, streams, 20)

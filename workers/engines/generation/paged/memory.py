@@ -13,7 +13,7 @@ from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.prompts import Prompt
 from busload.workers.engines.generation.sampling import Sampler
-from busload.workers.engines.hardware.devices import free_memory
+from busload.workers.engines.hardware.devices import free_beside_neighbours, free_memory
 from busload.workers.engines.ops.interface import KVCache
 from busload.workers.engines.protocol import SavedProgress
 
@@ -61,7 +61,7 @@ def _room_on_gpu(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: in
         peak = None
     # Asked afterwards, since libraries keep what they took for the step. Gaps among the weights are left out.
     torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
+    free = free_beside_neighbours(device, checkpoint.options.gpu_headroom_bytes)
     return int(max(free * _GPU_SHARE - (free if peak is None else peak), free * _LEAST_GPU_SHARE))
 
 

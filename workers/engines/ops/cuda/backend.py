@@ -25,7 +25,7 @@ class TritonOps(TorchOps):
         super().__init__(device, dtype)
         self.is_asynchronous = True
         self._planner = Planner(device)
-        self._graphs = Graphs(device, enabled=graphs)
+        self._graphs = Graphs(device, dtype, enabled=graphs)
 
     @property
     def name(self) -> str:

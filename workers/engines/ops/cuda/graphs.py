@@ -116,13 +116,13 @@ class _Buckets:
         fits = at < len(self._graphs) and all(len(table) <= _TABLE_ROOM for table in inputs.tables)
         return self._graphs[at] if fits else None
 
-    def add(self, inputs: _Inputs, expected: Tensor) -> None:
+    def add(self, inputs: _Inputs, expected: Tensor, tolerance: float) -> None:
         """Raise unless it gives `expected`. The one before it must too, which tries its padding."""
         self._graphs.insert(0, self._new(inputs))
         for graph in self._graphs[:2]:
             what = f"a graph differs from an eager step of {inputs.sizes[0]} tokens"
             distance = _size(_finite(graph.run(inputs)) - _finite(expected)) / self._usual
-            require_close(what, distance, _TOLERANCES[expected.dtype])
+            require_close(what, distance, tolerance)
 
 
 def _finite(result: Tensor) -> Tensor:
@@ -137,9 +137,10 @@ def _size(result: Tensor) -> float:
 class Graphs:
     """All of one backend's. A step that has none runs eagerly."""
 
-    def __init__(self, device: torch.device, *, enabled: bool) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, enabled: bool) -> None:
         self.enabled = enabled
         self._device = device
+        self._tolerance = _TOLERANCES[dtype]
         self._buckets: dict[Hashable, _Buckets] = {}
         self._recorder: CudaRecorder | None = None  # during a rehearsal
 
@@ -178,7 +179,7 @@ class Graphs:
         try:
             if key not in self._buckets:
                 self._buckets[key] = _Buckets(step, inputs, result, recorder)
-            self._buckets[key].add(inputs, result)
+            self._buckets[key].add(inputs, result, self._tolerance)
         except Exception as error:
             if is_fatal(error) or is_out_of_memory(error):
                 raise

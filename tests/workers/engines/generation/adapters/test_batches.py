@@ -10,8 +10,6 @@ from busload.workers.engines.models import layers
 from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.faulty import audit_every_batch
 from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model
-from tests.support.recording import note_replays
-from tests.support.varlen import as_on_a_gpu
 
 LLAMA_ADAPTERS = {
     "wide": {"r": 16, "lora_alpha": 8},
@@ -99,28 +97,6 @@ def test_an_answer_resumes_and_keeps_to_a_schema(driver):
     assert json.loads(driver.answer(PROMPTS[0], **body).text)["late"] in ("yes", "no")
     whole = driver.answer(PROMPTS[4], adapter="wide")
     assert driver.answer(PROMPTS[4], adapter="wide", progress=whole.progress(5)).tokens == whole.tokens[5:]
-
-
-@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text"])
-def test_on_a_gpus_path_steps_with_adapters_are_graphs_too(tmp_path, monkeypatch, model_type):
-    as_on_a_gpu(monkeypatch)
-    base = save_tiny_model(tmp_path / "base", model_type, **GROUPED)
-    adapters = {
-        name: save_adapter(tmp_path / name, base, **LLAMA_ADAPTERS[name]) for name in ("wide", "stable")
-    }
-    driver = Driver(base, adapters=adapters, max_batch_size=6)
-    replayed = note_replays(monkeypatch)
-    assert_each_equals_peft(driver, base, adapters, staggered=False)
-    assert replayed == [step.tokens for step in driver.steps[1:]]
-
-
-def test_on_a_gpus_path_an_audit_rides_in_an_adapters_graph(model, adapters, monkeypatch):
-    as_on_a_gpu(monkeypatch)
-    audit_every_batch(monkeypatch.setattr)
-    driver = Driver(model, adapters={"wide": adapters["wide"]}, max_batch_size=16)
-    replayed = note_replays(monkeypatch)
-    driver.answer("A bus", adapter="wide", max_tokens=4, ignore_eos=True)
-    assert len(replayed) == driver.engine.info.ladder.audits["passed"] == 3
 
 
 @pytest.mark.slow

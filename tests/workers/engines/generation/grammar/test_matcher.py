@@ -9,8 +9,7 @@ from llguidance import LLParserLimits
 
 from busload.errors import InvalidRequest
 from busload.workers.engines.generation.grammar import matcher
-from busload.workers.engines.generation.paged import engine
-from tests.support.generation import END, PROMPTS, Driver, stock_logits
+from tests.support.generation import END, PROMPTS, Driver, running_ahead, stock_logits
 from tests.support.schemas import check_answer, random_schema
 
 PATTERN = "([a-f]{2}, and then é[0-9]; ){3}[xy]+z"
@@ -94,7 +93,7 @@ def test_an_answer_goes_on_from_any_delta_as_it_would_have(driver):
 
 def test_preemption_and_a_step_that_runs_ahead_of_the_host_change_no_answer(llama, paged, monkeypatch):
     expected = paged.staggered(PROMPTS, **SEEDED)
-    monkeypatch.setattr(engine, "_runs_beside_the_host", lambda device: True)
+    running_ahead(monkeypatch)
     tight = Driver(llama, kv_cache_bytes=11 * 4096)
     assert list(map(ending, tight.staggered(PROMPTS, **SEEDED))) == list(map(ending, expected))
     assert sum(step.preemptions for step in tight.steps) > 0
