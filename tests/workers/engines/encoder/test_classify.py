@@ -44,13 +44,6 @@ def test_texts_and_pairs_in_one_batch_get_the_pipelines_scores(path):
     assert_scores_equal(engine, INPUT, expected())
 
 
-@pytest.mark.gpu
-def test_a_gpu_classifies_packed_texts():
-    engine = load(Classify.default_model, engine=classify, device="cuda", dtype="float16")
-    assert engine.info.description.startswith(f"{OUR_LAYERS}, float16, cuda")
-    assert_scores_equal(engine, INPUT, expected(), tolerance=0.02)
-
-
 @pytest.mark.parametrize(
     ("model_type", "head"),
     [

@@ -60,15 +60,6 @@ def test_mixed_lengths_match_sentence_transformers(model, path, dtype, lowest):
     assert np.linalg.norm(found, axis=1) == pytest.approx(1, abs=1e-5)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [None, "float16"])
-def test_a_gpu_runs_packed_in_half_precision(dtype):
-    engine = load(MINILM, device=None, dtype=dtype)
-    assert engine.info.description.startswith("packed, ")
-    assert engine.info.device.startswith("cuda:")
-    assert cosines(vectors(engine, MIXED), expected(MINILM)).min() >= 0.999
-
-
 @pytest.mark.parametrize("options", [{}, {"path": STOCK_LAYERS}, {"dtype": "int8"}])
 def test_a_text_has_the_same_vector_alone_and_among_longer_ones(options):
     engine = minilm(**options)

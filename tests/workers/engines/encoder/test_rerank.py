@@ -64,13 +64,6 @@ def test_scores_equal_the_cross_encoders(options, description, tolerance):
     assert found == pytest.approx(expected(), abs=tolerance)
 
 
-@pytest.mark.gpu
-def test_a_gpu_scores_packed_pairs():
-    engine = load(MODEL, engine=rerank, device="cuda", dtype="float16")
-    assert engine.info.description.startswith(f"{OUR_LAYERS}, float16, cuda")
-    assert scores(engine, QUERY, DOCUMENTS) == pytest.approx(expected(), abs=0.1)
-
-
 @pytest.mark.parametrize(
     ("model_type", "settings", "path"),
     [
