@@ -222,3 +222,17 @@ def test_an_adapter_of_another_shape_is_refused():
     spec = replace(linear_spec(32, 48), adapters=linear_spec(32, 40, [4]).adapters)
     with pytest.raises(ValueError, match="does not fit"):
         triton_ops().linear(spec)
+
+
+@pytest.mark.parametrize(
+    "misfit",
+    [
+        lambda ops: ops.norm(norm_spec(48))(random(3, 32)),
+        lambda ops: pending_sum(ops, random(3, 32), random(2, 32)),
+        lambda ops: ops.linear(linear_spec(32, 48, [4]))(random(3, 32), indices([0, 0])),
+    ],
+    ids=["norm", "residual", "adapters"],
+)
+def test_what_a_kernel_would_read_past_is_refused(misfit):
+    with pytest.raises(ValueError, match="not fit its rows"):
+        misfit(triton_ops())

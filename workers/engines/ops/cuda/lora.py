@@ -33,10 +33,9 @@ class TritonAdapters:
     def __init__(self, spec: LinearSpec) -> None:
         nothing = LowRank(spec.weight[:0], spec.weight.T[:0])
         adapters = [adapter or nothing for adapter in spec.adapters]
-        if any(
-            (up.shape[1], down.shape[1], len(up)) != (*spec.weight.shape, len(down)) for down, up in adapters
-        ):
-            raise ValueError("an adapter does not fit its layer")
+        for down, up in adapters:
+            if (up.shape[1], down.shape[1], len(up)) != (*spec.weight.shape, len(down)):
+                raise ValueError("an adapter does not fit its layer")
         ranks = [len(adapter.down) for adapter in adapters]
         self._rank_tiles = triton.cdiv(max(ranks), RANKS.value)
         # One adapter's ranks follow another's, with no padding.
@@ -47,6 +46,8 @@ class TritonAdapters:
 
     def add_to(self, sums: Tensor, rows: Tensor, numbers: Tensor) -> None:
         (count, inputs), outputs = rows.shape, sums.shape[1]
+        if len(numbers) != count:
+            raise ValueError("a step's adapters do not fit its rows")
         if not count:
             return
         rows, numbers = rows.contiguous(), numbers.contiguous()

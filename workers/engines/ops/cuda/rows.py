@@ -21,7 +21,11 @@ class PendingSum:
 
 
 def plus(rows: Tensor, residual: Rows | None) -> Rows:
-    return rows if residual is None else PendingSum(rows, summed(residual))
+    if residual is None:
+        return rows
+    if (added := summed(residual)).shape != rows.shape:
+        raise ValueError("a residual does not fit its rows")
+    return PendingSum(rows, added)
 
 
 def summed(given: Rows) -> Tensor:
@@ -61,6 +65,8 @@ class TritonNorm:
                 given.residual = None
         else:
             rows = summed(given).contiguous()
+        if rows.shape[1:] != spec.gain.shape:
+            raise ValueError("a norm does not fit its rows")
         output = rows.new_empty(rows.shape)
         _add_and_norm[(triton.cdiv(len(rows), self._rows),)](
             rows,
