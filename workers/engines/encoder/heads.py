@@ -33,6 +33,7 @@ class PoolingHead:
     """The model's pooling, and then its own modules."""
 
     def __init__(self, model: SentenceTransformer) -> None:
+        pooling: Any
         _, pooling, *self._after = model
         if type(pooling) is not Pooling:
             raise NotImplementedError(f"{type(pooling).__name__} cannot read a packed batch")
