@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 Decode = Callable[[list[int]], str]
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
+_MOST_KEPT = 3  # tokens. To drop the older ones takes a second call of the tokenizer
 
 
 class Detokenizer:
@@ -25,12 +26,12 @@ class Detokenizer:
         text = self._decode(self._tokens)
         whole = text.rstrip(BROKEN)
         new = whole[self._released :]
+        self._released += len(new)
         if new and whole == text:
-            del self._tokens[: self._settled]
+            if len(self._tokens) > _MOST_KEPT:
+                del self._tokens[: self._settled]
+                self._released = len(self._decode(self._tokens))
             self._settled = len(self._tokens)
-            self._released = len(self._decode(self._tokens))
-        else:
-            self._released += len(new)
         return new
 
     def flush(self) -> str:
@@ -53,6 +54,8 @@ class StopFilter:
         """The text that is now known to come before any stop string."""
         if self.stopped:
             return ""
+        if not self._stops:
+            return text
         text = self._held + text
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:

@@ -68,7 +68,8 @@ class Scheduler:
             self._share.forget(sequence.rank)
 
     def waiting(self, rank: Rank) -> int:
-        return len(self._lines.get(rank, ())) - sum(sequence.rank == rank for sequence in self._running)
+        line = self._lines.get(rank, {})
+        return len(line) - len(line.keys() & self._running)
 
     def schedule(self) -> StepPlan:
         """Choose the next step's chunks, and give them blocks. It is empty only if no token is pending."""
@@ -154,7 +155,7 @@ class Scheduler:
             else:
                 continue
             if has_blocks:
-                tokens = min(sequence.pending, max(room, sequence.smallest_chunk))
+                tokens = pending if pending <= room else min(pending, max(room, sequence.smallest_chunk))
                 self._place(sequence, tokens, plan, is_lower_prefill)
             else:
                 admitting = False
@@ -163,8 +164,9 @@ class Scheduler:
         chunk = plan.chunks[sequence] = TokenChunk(sequence, sequence.computed, sequence.computed + tokens)
         plan.tokens += tokens
         plan.lower_prefill += tokens if is_lower_prefill else 0
-        size = self._pool.block_size
-        plan.filling.update(sequence.keys[chunk.start // size : chunk.end // size])
+        if tokens > 1:
+            size = self._pool.block_size
+            plan.filling.update(sequence.keys[chunk.start // size : chunk.end // size])
 
     def _add_drafts(self, plan: StepPlan) -> None:
         for chunk in self._drafts.extend(plan.chunks.values(), self.max_tokens):

@@ -55,7 +55,7 @@ class SequenceState:
         return max(self.encoded - self.computed, 0) + 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class TokenChunk:
     """The tokens `start:end` of a sequence. The last few may be a draft: a guess at those that come next."""
 
@@ -63,19 +63,17 @@ class TokenChunk:
     start: int
     end: int
     draft: Draft = ()
+    size: int = field(init=False)
+    outputs: int = field(init=False)  # rows of logits: one to follow its last known token, and each drafted one
 
-    @property
-    def size(self) -> int:
-        return self.end - self.start
+    def __post_init__(self) -> None:
+        self.size = self.end - self.start
+        self.outputs = 1 + len(self.draft)
 
     @property
     def tokens(self) -> list[int]:
-        return [*self.sequence.tokens[self.start : self.end - len(self.draft)], *self.draft]
-
-    @property
-    def outputs(self) -> int:
-        """Its rows of logits: one to follow its last known token, and one to follow each drafted token."""
-        return 1 + len(self.draft)
+        known = self.sequence.tokens[self.start : self.end - len(self.draft)]
+        return [*known, *self.draft] if self.draft else known
 
     @property
     def has_encoded(self) -> bool:
@@ -95,5 +93,4 @@ class TokenChunk:
     @property
     def is_decode(self) -> bool:
         """Whether it is one token, or a few of an answer's at once: forced by a grammar, or drafted."""
-        size = self.end - self.start
-        return size == 1 or (size <= LONGEST_DECODE and self.start >= self.sequence.prompt_length)
+        return self.size == 1 or (self.size <= LONGEST_DECODE and self.start >= self.sequence.prompt_length)
