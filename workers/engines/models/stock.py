@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.ops.interface import Attention, AttentionSpec, Indices, Ops, Plan, Rows
 
 _IMPLEMENTATION = "busload"
+_SINKS = "s_aux"
 
 # Not every model hands its keyword arguments down to its attention.
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
@@ -62,6 +63,16 @@ def widen(model: nn.Module) -> bool:
     return True
 
 
+def freeze_ropes(model: nn.Module) -> None:
+    """For a model that is kept within its context, and so never rescales its rope.
+
+    Such a rope reads each step's last position to find that out, which no graph may wait to do.
+    """
+    for module in model.modules():
+        if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            vars(module)["rope_type"] = "default"
+
+
 class _Linear(nn.Module):
     def __init__(self, make: LayerMaker, stock: Any, adapters: RowAdapters, is_head: bool) -> None:
         super().__init__()
@@ -96,6 +107,9 @@ class AttentionBridge:
         if not model._can_set_attn_implementation():
             raise NotImplementedError("its attention cannot be replaced")
         model.set_attn_implementation(_IMPLEMENTATION)
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):  # it reads the tokens, which no graph may wait to do
+                vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_, **__: None
         asked: list[AttentionSpec] = []
 
         def note(module: nn.Module, query: Tensor, *others: Tensor, **options: Any) -> Tensor:
@@ -124,7 +138,7 @@ def _store_and_attend(attention: Attention, rows: Rows, plan: Plan) -> Rows:
 
 def _spec(layer: int, module: nn.Module, *states: Tensor, **options: Any) -> AttentionSpec:
     query, key, value = states
-    scale, causal = options.get("scaling"), options.get("is_causal")
+    scale, causal, sinks = options.get("scaling"), options.get("is_causal"), options.get(_SINKS)
     return AttentionSpec(
         heads=query.shape[1],
         kv_heads=key.shape[1],
@@ -135,6 +149,7 @@ def _spec(layer: int, module: nn.Module, *states: Tensor, **options: Any) -> Att
         causal=getattr(module, "is_causal", False) if causal is None else causal,
         window=options.get("sliding_window"),
         cap=options.get("softcap"),
+        sinks=None if sinks is None else sinks.detach(),
     )
 
 
@@ -157,8 +172,9 @@ def _attention(
     **options: object,
 ) -> tuple[Tensor, None]:
     """Takes tensors shaped (1, heads, tokens, size), and gives one shaped (1, tokens, heads, size)."""
-    if attention_mask is not None or any(isinstance(option, Tensor) for option in options.values()):
-        raise NotImplementedError("its attention has a mask, a bias or sinks of its own")
+    tensors = {name for name, option in options.items() if isinstance(option, Tensor)}
+    if attention_mask is not None or tensors - {_SINKS}:
+        raise NotImplementedError("its attention has a mask or a bias of its own")
     mixed = _attend.get()(module, query, key, value, **options)
     return _like(query, mixed).view(1, query.shape[2], query.shape[1], -1), None
 

@@ -1,6 +1,7 @@
 """A backend's attention against the reference, at a model's own shapes and past the lengths of its probes."""
 
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 
 import numpy as np
@@ -14,37 +15,54 @@ from busload.workers.engines.ops.reference import TorchOps
 
 # One call's rounding, with a wide margin. A misplaced key or output is off by about 1.
 _TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.int8: 0.02, torch.bfloat16: 0.08}
+_WINDOW = 200  # a model's own may be longer than any context here
 
-# Each sequence's new tokens and its whole context. A kernel picks its method by both, and by their number.
+# Each sequence's new tokens and its whole context. Both decide, with their number, how a kernel cuts
+# the tokens into tiles and the contexts into shares.
 _Step = list[tuple[int, int]]
-_CACHED: dict[str, _Step] = {
-    "decoding 1 sequence": [(1, LONG_CONTEXT)],
+CACHED_STEPS: dict[str, _Step] = {
+    "decoding 1 sequence": [(1, 2 * LONG_CONTEXT)],
     "decoding 2 sequences": [(1, 300), (1, 1030)],
     "decoding 5 sequences": [(1, context) for context in (17, 129, 256, 513, LONG_CONTEXT)],
     "decoding 33 sequences": [(1, context) for context in range(1, 265, 8)],
     "decoding mixed with prefill": [(1, 140), (1, 1025), (5, 5), (37, 300), (40, LONG_CONTEXT)],
 }
-_WHOLE: dict[str, _Step] = {
+WHOLE_STEPS: dict[str, _Step] = {
     f"a batch of {len(lengths)} with up to {max(lengths)} tokens": [(length, length) for length in lengths]
     for lengths in ([LONG_CONTEXT], [300, 129], [257, 64, 64, 7, 1], range(40, 0, -1))
 }
 
 
 def bare(spec: AttentionSpec) -> AttentionSpec:
-    """What a kernel is checked for. Most of a model's layers have the same."""
-    return replace(spec, scale=spec.key_size**-0.5, layer=0, bias=None, rope=None, head_norms=None)
+    """What a kernel is checked for, with numbers that make each option tell. Most layers have the same."""
+    return replace(
+        spec,
+        scale=spec.key_size**-0.5,
+        layer=0,
+        window=spec.window and min(spec.window, _WINDOW),
+        cap=spec.cap and 2.0,
+        bias=None if spec.bias is None else _between(-1, 1, spec.bias.shape, spec.bias.device),
+        sinks=None if spec.sinks is None else _between(4, 7, spec.sinks.shape, spec.sinks.device),
+        rope=None,
+        head_norms=None,
+    )
 
 
 def check_attention(ops: Ops, spec: AttentionSpec, dtype: torch.dtype, *, cached: bool) -> None:
     """Raise `WrongAnswers` unless a `bare` layer, on random numbers, gives what the reference does."""
     noise = torch.randn(2 * LONG_CONTEXT, sum(spec.widths), generator=torch.Generator().manual_seed(0))
     noise = noise.to(ops.device, torch.float32 if dtype == torch.int8 else dtype)
-    for name, step in (_CACHED if cached else _WHOLE).items():
+    for name, step in (CACHED_STEPS if cached else WHOLE_STEPS).items():
         found = _attended(ops, spec, noise, step, cached).float()
         expected = _attended(TorchOps(ops.device, torch.float32), spec, noise.float(), step, cached)
         distance = float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
         what = f"on {name}, its kernel's answers differ from plain attention"
         require_close(what, distance, _TOLERANCES[dtype])
+
+
+@cache  # specs are equal only if they hold the very same tensors
+def _between(low: float, high: float, shape: torch.Size, device: torch.device) -> Tensor:
+    return torch.empty(shape).uniform_(low, high, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def _attended(ops: Ops, spec: AttentionSpec, noise: Tensor, step: _Step, cached: bool) -> Tensor:

@@ -1,12 +1,13 @@
 """The operators in plain torch, on any device. This is their definition, and every kernel is tested on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -53,7 +54,8 @@ class SlotPlan(NamedTuple):
     cache: SlotCache | None
     positions: Tensor
     slots: Tensor  # where each row's key goes; with no cache, it stays in its row
-    contexts: Sequence[Tensor]  # the slots that each segment may attend to
+    contexts: Tensor  # the slots that each segment may attend to, in turn
+    memo: dict[Hashable, Any]  # what one layer works out for the others
 
 
 class TorchOps:
@@ -94,19 +96,22 @@ class TorchOps:
         return SlotCache(blocks, keys, values, self.block_size)
 
     def plan(self, segments: Sequence[Segment], cache: Any = None) -> Any:
-        def slots(segment: Segment, positions: range, first_row: int) -> Tensor:
-            size, at = self.block_size, np.array(positions)
-            places = np.array(segment.blocks)[at // size] * size + at % size if cache else first_row + at
-            return upload(places, self.device)
+        def slots(segment: Segment, positions: range, first_row: int) -> NDArray[np.int64]:
+            size, at = self.block_size, np.arange(positions.start, positions.stop)
+            return np.asarray(segment.blocks)[at // size] * size + at % size if cache else first_row + at
+
+        def joined(parts: Sequence[Any]) -> Tensor:
+            return upload(np.concatenate(parts), self.device)
 
         first_rows = np.cumsum([0, *(len(segment.positions) for segment in segments)])
         placed = list(zip(segments, first_rows, strict=False))
         return SlotPlan(
             segments,
             cache,
-            positions=upload(np.concatenate([segment.positions for segment in segments]), self.device),
-            slots=torch.cat([slots(segment, segment.positions, row) for segment, row in placed]),
-            contexts=[slots(segment, segment.context, row) for segment, row in placed],
+            positions=joined([segment.positions for segment in segments]),
+            slots=joined([slots(segment, segment.positions, row) for segment, row in placed]),
+            contexts=joined([slots(segment, segment.context, row) for segment, row in placed]),
+            memo={},
         )
 
     def record(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -182,33 +187,45 @@ class PlainAttention:
         return rows
 
     def attend(self, rows: Tensor, plan: Any) -> Tensor:
-        spec, cache = self.spec, plan.cache
-        keys, values = (cache.keys[spec.layer], cache.values[spec.layer]) if cache else self.split(rows)[1:]
-        queries = rows[:, : spec.widths[0]].split([len(segment.positions) for segment in plan.segments])
-        parts = zip(queries, plan.contexts, plan.segments, strict=True)
-        mixed = [self._within(query, keys[slots], values[slots], segment) for query, slots, segment in parts]
-        return torch.cat(mixed).to(rows.dtype)
+        keys, values = self.states(rows, plan)
+        queries = rows[:, : self.spec.widths[0]].split([len(segment.positions) for segment in plan.segments])
+        contexts = plan.contexts.split([len(segment.context) for segment in plan.segments])
+        mixed = []
+        for query, slots, (positions, context, _) in zip(queries, contexts, plan.segments, strict=True):
+            ahead = upload(np.array(context) - np.array(positions)[:, None], rows.device)
+            mixed.append(self.mix(query, keys[slots], values[slots], self.offsets(ahead, torch.float32)))
+        return torch.cat(mixed)
 
-    def _within(self, query: Tensor, key: Tensor, value: Tensor, segment: Segment) -> Tensor:
-        spec, (positions, context, _) = self.spec, segment
-        groups = query.unflatten(1, (spec.kv_heads, -1, spec.key_size))
-        scores = torch.einsum("qhgd,khd->hgqk", groups.float(), key.float()) * spec.scale
+    def states(self, rows: Tensor, plan: Any) -> Sequence[Tensor]:
+        """The keys and the values, by slot."""
+        layer, cache = self.spec.layer, plan.cache
+        return (cache.keys[layer], cache.values[layer]) if cache else self.split(rows)[1:]
+
+    def offsets(self, ahead: Tensor, dtype: torch.dtype) -> Tensor:
+        """What is added to the scores, given each key's position less each query's. It hides with -inf."""
+        spec, ahead = self.spec, ahead[..., None, None, :, :]
+        if spec.bias is None:
+            offsets = torch.zeros_like(ahead, dtype=dtype)
+        else:
+            reach = spec.bias.shape[1] // 2
+            head = torch.arange(spec.heads, device=ahead.device).view(spec.kv_heads, -1, 1, 1)
+            offsets = spec.bias[head, ahead.clamp(-reach, reach) + reach]
+        if spec.causal:
+            offsets.masked_fill_(ahead > 0, -torch.inf)
+        if spec.window:
+            offsets.masked_fill_(ahead.abs() >= spec.window, -torch.inf)
+        return offsets.to(dtype)
+
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, offsets: Tensor) -> Tensor:
+        """Scores are (heads of keys, their group, queries, keys). Any axes before those are a batch."""
+        spec = self.spec
+        groups = query.unflatten(-1, (spec.kv_heads, -1, spec.key_size))
+        scores = torch.einsum("...qhgd,...khd->...hgqk", groups.float(), key.float()) * spec.scale
         if spec.cap:
             scores = torch.tanh(scores / spec.cap) * spec.cap
-        ahead = upload(np.array(context) - np.array(positions)[:, None], scores.device)
-        if spec.bias is not None:
-            reach = spec.bias.shape[1] // 2
-            scores += spec.bias[:, ahead.clamp(-reach, reach) + reach].view_as(scores)
-        if spec.causal:
-            scores.masked_fill_(ahead > 0, -torch.inf)
-        if spec.window:
-            scores.masked_fill_(ahead.abs() >= spec.window, -torch.inf)
-        return torch.einsum("hgqk,khd->qhgd", softmax(scores, spec.sinks), value.float()).flatten(1)
-
-
-def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """Of scores shaped (..., heads of keys, their group, queries, keys). The sinks' weights are left out."""
-    if sinks is None:
-        return scores.softmax(-1)
-    sinks = sinks.view(*scores.shape[-4:-2], 1, 1).expand(*scores.shape[:-1], 1)
-    return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+        scores += offsets
+        if spec.sinks is not None:
+            sinks = spec.sinks.view(spec.kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        weights = scores.softmax(-1)[..., : key.shape[-3]]
+        return torch.einsum("...hgqk,...khd->...qhgd", weights, value.float()).flatten(-3).to(query.dtype)

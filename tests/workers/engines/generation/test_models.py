@@ -22,6 +22,7 @@ PAGED = {
     "gemma": GROUPED,
     "gemma2": {**ALTERNATING, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
     "gemma3_text": ALTERNATING,
+    "gpt_oss": {**ALTERNATING, "num_local_experts": 2, "num_experts_per_tok": 1},
     "phi": {"intermediate_size": 48},
     "phi3": SLIDING,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -34,7 +35,6 @@ WINDOWED = {
     "llama": ({**GROUPED, "sliding_window": 30}, "as its configuration says"),
     "rwkv": ({"attention_hidden_size": 32, "intermediate_size": 48}, "equal length"),
     "mamba": ({"state_size": 4}, "layers"),
-    "gpt_oss": ({**ALTERNATING, "num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
 }
 
 

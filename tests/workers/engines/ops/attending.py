@@ -86,3 +86,27 @@ def assert_close(found, expected):
 
 def assert_equals_the_reference(ops, spec, step, *, cached=True):
     assert_close(attended(ops, spec, step, cached=cached), attended(REFERENCE, spec, step, cached=cached))
+
+
+def assert_reads_a_stored_context(ops):
+    """As T5's cross-attention does. This context also begins in the middle of a block."""
+    spec, kept, blocks = replace(SPEC, causal=False), range(21, 170), range(11, 0, -1)
+
+    def crossed(ops):
+        storing, reading = ops.attention(replace(spec, heads=0)), ops.attention(spec)
+        cache = poisoned_cache(ops, spec, 12)
+        states, queries = noise(len(kept), sum(spec.widths[1:])), noise(3, spec.widths[0])
+        ops.record(storing.store)(
+            states.to(ops.device, ops.dtype), ops.plan([Segment(kept, kept, blocks)], cache)
+        )
+        later = Segment(range(kept.stop, kept.stop + 3), kept, blocks)
+        return ops.record(reading.attend)(queries.to(ops.device, ops.dtype), ops.plan([later], cache))
+
+    assert_close(crossed(ops), crossed(REFERENCE))
+
+
+def assert_keeps_nan_to_its_sequence(ops, *, cached):
+    rows = noise(9 + 14 + 11, sum(SPEC.widths))
+    rows[9:23] = torch.nan
+    found = attended(ops, SPEC, [(9, 9), (14, 14), (11, 11)], cached=cached, rows=rows)
+    assert torch.equal(found.isnan().any(dim=1).cpu(), rows.isnan().any(dim=1))

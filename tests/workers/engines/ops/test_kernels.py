@@ -196,6 +196,7 @@ def attention_specs(draw):
         window=draw(st.none() | st.integers(1, 60)),
         cap=draw(st.none() | st.just(2.0)),
         bias=draw(st.none() | st.integers(0, 50).map(lambda reach: random(heads, 2 * reach + 1))),
+        sinks=draw(st.none() | st.just(3 * random(heads))),
         rope=torch.cat([angles.cos(), angles.sin()], 1) if size % 2 == 0 and draw(st.booleans()) else None,
         head_norms=draw(st.none() | st.just(tuple(NormSpec(1 + random(size) / 5, 0.01) for _ in "qk"))),
     )
@@ -270,7 +271,7 @@ def test_bare_queries_attend_to_stored_keys(spec, stored, skipped, seed):
     def attended(ops):
         cache, blocks = ops.cache([spec], 30), list(range(30))
         kept = range(skipped, skipped + stored)
-        store = ops.attention(replace(spec, heads=0, bias=None)).store
+        store = ops.attention(replace(spec, heads=0, bias=None, sinks=None)).store
         ops.record(store)(keys, ops.plan([Segment(kept, kept, blocks)], cache))
         later = Segment(range(kept.stop, kept.stop + 3), kept, blocks)
         return ops.record(ops.attention(spec).attend)(queries, ops.plan([later], cache))

@@ -56,6 +56,8 @@ class CpuAttention:
         if spec.bias is not None:  # a vector that lies wholly past either end is read from the padding
             bias = pad(spec.bias.float().expand(spec.heads, -1), (LANES, LANES), "replicate")
             op = op._replace(bias=bias.contiguous(), bias_width=bias.shape[1])
+        if spec.sinks is not None:
+            op = op._replace(sinks=spec.sinks.float().expand(spec.heads).contiguous())
         self._spec, self._op, self._uncached = spec, op, Layout.of(torch.float32, [spec])
 
     def store(self, rows: Rows, plan: PlanVariables) -> Rows:
@@ -138,7 +140,8 @@ def _attend_tile(op: Heads, queries: _Queries, scratch: Pointer) -> None:
         if op.cap or op.bias:
             _cap_and_bias(op, scores, length, head, origin - piece.position - token)
         start, end = _visible(op, piece, token)
-        scratch[nth] = _softmax(scores, length, start - origin, end - origin)
+        sink = op.sinks[head] if op.sinks else -math.inf
+        scratch[nth] = _softmax(scores, length, start - origin, end - origin, sink)
 
     for at in range(0, op.value_size, LANES):
         if size > SHORT:
@@ -195,7 +198,7 @@ def _cap_and_bias(op: Heads, scores: Pointer, length: int, head: int, first_dist
 
 
 @kernel
-def _softmax(scores: Pointer, length: int, start: int, end: int) -> float:
+def _softmax(scores: Pointer, length: int, start: int, end: int, sink: float) -> float:
     """In place, and zero outside `start:end`. Returns what they are still to be multiplied by."""
     peaks, sums = splat(-math.inf), splat(0.0)
     for at in range(0, length, LANES):
@@ -210,6 +213,8 @@ def _softmax(scores: Pointer, length: int, start: int, end: int) -> float:
         values = exp(load(scores + at) - peak)
         store(scores + at, values)
         sums += values
+    if sink > -math.inf:
+        return 1 / (total(sums) + largest(exp(splat(sink - peak))))
     return 1 / total(sums)
 
 

@@ -27,6 +27,7 @@ class Heads(NamedTuple):
     epsilon: float = 0.0
     bias: Pointer = None
     bias_width: int = 0
+    sinks: Pointer = None
     rows: Pointer = None
     width: int = 0
     output: Pointer = None

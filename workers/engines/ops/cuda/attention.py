@@ -15,6 +15,7 @@ from busload.workers.engines.ops.interface import AttentionSpec, Rows
 
 _UNBOUNDED = 2**30  # places. A position can be added to it in int32
 _LEAST_BLOCK = 16  # that a matrix instruction takes
+_MIXED_BY_A_WARP = 4096  # sums, which then fill half of its registers
 _STORED = 2048  # numbers in a program: 16 bytes of each half for each of its threads
 
 
@@ -35,8 +36,9 @@ class TritonAttention:
             return rows
         block = _block(max(spec.key_size, spec.value_size))
         part = _STORED // block
-        query_parts, key_parts = cdiv(spec.heads, part) if changes_heads else 0, cdiv(spec.kv_heads, part)
-        rotate_and_store[len(rows), query_parts + key_parts * (2 if plan.cache else 1)](
+        query_programs = cdiv(len(rows) * spec.heads, part) if changes_heads else 0
+        key_programs = cdiv(len(rows) * spec.kv_heads, part)
+        rotate_and_store[(query_programs + key_programs * (2 if plan.cache else 1),)](
             rows,
             plan.positions,
             plan.slots,
@@ -44,13 +46,14 @@ class TritonAttention:
             self._rope,
             *(self._gains or (None, None)),
             float(spec.head_norms[0].epsilon) if spec.head_norms else None,
+            len(rows),
+            query_programs,
+            key_programs,
             STRIDE=rows.shape[1],
             HEADS=spec.heads,
             KV_HEADS=spec.kv_heads,
             KEY_SIZE=spec.key_size,
             VALUE_SIZE=spec.value_size,
-            QUERY_PARTS=query_parts,
-            KEY_PARTS=key_parts,
             PART=part,
             HALF_BLOCK=block // 2,
         )
@@ -98,8 +101,8 @@ class TritonAttention:
             KEY_SIZE=spec.key_size,
             KEY_BLOCK=key_block,
             PAGE=plan.cache.block_size if plan.cache else None,
-            STEP=max(16,min(64,(8192 if cuda_capability_geq(9) else 4096)//max(key_block, value_block))),
-            num_warps=8 if value_block>128 or tile>64 else 4,
+            STEP=_step(max(key_block, value_block)),
+            num_warps=max(4, tile * value_block // _MIXED_BY_A_WARP),
             **shapes,
         )
         if plan.cache:
@@ -116,6 +119,12 @@ class TritonAttention:
 
 def _block(size: int) -> int:
     return max(_LEAST_BLOCK, int(next_power_of_2(size)))
+
+
+def _step(block: int) -> int:
+    """Keys at a time. The buffers for them must leave a multiprocessor room for a second program."""
+    numbers = 8192 if cuda_capability_geq(9) else 4096
+    return min(max(numbers // block, _LEAST_BLOCK), 64)
 
 
 def _floats(tensor: Tensor | None) -> Tensor | None:

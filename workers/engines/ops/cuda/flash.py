@@ -23,21 +23,21 @@ _MERGED = tl.constexpr(32)  # shares at a time
 
 @triton.jit(do_not_specialize=["behind", "ahead", "reach"])
 def attend(
-    queries,
-    keys,
-    values,
-    output,
-    items,
-    block_table,  # None if the keys and values are in the step's rows
-    partials,  # a split tile's outputs, and the logarithms of their weights: (items, KV_HEADS, TILE, ...)
-    log_weights,
-    bias,
-    sinks,
-    scale,
-    cap,
-    behind,  # how many places a token sees on either side
-    ahead,
-    reach,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    output: tl.tensor,
+    items: tl.tensor,
+    block_table: tl.tensor,  # None if the keys and values are in the step's rows
+    partials: tl.tensor,  # the outputs of a split tile's programs: (programs, TILE, VALUE_SIZE)
+    log_weights: tl.tensor,
+    bias: tl.tensor,
+    sinks: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    behind: tl.tensor,  # how many places a token sees on either side
+    ahead: tl.tensor,
+    reach: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
@@ -50,7 +50,7 @@ def attend(
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,  # keys at a time
-):
+) -> None:
     program = tl.program_id(0)
     item, kv_head = items + program // KV_HEADS * _COLUMNS, program % KV_HEADS
     # All are asked for before any is used, so that they take one trip to memory.
@@ -123,26 +123,29 @@ def attend(
 
 
 @triton.jit
-def _slots(block_table, origin, place, end, PAGE: tl.constexpr):
+def _slots(
+    block_table: tl.tensor, origin: tl.tensor, place: tl.tensor, end: tl.tensor, PAGE: tl.constexpr
+) -> tl.tensor:
     if block_table is None:
-        return origin + place
+        slots = origin + place
     else:
         page, offset = place.to(tl.uint32) // PAGE, place & (PAGE - 1)
-        return tl.load(block_table + origin + page, place < end, 0).to(tl.int32) * PAGE + offset
+        slots = tl.load(block_table + origin + page, place < end, 0).to(tl.int32) * PAGE + offset
+    return slots
 
 
 @triton.jit
 def merge(
-    output,
-    items,
-    partials,
-    log_weights,
+    output: tl.tensor,
+    items: tl.tensor,
+    partials: tl.tensor,
+    log_weights: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     TILE: tl.constexpr,
-):
+) -> None:
     """A program for each head and item. A tile's items take its tokens in turn."""
     head, number = tl.program_id(0), tl.program_id(1)
     item = items + number * _COLUMNS
