@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow lint sweep chaos bench install redis tools triton bytecode
+.PHONY: demo test test-slow lint sweep chaos bench gpu-report install redis tools triton bytecode
 
 demo: install redis  ## Start a stack, and send real text through it
 	.venv/bin/python examples/demo.py
@@ -29,6 +29,9 @@ chaos: install redis  ## 1,000,000 requests under 500 faults, memory under load,
 
 bench: install redis triton  ## ARGS="--help" lists the benchmarks
 	.venv/bin/python -m benchmarks $(ARGS)
+
+gpu-report: install  ## The GPU's tests, doctor and benchmarks, in one report and under eight minutes
+	.venv/bin/python -m benchmarks.gpu $(ARGS)
 
 install: .venv/installed
 

@@ -1,18 +1,20 @@
 """No figure counts unless the answers behind it are right."""
 
+import base64
 import sqlite3
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.machine import cores
+from benchmarks.machine import DEVICE, cores
 from benchmarks.plan import BUILD
-from benchmarks.texts import EMBEDDER, RERANKER
+from benchmarks.texts import EMBEDDER, RERANKER, short_name
 from busload.errors import BusloadError
 from tests.support.cheap import vector_of
 
@@ -21,13 +23,19 @@ Vector = NDArray[np.float32]
 DIMENSIONS = 384
 # The lowest cosine to float32 sentence-transformers that counts as the same answer. An int8 side is held to
 # a higher cosine by a target; its floor here only catches a vector that belongs to another text.
-LOWEST_COSINE = {"float32": 0.99999, "bfloat16": 0.999, "int8": 0.9}
+LOWEST_COSINE = {"float32": 0.99999, "float16": 0.999, "bfloat16": 0.999, "int8": 0.9}
 # In logits, which span about 20.
-SCORE_TOLERANCE = {"float32": 0.01, "bfloat16": 0.5}
+SCORE_TOLERANCE = {"float32": 0.01, "float16": 0.5, "bfloat16": 0.5}
 
 
 class WrongAnswer(BusloadError):
     code = "wrong_answer"
+
+
+def decode_vector(entry: dict[str, Any]) -> Vector:
+    if isinstance(entry["embedding"], str):
+        return np.frombuffer(base64.b64decode(entry["embedding"]), "<f4")
+    return np.array(entry["embedding"], np.float32)  # some servers ignore encoding_format
 
 
 def check_vectors(side: str, answers: Iterable[tuple[str, Vector]], dtype: str) -> float:
@@ -70,7 +78,7 @@ def check_scores(side: str, pairs: Sequence[tuple[str, str]], logits: Sequence[f
 def reference_vectors(texts: Sequence[str]) -> Vector:
     """These take longer to compute than the sides that they check, so they are kept between runs."""
     BUILD.mkdir(parents=True, exist_ok=True)
-    path = BUILD / f"reference-{EMBEDDER.split('/')[1]}-{version('sentence-transformers')}.sqlite"
+    path = BUILD / f"reference-{_weights_name(EMBEDDER)}-{version('sentence-transformers')}.sqlite"
     with closing(sqlite3.connect(path)) as store, store:
         store.execute("CREATE TABLE IF NOT EXISTS vectors (text TEXT PRIMARY KEY, vector BLOB)")
 
@@ -83,6 +91,12 @@ def reference_vectors(texts: Sequence[str]) -> Vector:
                 "REPLACE INTO vectors VALUES (?, ?)", zip(missing, map(bytes, vectors), strict=True)
             )
         return np.stack([np.frombuffer(find(text)[0], np.float32) for text in texts])
+
+
+def _weights_name(model: str) -> str:
+    """A folder may be written again, with other weights."""
+    written = [file.stat().st_mtime_ns for file in Path(model).glob("*.safetensors")]
+    return "-".join(map(str, [short_name(model), *written[:1]]))
 
 
 @cache
@@ -101,4 +115,4 @@ def _model(kind: str, name: str) -> Any:
 def _load(kind: str, name: str) -> Any:
     import sentence_transformers
 
-    return getattr(sentence_transformers, kind)(name, device="cpu", model_kwargs={"dtype": "float32"})
+    return getattr(sentence_transformers, kind)(name, device=DEVICE, model_kwargs={"dtype": "float32"})

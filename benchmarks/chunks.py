@@ -12,7 +12,7 @@ from benchmarks import texts
 from benchmarks.checks import WrongAnswer, check_vectors
 from benchmarks.figures import Table
 from benchmarks.in_process import passages_per_second
-from benchmarks.machine import fast_float
+from benchmarks.machine import DEVICE, fast_float
 from benchmarks.ours import start_worker
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
@@ -43,7 +43,7 @@ class Corpus(NamedTuple):
 def run(plan: Plan) -> list[Table]:
     with Stack(plan.folder) as stack:
         worker = start_worker(stack, embed=EMBEDDER)
-        engine = embed.load(EngineOptions(EMBEDDER, device="cpu"))
+        engine = embed.load(EngineOptions(EMBEDDER, device=DEVICE))
         stack.ready(worker)
         passages = texts.passages()
         paragraphs = plan.seconds(SECONDS) * passages_per_second(engine, texts.take(passages, 128))

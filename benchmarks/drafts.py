@@ -5,19 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from benchmarks import chats
 from benchmarks.checks import WrongAnswer
 from benchmarks.figures import Table
-from benchmarks.machine import cores
+from benchmarks.in_process import load_without_drafts
+from benchmarks.machine import DEVICE, SHARED_KV_CACHE_BYTES, cores
 from benchmarks.plan import Plan, progress
 from benchmarks.prompts import AT_A_TIME
 from benchmarks.texts import GENERATOR
-from busload.batching.scheduler.drafts import DraftBudget
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines import generation
-from busload.workers.engines.generation.paged import limits
 from busload.workers.engines.protocol import EngineOptions, Item, SavedProgress, StepEngine
 
 WITH, WITHOUT = "with drafts", "without"
@@ -83,7 +81,9 @@ class Run:
 
 def run(plan: Plan) -> list[Table]:
     # In half precision, a step's shape can decide between two nearly tied tokens, and answers would differ.
-    options = EngineOptions(GENERATOR, device="cpu", dtype="float32", threads=cores())
+    options = EngineOptions(
+        GENERATOR, device=DEVICE, dtype="float32", threads=cores(), kv_cache_bytes=SHARED_KV_CACHE_BYTES
+    )
     engines = {WITH: generation.load(options), WITHOUT: load_without_drafts(options)}
     sources = {True: chats.copying(), False: chats.ordinary()}
     tables = []
@@ -104,12 +104,6 @@ def run(plan: Plan) -> list[Table]:
             rounds.append(_race(engines, bodies, case.streams))
         tables.append(_table(title, case, rounds))
     return tables
-
-
-def load_without_drafts(options: EngineOptions) -> StepEngine:
-    """Other benchmarks want this too, since drafts speed up a small model that repeats itself."""
-    with patch.object(limits, "_draft_budget", return_value=DraftBudget()):
-        return generation.load(options)
 
 
 def _race(engines: dict[str, StepEngine], bodies: Sequence[dict[str, Any]], streams: int) -> dict[str, Run]:

@@ -13,13 +13,12 @@ from benchmarks.load import Round, closed_loop, open_loop, percentile_ms
 from benchmarks.machine import fast_float, float_dtypes, has_vnni
 from benchmarks.ours import start_gateway, start_workers
 from benchmarks.peers import infinity
-from benchmarks.peers.infinity import DEFAULTS, candidates
+from benchmarks.peers.infinity import BATCH_SIZES, DEFAULTS, candidates
 from benchmarks.plan import Plan, sweep
 from benchmarks.texts import EMBEDDER
 from tests.support.processes import Stack
 
 CLIENTS = 64
-BATCH_SIZES = (2, 4, 8, 16)
 LOWEST_INT8_COSINE = 0.998
 
 
@@ -86,9 +85,8 @@ class Server:
 
 
 def run(plan: Plan) -> list[Table]:
-    settings = {
-        dtype: candidates(dtype, plan.size(BATCH_SIZES, (4, 8))) for dtype in (*float_dtypes(), "int8")
-    }
+    sizes = plan.size(BATCH_SIZES, (4, 8))
+    settings = {d: found for d in (*float_dtypes(), "int8") if (found := candidates(EMBEDDER, d, sizes))}
     with Stack(plan.folder) as stack:
         workers = start_workers(stack, plan.dtypes, embed=EMBEDDER)
         _, url = start_gateway(stack)

@@ -1,7 +1,6 @@
 """A bare HTTP/1.1 client. It shares its cores with the servers, and a full client would slow them."""
 
 import asyncio
-import base64
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -10,10 +9,9 @@ from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import httptools
-import numpy as np
 import orjson
 
-from benchmarks.checks import Vector
+from benchmarks.checks import Vector, decode_vector
 from benchmarks.load import Round, Send, closed_loop
 from benchmarks.plan import progress
 from busload.errors import BusloadError
@@ -100,12 +98,6 @@ def embeddings(base_url: str, model: str) -> Endpoint:
 def vector_in(reply: bytes) -> Vector:
     (entry,) = orjson.loads(reply)["data"]
     return decode_vector(entry)
-
-
-def decode_vector(entry: dict[str, Any]) -> Vector:
-    if isinstance(entry["embedding"], str):
-        return np.frombuffer(base64.b64decode(entry["embedding"]), "<f4")
-    return np.array(entry["embedding"], np.float32)  # some servers ignore encoding_format
 
 
 def vectors_in(measured: Round[str, bytes]) -> list[tuple[str, Vector]]:

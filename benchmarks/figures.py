@@ -75,6 +75,7 @@ class Result(BaseModel):
     date: str
     seconds: float
     quick: bool
+    flags: str = ""  # that chose another device or model than the default
     hardware: str
     versions: dict[str, str]
     tables: list[Table]

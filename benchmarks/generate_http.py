@@ -7,13 +7,13 @@ from typing import Any
 
 import orjson
 
-from benchmarks.bandwidth import lone_step
+from benchmarks.ceilings import THROUGH_THE_QUEUE, lone_step
 from benchmarks.checks import WrongAnswer
 from benchmarks.endpoint import Endpoint, accepts
 from benchmarks.figures import Table
 from benchmarks.greedy import Answer, check_greedy
 from benchmarks.load import closed_loop
-from benchmarks.ours import start_gateway, start_workers
+from benchmarks.ours import Queue, start_gateway, start_workers
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths, repeated_share
 from benchmarks.texts import GENERATOR, LICENCES, MANUAL, tokenizer
@@ -42,8 +42,11 @@ def run(plan: Plan) -> list[Table]:
             for corpus, source in sources.items()
         ]
         # The model was published in 16 bits, and is kept so in any float dtype.
-        served = {f"busload {dtype}": (dtype, 1 if dtype == "int8" else 2) for dtype in plan.dtypes}
-        return [*tables, lone_step(plan, GENERATOR, GENERATOR, stack.url, served)]
+        served = {
+            f"busload {dtype}": (Queue(stack.url, dtype).token_times, 1 if dtype == "int8" else 2)
+            for dtype in plan.dtypes
+        }
+        return [*tables, lone_step(plan, GENERATOR, served, THROUGH_THE_QUEUE)]
 
 
 def serve(plan: Plan, stack: Stack, source: Prompts) -> dict[str, Endpoint]:
@@ -77,7 +80,9 @@ def read_stream(side: str, prompt: Prompt, reply: bytes) -> Answer:
     check_lengths(side, [prompt], [usage["completion_tokens"]])
     if usage["prompt_tokens"] != len(prompt.tokens):
         raise WrongAnswer(f"{side} read {usage['prompt_tokens']} tokens in a prompt of {len(prompt.tokens)}")
-    return Answer(prompt.tokens, tuple(tokenizer(GENERATOR).encode(text_in(reply)).ids))
+    return Answer(
+        prompt.tokens, tuple(tokenizer(GENERATOR).encode(text_in(reply), add_special_tokens=False).ids)
+    )
 
 
 def text_in(reply: bytes) -> str:

@@ -12,7 +12,7 @@ from benchmarks.checks import Vector, WrongAnswer, check_vectors
 from benchmarks.figures import Table
 from benchmarks.in_process import passages_per_second
 from benchmarks.load import Round, open_loop, percentile_ms
-from benchmarks.machine import fast_float
+from benchmarks.machine import DEVICE, fast_float
 from benchmarks.ours import Queue, start_worker
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
@@ -74,7 +74,7 @@ class Jobs:
 def run(plan: Plan) -> list[Table]:
     with Stack(plan.folder) as stack:
         worker = start_worker(stack, embed=EMBEDDER)
-        engine, passages = embed.load(EngineOptions(EMBEDDER, device="cpu")), texts.passages()
+        engine, passages = embed.load(EngineOptions(EMBEDDER, device=DEVICE)), texts.passages()
         stack.ready(worker)
         rows = int(plan.seconds(SECONDS) * passages_per_second(engine, texts.take(passages, 128)))
         jobs = Jobs(stack, rows)

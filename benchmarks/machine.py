@@ -5,12 +5,21 @@ import platform
 import re
 import shutil
 import subprocess
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-_PACKAGES = ("torch", "transformers", "sentence-transformers", "numba", "celery", "fastapi")
+from benchmarks.plan import chosen
+
+DEVICE = chosen("device", "cpu")
+ON_GPU = DEVICE != "cpu"
+# A generator would take most of a GPU, and the other sides need room there too.
+SHARED_KV_CACHE_BYTES = 2 * 2**30 if ON_GPU else None
+
+_PACKAGES = ("torch", "triton", "transformers", "sentence-transformers", "numba", "celery", "fastapi")
 _FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "amx_bf16")
 
 
@@ -19,6 +28,10 @@ def cores() -> int:
 
 
 def hardware() -> str:
+    return f"{_gpu().name}, beside {processor()}" if ON_GPU else processor()
+
+
+def processor() -> str:
     facts = _cpu_facts()
     name = re.search(r"model name\s*: (.*)", facts)
     features = ", ".join(feature for feature in _FEATURES if feature in facts.split())
@@ -30,9 +43,12 @@ def versions() -> dict[str, str]:
     server = shutil.which("redis-server") or shutil.which("valkey-server")
     banner = subprocess.check_output([server, "--version"], text=True) if server else ""
     redis = re.search(r"v=(\S+)", banner)
-    packages = {name: version(name) for name in _PACKAGES}
+    packages = {}
+    for name in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            packages[name] = version(name)
     return {
-        "busload": _commit(),
+        "busload": commit(),
         "Python": platform.python_version(),
         "Redis": redis[1] if redis else "missing",
         **packages,
@@ -40,7 +56,9 @@ def versions() -> dict[str, str]:
 
 
 def fast_float() -> str:
-    """bfloat16 where this CPU has it. busload's default may then use it, and is held to its tolerances."""
+    """bfloat16 where the device has it. busload's default may then use it, and is held to its tolerances."""
+    if ON_GPU:
+        return "bfloat16" if _gpu().major >= 8 else "float16"
     return "bfloat16" if {"avx512_bf16", "amx_bf16"} & set(_cpu_facts().split()) else "float32"
 
 
@@ -50,7 +68,7 @@ def has_vnni() -> bool:
 
 def float_dtypes() -> list[str]:
     """Those that might be a peer's best."""
-    return list(dict.fromkeys(("float32", fast_float())))
+    return list(dict.fromkeys(("float16" if ON_GPU else "float32", fast_float())))
 
 
 def cpu_seconds(pid: int) -> float:
@@ -59,11 +77,17 @@ def cpu_seconds(pid: int) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in (parent, *parent.children(recursive=True)))
 
 
+def _gpu() -> Any:
+    import torch
+
+    return torch.cuda.get_device_properties(DEVICE)
+
+
 def _cpu_facts() -> str:
     return Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
 
 
-def _commit() -> str:
+def commit() -> str:
     describe = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
     try:
         return subprocess.check_output(describe, text=True, stderr=subprocess.DEVNULL).strip()

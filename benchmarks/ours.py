@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -17,7 +18,8 @@ import uvloop
 from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
 from benchmarks.checks import DIMENSIONS, Vector
-from benchmarks.load import Round, Send
+from benchmarks.load import Round, Send, closed_loop
+from benchmarks.machine import DEVICE, SHARED_KV_CACHE_BYTES
 from benchmarks.prompts import Prompt
 from busload import AsyncClient
 from busload.store.usage import read_usage
@@ -31,7 +33,7 @@ _TAIL = 1024
 
 
 def start_worker(stack: Stack, *arguments: str, **flags: str | None) -> Process:
-    """A worker on the CPU, where the peers are too. `stack.ready` waits for it.
+    """A worker on the device where the peers are too. `stack.ready` waits for it.
 
     Busy workers find each other under HF_HOME and divide the cores. Sides that take turns must not, so each
     has an HF_HOME of its own around the common models and compiled kernels.
@@ -41,7 +43,9 @@ def start_worker(stack: Stack, *arguments: str, **flags: str | None) -> Process:
     (home / kernels).parent.mkdir(parents=True)
     (home / kernels).symlink_to(HF_HOME / kernels)
     env = {"HF_HOME": str(home), "HF_HUB_CACHE": HF_HUB_CACHE}
-    return stack.worker(*arguments, device="cpu", wait=False, env=env, **flags)
+    if SHARED_KV_CACHE_BYTES and "generate" in flags:
+        flags["kv_cache_bytes"] = str(SHARED_KV_CACHE_BYTES)
+    return stack.worker(*arguments, device=DEVICE, wait=False, env=env, **flags)
 
 
 def dtype_flag(dtype: str) -> str | None:
@@ -113,6 +117,11 @@ class Queue:
 
         async with AsyncClient(self.url, tenant=self.tenant) as client:
             yield send
+
+    def token_times(self, prompt: Prompt) -> list[float]:
+        """Of a lone stream, which is sampled."""
+        ((_, stream),) = closed_loop(partial(self.generate, temperature=1), iter([prompt]), clients=1).answers
+        return stream.times
 
     def fill(self, texts: Sequence[str]) -> None:
         """Queue a request for each text, and wait for none."""

@@ -1,6 +1,7 @@
 """How long to measure, and how the sides take turns."""
 
 import math
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,7 @@ class Plan:
     peer_model: str | None = None
     dtypes: Sequence[str] = DTYPES  # busload's sides, where a benchmark has one for each
     models: Sequence[str] = ()  # of `stock`; none means all
+    flags: str = ""  # that chose the device and the models
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full
@@ -42,6 +44,16 @@ class Plan:
                 progress(f"round {number + 1} of {self.rounds}: {side}")
                 samples[side].append(sides[side]())
         return samples
+
+
+def chosen(flag: str, default: str) -> str:
+    """The device or a model. Each benchmark has a new process, so there these are constants."""
+    return os.environ.get(f"BENCHMARK_{flag.upper()}", default)
+
+
+def choose(flag: str, value: str) -> None:
+    """For the processes that start from now on."""
+    os.environ[f"BENCHMARK_{flag.upper()}"] = value
 
 
 def sweep(what: str, trials: Mapping[K, Callable[[], float]]) -> tuple[K, str]:

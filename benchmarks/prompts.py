@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from benchmarks.texts import GENERATOR, MANUAL, paragraphs, tokenizer
 
 AT_A_TIME = 16
 
-# The end of a user's turn, in GENERATOR's chat template.
+# The end of a user's turn, in SmolLM2's and Qwen's chat templates.
 REQUEST = "\n\n{}<|im_end|>\n<|im_start|>assistant\n"
 TASKS = (
     "Now tell me a long story about a fox.",
@@ -22,6 +23,7 @@ TASKS = (
     "Now give me advice on learning the piano.",
     "Now describe life in ancient Rome.",
 )
+_WORD = re.compile("▁?[A-Za-z]+")
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,15 @@ class Prompts:
     def __init__(self, corpus: str = MANUAL, seed: int | None = 3) -> None:
         self._rng = random.Random(seed)
         self._tokenizer = tokenizer(GENERATOR)
-        self._prose = self._tokenizer.encode(" ".join(paragraphs(corpus))).ids
-        words = sorted(word for word in self._tokenizer.get_vocab() if word.isascii() and word.isalpha())
+        self._prose = self._encode(" ".join(paragraphs(corpus)))
+        words = sorted(filter(_WORD.fullmatch, self._tokenizer.get_vocab()))
         self._openers: Iterator[str] = iter(self._rng.sample(words, len(words)))
 
     def one(self, tokens: int, answer_tokens: int) -> Prompt:
         """An excerpt and, if there is room, a request for new prose. Left to go on from an excerpt, a small
         model soon repeats it, and that would favour any side that drafts from the prompt.
         """
-        request = self._tokenizer.encode(REQUEST.format(self._rng.choice(TASKS))).ids
+        request = self._encode(REQUEST.format(self._rng.choice(TASKS)))
         if len(request) >= tokens:
             request = []
         length = tokens - len(request) - 1
@@ -58,8 +60,8 @@ class Prompts:
             ids = [opener, *self._prose[start : start + length], *request]
             # Some sides take text and others tokens, so the two must say the same.
             text = self._tokenizer.decode(ids, skip_special_tokens=False)
-            if self._tokenizer.encode(text).ids == ids:
-                return Prompt(text, tuple(ids), answer_tokens)
+            if self._encode(text) == ids:
+                return Prompt(text, tuple(self._tokenizer.encode(text).ids), answer_tokens)
 
     def take(self, count: int, scale: float = 1.0) -> list[Prompt]:
         """Every 16 hold the lengths that a random draw gives on average, so each batch does typical work."""
@@ -71,6 +73,9 @@ class Prompts:
             for lengths in zip(asked, answered, strict=True):
                 prompts.append(self.one(*(max(2, round(length * scale)) for length in lengths)))
         return prompts[:count]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def repeated_share(answers: Iterable[tuple[Sequence[int], Sequence[int]]]) -> float:

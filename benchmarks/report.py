@@ -19,7 +19,7 @@ def summary(results: Mapping[str, Result]) -> str:
     for result in results.values():
         machines.setdefault(result.hardware, {}).update(result.versions)
     parts = (
-        ["## Targets", _grid(["Benchmark", "Measure", "Claim", "Measured", "Target", ""], rows)]
+        ["## Targets", grid(["Benchmark", "Measure", "Claim", "Measured", "Target", ""], rows)]
         if rows
         else []
     )
@@ -32,8 +32,12 @@ def summary(results: Mapping[str, Result]) -> str:
 
 def section(name: str, heading: str, result: Result, images: Mapping[str, Path] | None = None) -> str:
     """`images` gives the chart of each table that has one, by title."""
-    command = f"python -m benchmarks {name}{' --quick' if result.quick else ''}"
-    parts = [f"## {heading}", f"`{command}` took {result.seconds:.0f} s on {result.date}."]
+    return f"## {heading}\n\n{body(name, result, images)}\n"
+
+
+def body(name: str, result: Result, images: Mapping[str, Path] | None = None) -> str:
+    command = f"python -m benchmarks {name}{result.flags}{' --quick' if result.quick else ''}"
+    parts = [f"`{command}` took {result.seconds:.0f} s on {result.date}."]
     for table in result.tables:
         parts += [f"### {table.title}", _table(table)]
         if table.targets:
@@ -42,7 +46,7 @@ def section(name: str, heading: str, result: Result, images: Mapping[str, Path] 
             parts.append(" ".join(table.notes))
         if images and table.title in images:
             parts.append(f"![{table.title}]({images[table.title]})")
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(parts)
 
 
 def number(value: float) -> str:
@@ -60,7 +64,7 @@ def _table(table: Table) -> str:
         "Notes": [row.note for row in table.rows],
     }
     used = {heading: cells for heading, cells in columns.items() if any(cells)}
-    return _grid(list(used), list(zip(*used.values(), strict=True)))
+    return grid(list(used), list(zip(*used.values(), strict=True)))
 
 
 def _spread(row: Row) -> str:
@@ -79,7 +83,7 @@ def _verdict(target: Target) -> list[str]:
     return [target.claim, show(target.value), bound, "met" if target.met else "**missed**"]
 
 
-def _grid(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def grid(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(headings, *rows, strict=True)]
     lines = [headings, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

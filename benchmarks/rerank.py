@@ -19,12 +19,11 @@ from tests.support.processes import Stack
 
 CLIENTS = 8
 DOCUMENTS = 8
-BATCH_SIZES = (2, 4, 8, 16)
 NO_ONNX = "Infinity's ONNX engine is left out: it drops this model's token types, and its scores are wrong."
 
 
 def run(plan: Plan) -> list[Table]:
-    sizes = plan.size(BATCH_SIZES, (8,))
+    sizes = plan.size(infinity.BATCH_SIZES, (8,))
     settings = [infinity.Setting("torch", dtype, size) for dtype in float_dtypes() for size in sizes]
     trial, count = plan.size((8, 32), (1, 2))
     with Stack(plan.folder) as stack:

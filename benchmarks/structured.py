@@ -2,20 +2,18 @@
 
 import json
 import re
-import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import islice, product
 from typing import Any
 
 from benchmarks.checks import WrongAnswer
-from benchmarks.drafts import load_without_drafts
 from benchmarks.figures import Table
+from benchmarks.in_process import Answer, generate_all, load_without_drafts
+from benchmarks.machine import DEVICE
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompts
 from benchmarks.texts import GENERATOR
-from busload.kinds.generate import GenerateBody
-from busload.workers.engines.protocol import EngineOptions, Item, SavedProgress, StepEngine
+from busload.workers.engines.protocol import EngineOptions, StepEngine
 
 FIELDS = {
     "name": {"type": "string"},
@@ -35,18 +33,10 @@ AMONG_FREE, AMONG_OBJECTS = "beside free answers", "beside five-field objects"
 STEPS, TOKENS = "model steps", "tokens"
 
 
-@dataclass
-class Answer:
-    text: str = ""
-    tokens: int = 0
-    steps: int = 0
-    seconds: float = 0  # from the start of the run to its last token
-
-
 def run(plan: Plan) -> list[Table]:
-    engine = load_without_drafts(EngineOptions(GENERATOR, device="cpu"))
+    engine = load_without_drafts(EngineOptions(GENERATOR, device=DEVICE))
     count = plan.size(AT_A_TIME, 2)
-    records = _generate(engine, islice(map(_extraction, product(NAMES, CITIES)), count))
+    records = generate_all(engine, islice(map(_extraction, product(NAMES, CITIES)), count))
     for record in records:
         if list(json.loads(record.text)) != list(FIELDS):
             raise WrongAnswer(f"{record.text} is not a five-field object")
@@ -72,19 +62,19 @@ def _rates(plan: Plan, engine: StepEngine, count: int, length: int) -> list[Tabl
         return bodies(count, structured_outputs={"json": OBJECT})
 
     def masked() -> float:
-        answers = _generate(engine, bodies(count, structured_outputs={"regex": PROSE}))
+        answers = generate_all(engine, bodies(count, structured_outputs={"regex": PROSE}))
         if not all(re.fullmatch(PROSE + "[a-zA-Z]*[,.]?", a.text) and a.steps >= length for a in answers):
             raise WrongAnswer("an answer left its pattern, or had a forced token")
         return _rate(answers)
 
     def beside(others: list[dict[str, Any]]) -> float:
-        return _rate(_generate(engine, bodies(count // 2) + others)[: count // 2])
+        return _rate(generate_all(engine, bodies(count // 2) + others)[: count // 2])
 
     samples = plan.alternate(
         {
-            FREE: lambda: _rate(_generate(engine, bodies(count))),
+            FREE: lambda: _rate(generate_all(engine, bodies(count))),
             MASKED: masked,
-            OBJECTS: lambda: _rate(_generate(engine, objects(count))),
+            OBJECTS: lambda: _rate(generate_all(engine, objects(count))),
             AMONG_FREE: lambda: beside(bodies(count // 2)),
             AMONG_OBJECTS: lambda: beside(objects(count // 2)),
         }
@@ -112,25 +102,3 @@ def _extraction(person: tuple[str, str]) -> dict[str, Any]:
 
 def _rate(answers: Sequence[Answer]) -> float:
     return sum(answer.tokens for answer in answers) / max(answer.seconds for answer in answers)
-
-
-def _generate(engine: StepEngine, bodies: Iterable[dict[str, Any]]) -> list[Answer]:
-    """All of them at once. The time includes preparing them, and so any compiling."""
-    start = time.perf_counter()
-    answers = []
-    for number, fields in enumerate(bodies):
-        (item,) = engine.prepare(GenerateBody.parse({"temperature": 0, **fields}))
-        if not isinstance(item, Item):
-            raise WrongAnswer(f"the engine refused a prompt: {item.message}")
-        engine.add(number, item, 0, SavedProgress())
-        answers.append(Answer())
-    while not all(answer.seconds for answer in answers):
-        for delta in engine.step().deltas:
-            if delta.error:
-                raise WrongAnswer(delta.error.message)
-            answer = answers[delta.sequence]
-            answer.text += delta.text
-            answer.tokens += len(delta.token_ids)
-            answer.steps += 1  # on a CPU, every step that samples for an answer reports on it
-            answer.seconds = time.perf_counter() - start if delta.finish_reason else 0
-    return answers

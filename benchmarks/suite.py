@@ -13,6 +13,8 @@ from benchmarks.plan import Plan
 # name: (summary, the peers that it installs). Each is a module with a function `run(plan) -> list[Table]`.
 BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "stock": ("Every kind through Python, HTTP and a job, against the stock library", ()),
+    "embed-engine": ("The embedding engine against sentence-transformers, and the device's FLOPs", ()),
+    "generate-engine": ("The generation engine against transformers, and the device's ceilings", ()),
     "embed-http": ("Embedding over HTTP, against Infinity", ("infinity",)),
     "encoder-host": ("The host's time for a batch through an encoder, with kernels that cost nothing", ()),
     "int8-accuracy": ("How close int8's vectors stay to float32's, on varied text", ()),
@@ -41,6 +43,8 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "weights": ("Tenants' shares of a model by weight, and a claim's cost among 1,000 of them", ()),
     "window": ("The self-tuning window against fixed ones, on a simulated clock", ()),
 }
+# These are about the CPU's kernels and cores, or about the host's own time.
+CPU_ONLY = ("int8-accuracy", "sharing", "generate-host", "encoder-host", "feed")
 
 
 def measure(name: str, plan: Plan) -> Result:
@@ -55,6 +59,7 @@ def measure(name: str, plan: Plan) -> Result:
         date=datetime.now(UTC).date().isoformat(),
         seconds=time.monotonic() - start,
         quick=plan.quick,
+        flags=plan.flags,
         hardware=machine.hardware(),
         versions=versions,
         tables=tables,

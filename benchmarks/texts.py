@@ -10,13 +10,19 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.metadata import files
+from pathlib import Path
 from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks.plan import chosen
+
+SMALL_MODELS = {
+    "embed": "sentence-transformers/all-MiniLM-L6-v2",
+    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "generate": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+EMBEDDER, RERANKER, GENERATOR = (chosen(kind, model) for kind, model in SMALL_MODELS.items())
 
 MANUAL, LICENCES = "Python's manual", "licences"
 
@@ -24,16 +30,22 @@ _NOT_PROSE = re.compile(r">>>|::=|---|\*\*\*|===")
 _STRATA = 32
 
 
+def short_name(model: str) -> str:
+    return Path(model).name
+
+
 @cache
 def tokenizer(model: str) -> Tokenizer:
-    loaded = Tokenizer.from_pretrained(model)
+    file = Path(model, "tokenizer.json")
+    loaded = Tokenizer.from_file(str(file)) if file.exists() else Tokenizer.from_pretrained(model)
     loaded.no_padding()
     loaded.no_truncation()
     return loaded
 
 
 def count_tokens(text: str) -> int:
-    return len(tokenizer(EMBEDDER).encode(text))
+    """By one tokenizer, so that every model is given the same texts."""
+    return len(tokenizer(SMALL_MODELS["embed"]).encode(text))
 
 
 @cache
@@ -84,7 +96,8 @@ def queries() -> Iterator[str]:
 
 def unseen(stream: Iterator[str]) -> Iterator[str]:
     """With first words that differ in every run, for a server that outlives one."""
-    words = [word for word in tokenizer(EMBEDDER).get_vocab() if word.isascii() and word.isalpha()]
+    vocabulary = tokenizer(SMALL_MODELS["embed"]).get_vocab()
+    words = [word for word in vocabulary if word.isascii() and word.isalpha()]
     rng = random.Random()
     return (f"{rng.choice(words)} {text.partition(' ')[2]}" for text in stream)
 

@@ -1,5 +1,6 @@
 import os
 import re
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -20,6 +21,12 @@ if find_spec("hypothesis"):  # the GPU's tests run with only the worker's packag
 
 # Tests share their cores with many processes, and there spinning threads only get in the way.
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+# Triton reads this as it is imported, and transformers may import it before any test of the kernels does.
+if find_spec("triton"):
+    import_module("busload.workers.engines")  # for the variables that it sets before torch is imported
+    if not import_module("torch").cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 # The tests must never find a developer's own stack.
 for name in [name for name in os.environ if name.startswith("BUSLOAD_")]:

@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
+from benchmarks.machine import DEVICE, ON_GPU
 from benchmarks.ours import wait_for_http
 from benchmarks.peers.venvs import HOME, install
-from benchmarks.texts import EMBEDDER
+from benchmarks.texts import SMALL_MODELS
 from tests.support.processes import Process, Stack
 from tests.support.waiting import free_port
 
-_ONNX_MODELS = {EMBEDDER: "Xenova/all-MiniLM-L6-v2"}
+BATCH_SIZES = (16, 32, 64) if ON_GPU else (2, 4, 8, 16)  # worth trying
+
+_ONNX_MODELS = {SMALL_MODELS["embed"]: "Xenova/all-MiniLM-L6-v2"}
 _ONNX_FILES = {"float32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 _OFFLINE = {"DO_NOT_TRACK": "1", "INFINITY_ANONYMOUS_USAGE_STATS": "0", "HF_HUB_OFFLINE": "1"}
 
@@ -32,9 +35,11 @@ class Setting:
 DEFAULTS = Setting()
 
 
-def candidates(dtype: str, batch_sizes: tuple[int, ...]) -> list[Setting]:
-    """The settings that might be its best at this accuracy."""
-    engines = {"float32": ("torch", "optimum"), "bfloat16": ("torch",), "int8": ("optimum",)}[dtype]
+def candidates(model: str, dtype: str, batch_sizes: tuple[int, ...]) -> list[Setting]:
+    """The settings that might be its best at this accuracy. Its ONNX Runtime is the CPU's."""
+    engines = [] if dtype == "int8" else ["torch"]
+    if dtype in _ONNX_FILES and model in _ONNX_MODELS and not ON_GPU:
+        engines.append("optimum")
     return [Setting(engine, dtype, size) for engine in engines for size in batch_sizes]
 
 
@@ -60,10 +65,12 @@ def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str
     command = [install("infinity") / "python", "-P", Path(__file__).with_name("infinity_launch.py")]
     command += ["v2", "--host", "127.0.0.1", "--port", port]
     # Its warm-up is a speed test that takes many seconds; every side is warmed before it is timed.
-    command += ["--device", "cpu", "--no-model-warmup", "--log-level", "warning"]
+    command += ["--device", DEVICE.partition(":")[0], "--no-model-warmup", "--log-level", "warning"]
     for setting in group:
         # It finds a local ONNX file only by a relative path, so it runs in the model's folder.
         command += ["--model-id", ".", "--served-model-name", f"batch-{setting.batch_size}"]
+        if ON_GPU:
+            command += ["--device-id", DEVICE.partition(":")[2]]
         if setting != DEFAULTS:
             command += ["--batch-size", setting.batch_size]
     if first.engine == "optimum":
@@ -78,7 +85,8 @@ def _start(stack: Stack, model: str, group: list[Setting]) -> tuple[Process, str
 
 
 def _folder(model: str, setting: Setting) -> Path:
-    weights = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    files = ["*.json", "*.txt", "model.safetensors"]
+    weights = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files))
     if setting.engine == "torch":
         return weights
     folder = HOME / "models" / f"{model.replace('/', '--')}-onnx-{setting.dtype}"

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from benchmarks.plan import Plan
-from benchmarks.stock.seeded import SEEDED
 from benchmarks.texts import manual_words
 
 
@@ -66,5 +65,5 @@ CASES = {
         template="Translate to German: {}",
         target=1.5,
     ),
-    "qwen3-1.7b-shape": Case("generate", SEEDED, _counts(1, 8, 2), max_tokens=12),
+    "qwen3-1.7b-shape": Case("generate", "qwen3-1.7b-shape", _counts(1, 8, 2), max_tokens=12),
 }

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from benchmarks.checks import WrongAnswer
 from benchmarks.endpoint import Endpoint
+from benchmarks.kinds import Kind
 from benchmarks.load import Connect, Send, closed_loop
-from benchmarks.stock.kinds import Kind
 from busload import AsyncClient
 from tests.support.processes import Stack
 from tests.support.tenants import set_tenant

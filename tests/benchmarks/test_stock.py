@@ -1,10 +1,10 @@
 import pytest
 
-from benchmarks.bandwidth import step_bytes
 from benchmarks.checks import WrongAnswer
+from benchmarks.kinds import KINDS
 from benchmarks.plan import Plan
+from benchmarks.sizes import step_bytes
 from benchmarks.stock.cases import CASES, LARGE
-from benchmarks.stock.kinds import KINDS
 from benchmarks.texts import EMBEDDER, GENERATOR, RERANKER
 
 TEXTS = [

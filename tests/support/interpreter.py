@@ -1,7 +1,5 @@
 """The GPU's backend on whatever is here: a GPU, or else Triton's interpreter and a stand-in for graphs."""
 
-import os
-
 import pytest
 import torch
 
@@ -15,9 +13,6 @@ DTYPES = [torch.float16, torch.bfloat16] if HAS_GPU else [torch.float32, torch.f
 
 # For `pytestmark`. A module imports the kernels only inside its tests, since `make test` has no Triton.
 ON_TRITON = [pytest.mark.slow, pytest.mark.triton]
-
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
 def triton_ops(dtype=DTYPES[0], *, graphs=False):

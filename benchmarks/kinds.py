@@ -11,10 +11,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoTokenizer, pipeline
 
 import busload
-from benchmarks.checks import LOWEST_COSINE, SCORE_TOLERANCE, WrongAnswer, lowest_cosine
-from benchmarks.endpoint import decode_vector
+from benchmarks.checks import LOWEST_COSINE, SCORE_TOLERANCE, WrongAnswer, decode_vector, lowest_cosine
 from benchmarks.greedy import Answer, check_greedy, load_generator
-from benchmarks.machine import fast_float
+from benchmarks.machine import DEVICE, ON_GPU, fast_float, float_dtypes
 from benchmarks.prompts import repeated_share
 
 QUERY = "how is an exception handled?"
@@ -27,12 +26,18 @@ class Kind(ABC):
     job: Callable[..., object] | None = None
     unit = "inputs/s"
     request_size = 16
-    batch_sizes: tuple[int, ...] = (8, 32, 128)  # that the stock library tries
+    batch_sizes: tuple[int, ...] = (
+        (32, 64, 128, 256, 512, 1024) if ON_GPU else (8, 32, 128)
+    )  # for the stock library
 
     def __init__(self, model: str, max_tokens: int) -> None:
         self.model, self.max_tokens = model, max_tokens
         self.loaded = cache(self.load)
         self._float32 = cache(lambda texts: self.stock("float32", 4, list(texts)))
+
+    def dtypes(self) -> list[str]:
+        """That the stock library tries."""
+        return float_dtypes()
 
     @abstractmethod
     def load(self, dtype: str) -> Any: ...
@@ -72,7 +77,7 @@ class Embed(Kind):
     name, path, job = "embed", "embeddings", staticmethod(busload.embed_file)
 
     def load(self, dtype: str) -> Any:
-        return SentenceTransformer(self.model, device="cpu", model_kwargs={"dtype": dtype})
+        return SentenceTransformer(self.model, device=DEVICE, model_kwargs={"dtype": dtype})
 
     def stock(self, dtype: str, batch_size: int, texts: list[str]) -> list:
         return list(self.loaded(dtype).encode(texts, batch_size=batch_size))
@@ -98,7 +103,7 @@ class Rerank(Kind):
     name, path = "rerank", "rerank"
 
     def load(self, dtype: str) -> Any:
-        return CrossEncoder(self.model, device="cpu", model_kwargs={"dtype": dtype})
+        return CrossEncoder(self.model, device=DEVICE, model_kwargs={"dtype": dtype})
 
     def stock(self, dtype: str, batch_size: int, texts: list[str]) -> list:
         return list(self.loaded(dtype).predict([(QUERY, text) for text in texts], batch_size=batch_size))
@@ -122,7 +127,7 @@ class Classify(Kind):
     name, path, job = "classify", "classify", staticmethod(busload.classify_file)
 
     def load(self, dtype: str) -> Any:
-        return pipeline("text-classification", self.model, device="cpu", dtype=dtype)
+        return pipeline("text-classification", self.model, device=DEVICE, dtype=dtype)
 
     def stock(self, dtype: str, batch_size: int, texts: list[str]) -> list:
         def classify(batch: list[str]) -> list:
@@ -153,7 +158,7 @@ class Generate(Kind):
     name, path = "generate", "completions"
     unit = "output tokens/s"
     request_size = 1
-    batch_sizes = (8, 16, 32)
+    batch_sizes = (64,) if ON_GPU else (8, 16, 32)  # on a GPU, the host's time for a step rules
 
     def __init__(self, model: str, max_tokens: int) -> None:
         super().__init__(model, max_tokens)
@@ -161,6 +166,10 @@ class Generate(Kind):
         self.job = partial(busload.generate_file, chat=False, **self._sampling)
         self._tokenizer = AutoTokenizer.from_pretrained(model)
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
+
+    def dtypes(self) -> list[str]:
+        """A GPU is as fast in either half, and may have no room for both."""
+        return [fast_float()] if ON_GPU else float_dtypes()
 
     def load(self, dtype: str) -> Any:
         return load_generator(self.model, dtype)
@@ -173,6 +182,7 @@ class Generate(Kind):
         def generate(batch: list[str]) -> list:
             side = "left" if continues else "right"
             prompts = self._tokenizer(batch, padding=True, padding_side=side, return_tensors="pt")
+            prompts = prompts.to(model.device)
             rows = model.generate(
                 prompts.input_ids,
                 attention_mask=prompts.attention_mask,
@@ -181,7 +191,7 @@ class Generate(Kind):
                 pad_token_id=self._tokenizer.pad_token_id,
             )
             answers = rows[:, prompts.input_ids.shape[1] :] if continues else rows
-            return self._tokenizer.batch_decode(answers, skip_special_tokens=True)
+            return self._tokenizer.batch_decode(answers.tolist(), skip_special_tokens=True)
 
         return _by_length(generate, texts, batch_size)
 
