@@ -35,6 +35,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "gateway": ("The gateway's CPU per request, and its Redis connections", ()),
     "redis-memory": ("Redis's memory under steady synchronous load", ()),
     "job": ("A file job, alone and beside live queries", ()),
+    "feed": ("The passages a second that a job, Redis and a worker can feed a model that costs nothing", ()),
     "labelling": ("A labelling job, beside any OpenAI-compatible server", ()),
     "chunks": ("A job that splits documents, against the engine on the same chunks", ()),
     "job-memory": ("A file job's memory, and Redis's, as the file grows", ()),

@@ -1,0 +1,41 @@
+"""`feed`'s worker: the real engine, up to the packed batch and from the vectors on, around a free model."""
+
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from benchmarks.feed import ANSWERS, DIMENSIONS
+from busload.settings import WorkerSettings
+from busload.workers.engines.encoder import embed
+from busload.workers.engines.encoder.packed import PackedBatch
+from busload.workers.engines.encoder.paths import EncoderOutput
+from busload.workers.engines.encoder.tokens import Tokenized
+from busload.workers.engines.protocol import EngineOptions
+from busload.workers.runtime.lifecycle.engine_loader import EngineLoader
+from busload.workers.worker import serve
+
+
+def load(options: EngineOptions) -> Any:
+    engine: Any = embed.load(replace(options, max_batch_size=1024, max_batch_tokens=32768))  # as on a GPU
+    engine.info, engine._dimensions = replace(engine.info, dimensions=DIMENSIONS), DIMENSIONS
+    engine.info.ladder.path.answer = answer
+    engine.info.ladder.audit_is_due = lambda *_: False  # these vectors are not the model's
+    return engine
+
+
+def answer(batch: Sequence[Tokenized]) -> EncoderOutput:
+    if not (names := Path(sys.argv[1])).exists():  # by the first batch, every thread has started
+        names.write_bytes(orjson.dumps({str(each.native_id): each.name for each in threading.enumerate()}))
+    packed = PackedBatch(batch)
+    return EncoderOutput(ANSWERS[np.add.reduceat(packed.ids, packed.starts) % len(ANSWERS)])
+
+
+if __name__ == "__main__":
+    settings = WorkerSettings.read()
+    sys.exit(serve(settings, EngineLoader(settings.source, load)))
