@@ -265,9 +265,12 @@ class Lease:
     def _read_message(self, claim: Claim) -> bytes | None:
         """Not in a script, through which a large value takes Redis several times as long."""
         key, pieces = keys.RECORD + claim.id, list[bytes]()
+        message = self.connection.read_field(key, "message")
+        if not message or len(message) == claim.size:
+            return message
         while piece := self.connection.read_field(key, f"{keys.PIECE}{len(pieces)}"):
             pieces.append(piece)
-        return b"".join(pieces) or self.connection.read_field(key, "message")
+        return b"".join(pieces) or message
 
     def _redis_ms(self, moment: float) -> int:
         return math.ceil((moment + self._clock_offset) * 1000)

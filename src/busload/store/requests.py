@@ -264,8 +264,10 @@ class RequestStore:
         slices = []
         for start in range(0, size, _SLICE_BYTES):
             length = min(_SLICE_BYTES, size - start)
-            query = {"id": request_id, "size": size, "start": start, "length": length}
-            if (piece := await self._for_large().call(scripts.SLICE, query, reply_bytes=length)) is None:
+            # The last asks for all that is left, which shows whether another result has taken its place.
+            span = keys.RESULT + request_id, start, start + length - 1 if start + length < size else -1
+            piece = await self._for_large().call(scripts.SLICE, span, reply_bytes=length)
+            if len(piece) != length:
                 return None
             slices.append(piece)
         return b"".join(slices)

@@ -98,10 +98,13 @@ class Script:
 
 
 class KeyCommand:
-    """A plain command on many keys, for which a script would take Redis several times as long."""
+    """A plain command, for which a script would take Redis several times as long.
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    If it `takes_many`, a call's entry is a key. Otherwise it is all the arguments of a command of its own.
+    """
+
+    def __init__(self, name: str, *, takes_many: bool = True) -> None:
+        self._name, self.takes_many = name, takes_many
 
     def command(self, arguments: Sequence[str], values: Sequence[bytes]) -> tuple[Any, ...]:
         return self._name, *arguments
@@ -121,6 +124,7 @@ def _by_route(entries: Sequence[dict[str, Any]]) -> bytes:
 
 
 GET = KeyCommand("MGET")
+SLICE = KeyCommand("GETRANGE", takes_many=False)
 UNLINK = KeyCommand("UNLINK")
 
 # A full Redis refuses new work, and nothing else.
@@ -161,7 +165,6 @@ RETIRE_USAGE = Script("usage/retire")
 SEARCH_STRANDED = Script("stranded/search")
 SET_DEFAULT = Script("registry/set_default")
 SETTLE = Script("leases/settle")
-SLICE = Script("requests/slice")
 SURVEY = Script("survey")
 TENANTS_SEEN = Script("roster/seen")
 TOKENIZERS = Script("registry/tokenizers")

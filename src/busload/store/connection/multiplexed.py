@@ -191,6 +191,8 @@ class MultiplexedConnection:
 
     async def _run(self, script: Script | KeyCommand, entries: list[Any], values: list[bytes]) -> Any:
         if isinstance(script, KeyCommand):
+            if not script.takes_many:
+                return [await self._command(*script.command(entry, values)) for entry in entries]
             reply = await self._command(*script.command(entries, values))
             return reply if isinstance(reply, list) else [reply] * len(entries)
         try:

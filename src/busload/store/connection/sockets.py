@@ -12,6 +12,7 @@ from busload.store.connection.address import Address
 from busload.store.connection.primary import Link, Place, watch_of
 
 _CONNECT_SECONDS = 3.0  # unless the connection has a limit of its own
+_READ_BYTES = 2**20  # a large result then takes a few turns of the event loop, not dozens
 
 
 class _Following:
@@ -71,6 +72,7 @@ class _Async(_Following):
 
     def _connection_arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = super()._connection_arguments()  # type: ignore[misc]
+        arguments["limit"] = _READ_BYTES
         if not self._has_executor:  # on which asyncio would look the name up
             place = arguments.pop("host"), arguments.pop("port")
             arguments["sock"] = socket.create_connection(place, _CONNECT_SECONDS)
@@ -112,6 +114,7 @@ def blocking_socket(address: Address, timeout: float) -> Any:
 def async_socket(address: Address, *, listens: bool = False) -> Any:
     """An unopened `redis.asyncio.Connection`, with no timeouts."""
     options = address.options | {"socket_timeout": None, "socket_connect_timeout": None}
+    options["socket_read_size"] = _READ_BYTES
     if address.path:
         return redis.asyncio.UnixDomainSocketConnection(path=address.path, **options)
     kind = _AsyncTls if address.tls else _AsyncTcp

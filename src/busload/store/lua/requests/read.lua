@@ -3,7 +3,7 @@
 -- Out: for each, [] if it is unknown, or [state, queue, look again in (-1: no need), result, events, fingerprint,
 --      last claim, seam]; the fingerprint being that of the version that wrote the events;
 --      or 0 if the reply had grown too large by then, and it must be asked for again.
---      A large result is given as its size, and is read with `slice`.
+--      A large result is given as its size, and is read with GETRANGE.
 
 local MAX_WATCHERS_BYTES, MAX_EVENTS, MAX_REPLY_BYTES, POLL_MS = 2048, 1000, 512 * 1024, 500
 

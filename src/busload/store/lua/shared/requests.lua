@@ -132,7 +132,9 @@ local function store_result(record, expiry, result, uploaded)
   else
     call('SET', key, result, 'PXAT', expiry.at)
   end
-  if size <= MAX_PUBLISH_BYTES then call('PUBLISH', key, uploaded and call('GET', key) or result) end
+  -- Lua hashes each byte that enters it, so an upload is read back only if a Celery caller may be waiting.
+  local is_awaited = not uploaded or redis.pcall('PUBSUB', 'NUMSUB', key)[2] ~= 0
+  if is_awaited and size <= MAX_PUBLISH_BYTES then call('PUBLISH', key, uploaded and call('GET', key) or result) end
   local stream = record.fingerprint and STREAM .. record.id
   if not stream or call('PEXPIREAT', stream, expiry.at) == 0 then return size end
   return size + call('LLEN', stream) * #(call('LINDEX', stream, 0) or '') -- a stream's events are much alike
