@@ -45,6 +45,7 @@ from busload.workers.runtime.lifecycle.membership import Membership
 from busload.workers.runtime.lifecycle.preflight import check_redis
 from busload.workers.runtime.lifecycle.threads import Threads
 from busload.workers.runtime.observer import Observers
+from busload.workers.runtime.preparer import THREADS_PER_LANE
 from busload.workers.runtime.progress import Progress
 from busload.workers.runtime.request import Request
 from busload.workers.runtime.runners.base import Runner
@@ -162,6 +163,7 @@ class Worker:
         self._recent = {adapter: RecentCounts(info, adapter) for adapter in models}
         self._observer = Observers(*monitors(models, info), *self._recent.values(), self._node, self._events)
         gc.freeze()  # or each full collection walks the whole of torch and the model
+        gc.set_threshold(20_000)  # a batch's items are then gone before a collection walks them
         self._node.wait_until_listening(timeout=3)
 
         wake, leases = threading.Event(), self._leases()
@@ -183,7 +185,8 @@ class Worker:
         self._threads.start("drain", drain.run)
         self._threads.start("notices", self._listen, drain)
         for lane in LANES:
-            self._threads.start(f"prepare-{lane}", drain.preparer.work, lane, self._leases())
+            for number in range(THREADS_PER_LANE):
+                self._threads.start(f"prepare-{lane}-{number}", drain.preparer.work, lane, self._leases())
             self._threads.start(f"encode-{lane}", drain.replies.work, lane)
         self._drain = drain
         helpers = [f"engine-{number}" for number in range(1, info.concurrency)]

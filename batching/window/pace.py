@@ -15,6 +15,11 @@ ARRIVAL_MEMORY = 8  # requests
 LIKELY = 1 - 1 / math.e
 LONGEST_WAIT = 0.005
 
+# Claiming and tokenising a large batch takes about this long, in which a GPU gets through several.
+LEAD_SECONDS = 0.02
+LARGE_BATCH_TOKENS = 4096
+MOST_BATCHES_IN_HAND = 4
+
 EFFICIENCY = 0.95  # past this, a larger batch gains too little to be worth its latency
 PROBE_EVERY = 4  # late batches
 
@@ -31,6 +36,7 @@ class Pace:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
+        self.batches_in_hand = 1  # how many a worker should hold, besides the one that runs
 
     def limits(self, now: float) -> Limits:
         """The limits for the next batch. Asked several times a batch, so it must be cheap."""
@@ -45,6 +51,9 @@ class Pace:
 
     def ran(self, now: float, items: int, tokens: int, seconds: float, oldest: float) -> None:
         """A batch just ended. It took `seconds`, and its oldest item had arrived at `oldest`."""
+        if tokens >= LARGE_BATCH_TOKENS:
+            whole_batch = seconds * min(self._limits.size / items, self._limits.tokens / tokens)
+            self.batches_in_hand = min(1 + int(LEAD_SECONDS / max(whole_batch, 1e-6)), MOST_BATCHES_IN_HAND)
 
 
 class AdaptivePace(Pace):
@@ -67,6 +76,7 @@ class AdaptivePace(Pace):
         self._arrivals.observe(at, tokens)
 
     def ran(self, now: float, items: int, tokens: int, seconds: float, oldest: float) -> None:
+        super().ran(now, items, tokens, seconds, oldest)
         self._cost.observe(tokens, seconds)
         self._arrivals.update_wait(self._cost, seconds, LONGEST_WAIT)
         self._with_wait = Limits(self._limits.size, self._limits.tokens, self._arrivals.wait)
@@ -87,6 +97,7 @@ class TargetPace(AdaptivePace):
         self._late_batches = 0  # in a row
 
     def ran(self, now: float, items: int, tokens: int, seconds: float, oldest: float) -> None:
+        Pace.ran(self, now, items, tokens, seconds, oldest)
         self._cost.observe(tokens, seconds)
         self._late_batches = self._late_batches + 1 if now - oldest > self._target else 0
         self._arrivals.update_wait(self._cost, seconds, min(self._maxima.wait, self._target - seconds))

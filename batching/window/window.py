@@ -59,11 +59,11 @@ class Window(Generic[T]):
         self._ceiling = self._capped(Limits(max(size, 1), max(tokens, 1), math.inf))
 
     def room(self, now: float) -> list[int]:
-        """How many more items each lane needs to fill its next batch."""
-        room = []
+        """How many more items each lane needs to fill its next batch, or with a fast engine its next few."""
+        room, batches = [], self._pace.batches_in_hand
         for line, limits in zip(self._lines, self._limits(now), strict=True):
-            by_tokens = math.ceil((limits.tokens - line.tokens) / max(line.item_tokens, 1))
-            room.append(max(0, min(limits.size - line.items, by_tokens)))
+            by_tokens = math.ceil((batches * limits.tokens - line.tokens) / max(line.item_tokens, 1))
+            room.append(max(0, min(batches * limits.size - line.items, by_tokens)))
         return room
 
     def tenants(self, lane: int) -> Collection[str]:

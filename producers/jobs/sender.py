@@ -110,9 +110,9 @@ class BulkSender:
     async def tokenizer(self, model: ModelInfo) -> ServedTokenizer:
         return await self._session.tokenizer(model)
 
-    async def result_of(self, body: Body, model: str) -> Result[Any]:
+    async def result_of(self, body: Body, model: str, *, as_stored: bool = False) -> Result[Any]:
         """A request's result. Raises `RequestFailed` if its own content failed it, or else `JobError`."""
-        result: Result[Any] = KINDS[body.kind].decode(await self.send(body, model))
+        result: Result[Any] = KINDS[body.kind].decode(await self.send(body, model), as_stored=as_stored)
         return result
 
     async def send(self, body: Body, model: str) -> Snapshot:

@@ -1,5 +1,6 @@
 """Where and when claimed requests are fetched and tokenised, so that a large one holds up no other."""
 
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,8 @@ from busload.workers.runtime.intake import as_failure
 from busload.workers.runtime.progress import Progress
 from busload.workers.runtime.request import Request
 
+# One fetches and decodes a request while the tokenizer's own threads work on the other's.
+THREADS_PER_LANE = 2
 # Up to this size a request takes a few milliseconds at worst, and mostly less than a change of threads.
 _SMALL_BYTES = 16 * 2**10
 # The drain thread spends no longer than this on small ones before it settles again.
@@ -27,7 +30,7 @@ _RETRY_SECONDS = 0.1
 
 
 class Preparer:
-    """Prepares small requests on the drain thread, in short slices, and large ones on their lane's thread.
+    """Prepares small requests on the drain thread, in short slices, and large ones on their lane's threads.
 
     `work` runs on those threads, and the rest on the drain's.
     """
@@ -54,9 +57,8 @@ class Preparer:
 
     def room(self, wanted: Sequence[int]) -> list[int]:
         """How many items are worth claiming from each lane, besides those that are on their way."""
-        return [
-            0 if self._is_full(lane) else max(wanted[lane] - self._pending_items[lane], 0) for lane in LANES
-        ]
+        room = [wanted[lane] - self._pending_items[lane] for lane in LANES]
+        return [0 if room[lane] <= 0 or self._is_full(lane) else room[lane] for lane in LANES]
 
     def tenants(self, lane: int) -> set[str]:
         """Those whose requests use up a lane's room, so that any further claim should be for others."""
@@ -100,7 +102,7 @@ class Preparer:
 
     def _is_full(self, lane: int) -> bool:
         aside = self._set_aside[lane]
-        size = self._pending_bytes[lane] + sum(request.claim.size for request in aside)
+        size = self._pending_bytes[lane] + (sum(request.claim.size for request in aside) if aside else 0)
         return size >= _MAX_PENDING_BYTES or len(aside) >= _MAX_SET_ASIDE
 
     def _line_up(self, request: Request) -> None:
@@ -114,9 +116,9 @@ class Preparer:
     def _work_on(self, request: Request, lease: Lease) -> None:
         claim = request.claim
         fetched = None if request.dropped else _in_hand(claim) or self._fetch(claim, lease)
-        self._began[claim.lane] = time.monotonic()
+        self._began[threading.get_ident()] = time.monotonic()
         self._run(request, fetched)
-        del self._began[claim.lane]
+        del self._began[threading.get_ident()]
 
     def _fetch(self, claim: Claim, lease: Lease) -> Fetched | None:
         """Waits out an outage, which is no fault of the request's."""

@@ -3,13 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from queue import SimpleQueue
 
 from busload.errors import BusloadError, ItemError, RequestExpired, RequestFailed
 from busload.kinds import KINDS, AnyKind
 from busload.store.claims import Update
 from busload.store.history import Work
-from busload.wire.json_writer import PIECE_BYTES, is_large
+from busload.wire.json_writer import PIECE_BYTES, Written, is_large
 from busload.wire.lanes import LANES
 from busload.wire.limits import MAX_RESULT_BYTES
 from busload.wire.messages import UnreadableMessage
@@ -162,7 +163,14 @@ def _ending(request: Request, model: ModelInfo, *, large: bool) -> Update:
 def _result(request: Request, model: ModelInfo, large: bool) -> tuple[bytes, Work]:
     assert request.message is not None and request.body is not None
     kind = KINDS[model.kind]
-    slots = [_slot(kind, request, index) for index in range(len(request.items))]
+    places, items = range(len(request.items)), None
+    if large and not (kind.streams or kind.unbounded):
+        # Its items are much alike in size, so they need not be measured to be written in pieces.
+        length = max(1, len(places) * PIECE_BYTES // request.expected_bytes)
+        runs = [_run_of_slots(kind, request, places[at : at + length]) for at in places[::length]]
+        slots, items = list(chain.from_iterable(runs)), Written.of_runs(runs)
+    else:
+        slots = [_slot(kind, request, index) for index in places]
     if all(isinstance(value, ItemError) for value in request.values):
         first = request.values[0]
         prefix = f"all {len(slots)} items failed; the first: " if len(slots) > 1 else ""
@@ -177,11 +185,18 @@ def _result(request: Request, model: ModelInfo, large: bool) -> tuple[bytes, Wor
     }
     if retry_of := request.message.headers.get("retry_of"):
         rest["retry_of"] = str(retry_of)
-    encoded = encode_success(request.id, slots, model.name, rest, large=large)
+    encoded = encode_success(request.id, items or slots, model.name, rest, large=large)
     if not request.message.admitted:
         check_stock_size(len(encoded))
     request.body.check_result_size(len(encoded))
     return encoded, work
+
+
+def _run_of_slots(kind: AnyKind, request: Request, places: range) -> list[Json]:
+    values, items = request.values[places.start : places.stop], request.items[places.start : places.stop]
+    is_sound = not any(isinstance(value, ItemError) for value in values)
+    together = is_sound and kind.encode_together(request.body, values, items)
+    return together or [_slot(kind, request, index) for index in places]
 
 
 def _slot(kind: AnyKind, request: Request, index: int) -> Json:

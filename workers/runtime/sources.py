@@ -55,8 +55,11 @@ class Sources:
         if len(held) == 1 and next(iter(held)).claim.alone:
             return None  # a request that has killed workers is held all alone
         open_lanes = min(source.policy.open_lanes(now) for source in self)
+        if len(self._by_adapter) == 1:
+            order = self[""].policy.wanted(room, open_lanes, len(held), now)
+            return order and (self[""], order)
         items = [Counter[str]() for _ in LANES]
-        for request in held if len(self._by_adapter) > 1 else ():
+        for request in held:
             items[request.claim.lane][request.adapter] += (
                 request.unanswered if request.prepared else request.claim.items
             )

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from busload.errors import JobError
-from busload.wire.text import mend
+from busload.wire.text import is_sound, mend
 
 # A longer line is cut here, which no reader takes for a good row.
 MAX_LINE_CHARS = 8 * 2**20
@@ -203,7 +203,7 @@ def _known_encoding(name: str) -> str:
 
 def decoded(text: str) -> str | None:
     """Text from a file, with any half of a surrogate pair mended. None if it holds other stray bytes."""
-    if text.isascii() or not _UNDECODED.search(text):
+    if is_sound(text) or not _UNDECODED.search(text):
         return text
     try:
         return mend(text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogatepass"))

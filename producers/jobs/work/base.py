@@ -43,7 +43,7 @@ class Work:
 
     async def answer(self, rows: Sequence[InputRow]) -> list[OutputRow | ItemError]:
         try:
-            result = await self._sender.result_of(self._body(rows), self._model)
+            result = await self._sender.result_of(self._body(rows), self._model, as_stored=self.gives_vectors)
         except (InvalidRequest, RequestFailed) as failure:
             if isinstance(failure, RequestFailed) and len(failure.items) == len(rows):
                 return list(failure.items)
@@ -70,4 +70,5 @@ class Work:
         raise NotImplementedError
 
     def _read(self, row: InputRow, item: Any) -> OutputRow | ItemError:
+        """A vector comes as it was stored, since it goes to its file as bytes."""
         raise NotImplementedError

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pybase64 import b64decode
+
 from busload.errors import JobError
-from busload.kinds.embed import EmbedBody, Embedding
+from busload.kinds.embed import EmbedBody
 from busload.producers.jobs.columns import EMBEDDING, TRUNCATED
 from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.sender import BulkSender
@@ -12,6 +14,7 @@ from busload.producers.jobs.work.base import SAMPLE, Work
 from busload.producers.jobs.writers.base import OutputRow
 from busload.wire.bodies import Body
 from busload.wire.models import ModelInfo
+from busload.wire.results import Json
 
 
 class EmbedWork(Work):
@@ -37,7 +40,8 @@ class EmbedWork(Work):
         fields = {"input": texts, "encoding_format": "base64", "fingerprint": self._fingerprint}
         return EmbedBody.parse(self.options | fields)
 
-    def _read(self, row: InputRow, item: Embedding) -> OutputRow:
-        if len(item.vector) != self.width:
-            raise JobError(f"the model gave {len(item.vector)} dimensions where {self.width} were expected")
-        return OutputRow(row, item.vector.tobytes(), item.truncated)
+    def _read(self, row: InputRow, item: Json) -> OutputRow:
+        vector = b64decode(item["embedding"], validate=True)
+        if (width := len(vector) // 4) != self.width:
+            raise JobError(f"the model gave {width} dimensions where {self.width} were expected")
+        return OutputRow(row, vector, item["truncated"])

@@ -1,11 +1,13 @@
 """Embedding: a vector for each text."""
 
 from binascii import a2b_base64, b2a_base64
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pybase64 import b64encode_as_string
 from pydantic import Field
 
 from busload.wire.bodies import SLOT_BYTES, Body, Text, Texts, Truncate, TruncationDirection
@@ -71,9 +73,23 @@ class Embed(Kind[EmbedBody, EmbedResult]):
         if not np.isfinite(vector).all():
             raise not_finite()
         if body.normalize:
-            vector = unit(vector)
+            vector = scale_to_unit(vector.copy())
         embedding = as_base64(vector) if body.encoding_format == "base64" else vector
         return {"embedding": embedding, "tokens": tokens, "truncated": truncated}
+
+    def encode_together(
+        self, body: EmbedBody, values: Sequence[Any], items: Sequence[Any]
+    ) -> list[Json] | None:
+        vectors = [np.ascontiguousarray(value, "<f4") for value in values]
+        if body.normalize or body.encoding_format != "base64" or len(set(map(len, vectors))) > 1:
+            return None
+        rows = np.frombuffer(b"".join(vectors), "<f4").reshape(len(vectors), -1)
+        if not np.isfinite(rows).all():
+            return None
+        return [
+            {"embedding": embedding, "tokens": item.tokens, "truncated": item.truncated}
+            for embedding, item in zip(_rows_as_base64(rows), items, strict=True)
+        ]
 
     def decode_item(self, slot: Json) -> Embedding:
         stored = slot["embedding"]
@@ -81,13 +97,24 @@ class Embed(Kind[EmbedBody, EmbedResult]):
         return Embedding(vector, slot["tokens"], slot["truncated"])
 
 
-def unit(vector: NDArray[np.float32]) -> NDArray[np.float32]:
-    return vector / max(float(vector @ vector) ** 0.5, 1e-12)
+def scale_to_unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    """One vector, or each row, in place."""
+    squares = vectors[..., None, :] @ vectors[..., None]
+    vectors /= np.maximum(np.sqrt(squares[..., 0]), 1e-12)
+    return vectors
 
 
 def as_base64(vector: NDArray[np.float32]) -> str:
     """Little-endian float32, as in OpenAI's API."""
     return b2a_base64(vector.astype("<f4", copy=False).tobytes(), newline=False).decode()
+
+
+def _rows_as_base64(rows: NDArray[np.float32]) -> list[str]:
+    """`as_base64` of each, in one call. Zeros fill each row's last three bytes, and then become its "="."""
+    spare = -rows[0].nbytes % 3
+    text = b64encode_as_string(bytes(spare).join([*rows, b""]))
+    length, ending = len(text) // len(rows), "=" * spare
+    return [text[at : at + length - spare] + ending for at in range(0, len(text), length)]
 
 
 def from_base64(text: str) -> NDArray[np.float32]:

@@ -1,8 +1,8 @@
 """Writes a large value as JSON in pieces, because one call to orjson stops every thread until it returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import orjson
@@ -23,6 +23,15 @@ class Written:
 
     def __init__(self) -> None:
         self.pieces: list[bytes] = []
+
+    @classmethod
+    def of_runs(cls, runs: Iterable[list[Any]]) -> Self:
+        """One list, from its parts."""
+        written = cls()
+        for run in runs:
+            written.pieces += b"," if written.pieces else b"[", write_json(run)[1:-1]
+        written.pieces.append(b"]")
+        return written
 
 
 def _as_fragment(value: Any) -> orjson.Fragment:

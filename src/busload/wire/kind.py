@@ -1,7 +1,7 @@
 """What a kind of request declares. The kinds themselves are in `busload.kinds`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -46,6 +46,10 @@ class Kind(ABC, Generic[B, R]):
     @abstractmethod
     def encode_item(self, body: B, value: Any, tokens: int, truncated: bool | None) -> Json:
         """What is stored for the engine's answer to one item. Raises `ItemError` to fail that item."""
+
+    def encode_together(self, body: B, values: Sequence[Any], items: Sequence[Any]) -> list[Json] | None:
+        """The same for many, if that is quicker and none fails. `items` have `tokens` and `truncated`."""
+        return None
 
     @abstractmethod
     def decode_item(self, slot: Json) -> Any:

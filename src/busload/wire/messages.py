@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import orjson
+from pybase64 import b64decode
 
 from busload.errors import InvalidRequest, RequestTooLarge
 from busload.wire.bodies import Body
@@ -33,7 +34,7 @@ SENT_AT = "busload_sent_at"
 NOTE = "busload_note"
 
 _NO_CANVAS = b'{"callbacks":null,"errbacks":null,"chain":null,"chord":null}'
-_SLICE = 2**18
+_LONG_BODY = 2**16
 _FRAME_NODES = 7  # what `encode_message` puts around a body
 
 
@@ -135,10 +136,10 @@ def decode_message(raw: bytes) -> Message:
 
 
 def _from_base64(body: str, headers: Mapping[str, Any]) -> bytes:
-    """In slices, between which other threads get the GIL. Only our own is sure to have no line breaks."""
-    if len(body) <= _SLICE or "busload" not in headers:
+    """Other threads get the GIL during a long one. Only our own is sure to have no line breaks."""
+    if len(body) <= _LONG_BODY or "busload" not in headers:
         return a2b_base64(body)
-    return b"".join(a2b_base64(body[at : at + _SLICE]) for at in range(0, len(body), _SLICE))
+    return b64decode(body, validate=True)
 
 
 def _embed_alone(encoded: bytes) -> dict[str, Any]:

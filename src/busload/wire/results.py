@@ -17,7 +17,7 @@ from busload.errors import (
     RequestFailed,
     UnknownRequest,
 )
-from busload.wire.json_writer import pieces, write_json
+from busload.wire.json_writer import Written, pieces, write_json
 from busload.wire.text import mend_all
 
 V = TypeVar("V")
@@ -110,7 +110,7 @@ def without_timing(event: bytes) -> bytes:
 
 
 def encode_success(
-    request_id: str, items: list[Json], model: str, rest: Json, *, large: bool = False
+    request_id: str, items: list[Json] | Written, model: str, rest: Json, *, large: bool = False
 ) -> bytes:
     """A `large` one is written in pieces, which lets other threads run meanwhile."""
     stored = _stored(request_id, "SUCCESS", {"items": items, "model": model, **rest})

@@ -3,9 +3,17 @@
 from typing import Any
 
 
+def is_sound(text: str) -> bool:
+    """Whether it holds no half of a surrogate pair. Encoding is the quickest way to look."""
+    try:
+        return text.isascii() or bool(text.encode("utf-16"))
+    except UnicodeEncodeError:
+        return False
+
+
 def mend(text: str) -> str:
     """Replace each half of a split surrogate pair with U+FFFD, and join the halves that still meet."""
-    if text.isascii():
+    if is_sound(text):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

@@ -208,4 +208,4 @@ def test_the_stock_tokenizer_makes_nobody_wait_for_a_bulky_text(tmp_path):
     bulky = stock.tokenize([("a" * 40_000,)], NO_PROMPT)
     with stock._bulky._lock:  # as while another is being read
         for batch in (stock.tokenize([("a",)], NO_PROMPT), bulky):
-            assert stock.pad(batch)["input_ids"].tolist() == [batch[0].ids]
+            assert stock.pad(batch)["input_ids"].tolist() == [list(batch[0].ids)]

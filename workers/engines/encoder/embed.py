@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.modules import Normalize, Router
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import nn
 
 from busload.errors import InvalidRequest, ItemError
-from busload.kinds.embed import EmbedBody, unit
+from busload.kinds.embed import EmbedBody, scale_to_unit
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.heads import EMBEDDING, PoolingHead
 from busload.workers.engines.encoder.model import Encoder
@@ -54,8 +57,10 @@ class EmbedEngine(Encoder):
 
     def run(self, items: Sequence[Item]) -> BatchOutput:
         rows, padding = self._answer(items)
-        wanted = zip(rows, (item.payload.form for item in items), strict=True)
-        vectors = [unit(row[:size]) if normalize else row[:size] for row, (size, normalize) in wanted]
+        vectors: list[NDArray[np.float32]] = []
+        for (size, normalize), alike in groupby(item.payload.form for item in items):
+            block = rows[len(vectors) : len(vectors) + len(list(alike)), :size]
+            vectors.extend(scale_to_unit(block) if normalize else block)
         return BatchOutput(vectors, padding)
 
 

@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from busload.workers.engines.encoder.tokens import Tokenized
+from busload.workers.engines.encoder.tokens import Ids, Tokenized
 from busload.workers.engines.ops.interface import Segment
 
 Numbers = NDArray[np.int64]
@@ -44,5 +43,5 @@ def _whole_sequence(length: int) -> Segment:
     return Segment(range(length), range(length))
 
 
-def _joined(rows: Sequence[list[int]]) -> Numbers:
-    return np.fromiter(chain.from_iterable(rows), np.int64)
+def _joined(rows: Sequence[Ids]) -> Numbers:
+    return np.frombuffer(bytearray().join(rows), np.int64)

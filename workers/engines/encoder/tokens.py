@@ -4,9 +4,11 @@ import contextlib
 import copy
 import itertools
 import threading
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import torch
 from sentence_transformers.base.model import BaseModel
@@ -21,13 +23,17 @@ from busload.workers.engines.weights import UnfitModel
 # Tokenising this much takes some 20 ms and a few megabytes. Nobody should wait behind more than that.
 _BULKY_CHARS = 2**15
 
+# 64 bits each, so that packing a batch is a join. Unsigned, which Python fills twice as fast.
+Ids: TypeAlias = "array[int]"
+as_ids = partial(array, "Q")
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Tokenized:
     source: Source  # as much of it as can matter
     prompt: Prompt
-    ids: list[int]
-    type_ids: list[int]
+    ids: Ids
+    type_ids: Ids  # empty if the model takes none
     full_length: int  # of `source`, before truncation
     prompt_length: int  # the leading tokens that some models leave out of their pooling
     # The model's input for this item alone, if it is too bulky to be tokenised again with its batch.
@@ -77,7 +83,7 @@ class StockTokenizer:
         if self._limit and full_length >= self._limit:
             full_length = max(full_length, preprocess([source], prompt, cut=False)["input_ids"].numel())
         sizes = (full_length, features.get("prompt_length", 0))
-        return Tokenized(source, prompt, ids, type_ids, *sizes, features if bulky else None)
+        return Tokenized(source, prompt, as_ids(ids), as_ids(type_ids), *sizes, features if bulky else None)
 
 
 class _Preprocessor:
@@ -96,19 +102,12 @@ class _Preprocessor:
             )
 
 
-class _TextTokens(NamedTuple):
-    """A text's tokens, as many as the model takes from the end that it keeps, and how many there were."""
-
-    ids: list[int]
-    length: int
-
-
 class _Slot(NamedTuple):
     """A place in the tokenizer's template: one of the source's texts, or else a special token."""
 
     text: int | None
-    token: int
-    type_id: int
+    token: Ids
+    type_id: Ids  # empty if the model takes none
 
 
 class DirectTokenizer:
@@ -124,9 +123,9 @@ class DirectTokenizer:
             raise NotImplementedError("the model has preprocessing of its own")
         stock: Any = transformer.tokenizer
         self._rust = clipper.rust if clipper else private_copy(stock)
-        self._templates = {texts: self._learn_template(texts) for texts in (1, 2)}
         self._limit = stock.model_max_length
         self._typed = "token_type_ids" in stock.model_input_names
+        self._templates = {texts: self._learn_template(texts) for texts in (1, 2)}
         self._pad_id = stock.pad_token_id
         self._keeps_end = stock.truncation_side == "left"
         self._pads_left = stock.padding_side == "left"
@@ -141,18 +140,29 @@ class DirectTokenizer:
         return other
 
     def tokenize(self, sources: Sequence[Source], prompt: Prompt) -> list[Tokenized]:
-        prompted = [(prompt.text + first, *rest) for first, *rest in sources]
-        encoded = dict(self._encode(dict.fromkeys(itertools.chain.from_iterable(prompted))))
-        return [
-            self._fill_template(source, prompt, [encoded[text] for text in texts])
-            for source, texts in zip(sources, prompted, strict=True)
-        ]
+        prompted = [(prompt.text + source[0], *source[1:]) for source in sources] if prompt.text else sources
+        tokens, lengths = self._encode(dict.fromkeys(itertools.chain.from_iterable(prompted)))
+        prompt_length = self._prompt_lengths[prompt]
+        items = []
+        for source, texts in zip(sources, prompted, strict=True):
+            template = self._templates[len(texts)]
+            full_length = specials = len(template) - len(texts)
+            pieces = []
+            for text in texts:
+                pieces.append(tokens[text])
+                full_length += lengths[text]
+            if full_length > self._limit:
+                room = _share_room([lengths[text] for text in texts], self._limit - specials)
+                pieces = list(map(self._truncate, pieces, room))
+            ids, type_ids = _fill(template, pieces)
+            items.append(Tokenized(source, prompt, ids, type_ids, full_length, prompt_length))
+        return items
 
     def pad(self, batch: Sequence[Tokenized]) -> dict[str, Any]:
         width = max(len(item.ids) for item in batch)
 
-        def padded(rows: Sequence[list[int]], filler: int) -> torch.Tensor:
-            gaps = (([filler] * (width - len(row)), row) for row in rows)
+        def padded(rows: Sequence[Sequence[int]], filler: int) -> torch.Tensor:
+            gaps = (([filler] * (width - len(row)), list(row)) for row in rows)
             return torch.tensor([gap + row if self._pads_left else row + gap for gap, row in gaps])
 
         features: dict[str, Any] = {
@@ -165,14 +175,17 @@ class DirectTokenizer:
             features["token_type_ids"] = padded([item.type_ids for item in batch], 0)
         return features
 
-    def _encode(self, texts: Iterable[str]) -> Iterator[tuple[str, _TextTokens]]:
+    def _encode(self, texts: Iterable[str]) -> tuple[dict[str, Ids], dict[str, int]]:
+        """Each text's tokens, as many as the model takes, and how many there were."""
+        tokens, lengths = {}, {}
         for group in _groups(texts):
+            # This lets go of the GIL, and spreads the group over the cores.
             encodings = self._rust.encode_batch_fast(group, add_special_tokens=False)
             for text, encoding in zip(group, encodings, strict=True):
-                ids = encoding.ids
-                yield text, _TextTokens(self._truncate(ids, self._limit), len(ids))
+                tokens[text], lengths[text] = self._truncate(as_ids(encoding.ids), self._limit), len(encoding)
+        return tokens, lengths
 
-    def _truncate(self, ids: list[int], room: int) -> list[int]:
+    def _truncate(self, ids: Ids, room: int) -> Ids:
         if len(ids) <= room:
             return ids
         return ids[len(ids) - room :] if self._keeps_end else ids[:room]
@@ -180,26 +193,20 @@ class DirectTokenizer:
     def _learn_template(self, texts: int) -> list[_Slot]:
         sample = self._rust.encode("a", "a" if texts == 2 else None)
         slots = [
-            _Slot(text, token if text is None else -1, type_id)
+            _Slot(text, as_ids([token] if text is None else []), as_ids([type_id] if self._typed else []))
             for text, token, type_id in zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
         ]
         return [slot for index, slot in enumerate(slots) if slot.text is None or slot not in slots[:index]]
 
-    def _fill_template(self, source: Source, prompt: Prompt, texts: Sequence[_TextTokens]) -> Tokenized:
-        lengths = [text.length for text in texts]
-        template = self._templates[len(texts)]
-        specials = len(template) - len(texts)
-        kept = _share_room(lengths, self._limit - specials)
-        ids: list[int] = []
-        type_ids: list[int] = []
-        for slot in template:
-            piece = (
-                [slot.token] if slot.text is None else self._truncate(texts[slot.text].ids, kept[slot.text])
-            )
-            ids += piece
-            type_ids += [slot.type_id] * len(piece)
-        sizes = (sum(lengths) + specials, self._prompt_lengths[prompt])
-        return Tokenized(source, prompt, ids, type_ids if self._typed else [], *sizes)
+
+def _fill(template: Sequence[_Slot], pieces: Sequence[Ids]) -> tuple[Ids, Ids]:
+    """The tokens of a source whose texts have these, and their types."""
+    ids, type_ids = as_ids(), as_ids()
+    for text, token, type_id in template:
+        piece = token if text is None else pieces[text]
+        ids += piece
+        type_ids += type_id * len(piece)
+    return ids, type_ids
 
 
 def _groups(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from busload.batching.retry import RetryBudget
 from busload.batching.window.line import Ticket
@@ -23,11 +23,8 @@ log = logging.getLogger(__name__)
 # After this many transient errors a batch is split as well, in case one item is their cause.
 _RETRIES_BEFORE_SPLIT = 3
 
-
-class RequestItem(NamedTuple):
-    request: Request
-    position: int
-    item: Item
+# A request, an item's place in it, and the item. A named tuple would cost more than all that is done with it.
+RequestItem = tuple[Request, int, Item]
 
 
 class BatchRunner(Runner):
@@ -56,9 +53,9 @@ class BatchRunner(Runner):
             for request in requests:
                 claim = request.claim
                 slots = enumerate(request.items)
-                rows = [RequestItem(request, at, item) for at, item in slots if isinstance(item, Item)]
-                tokens = [row.item.tokens for row in rows]
-                ticket = Ticket(rows, tokens, claim.lane, claim.arrived, claim.deadline, rows[0].item.key)
+                rows = [(request, at, item) for at, item in slots if isinstance(item, Item)]
+                tokens = [item.tokens for _, _, item in rows]
+                ticket = Ticket(rows, tokens, claim.lane, claim.arrived, claim.deadline, rows[0][2].key)
                 ticket.tenant, ticket.weight, ticket.backlog = claim.tenant, claim.weight, claim.backlog
                 self._tickets[request] = ticket
                 self._window.add(ticket, now)
@@ -99,7 +96,8 @@ class BatchRunner(Runner):
     def _answer(self, rows: list[RequestItem], failures: int = 0, closed_by: str | None = None) -> bool:
         """Give every row a value. False if one of them made the model raise even when alone."""
         now = time.monotonic()
-        if not (rows := [row for row in rows if row.request.wanted(now)]):
+        wanted = {request for request in _requests(rows) if request.wanted(now)}
+        if not (rows := [row for row in rows if row[0] in wanted]):
             return True
         try:
             self._store(rows, self._call(rows, closed_by, retry=failures > 0))
@@ -127,12 +125,12 @@ class BatchRunner(Runner):
         half = len(rows) // 2
         all_passed = all([self._answer(rows[:half], failures), self._answer(rows[half:], failures)])
         if all_passed and _cause(raised) == "out_of_memory":
-            self._shrink(len(rows) - half, sum(row.item.tokens for row in rows) // 2)
+            self._shrink(len(rows) - half, sum(item.tokens for _, _, item in rows) // 2)
         return all_passed
 
     def _call(self, rows: list[RequestItem], closed_by: str | None, *, retry: bool) -> Sequence[Any]:
         items, places = _distinct(rows)
-        requests = list(dict.fromkeys(row.request for row in rows))
+        requests = _requests(rows)
         tokens = sum(item.tokens for item in items)
         with self._timed() as began:
             call = Call(next(self._call_ids), requests, len(rows), tokens, began, 0, closed_by, retries=retry)
@@ -158,8 +156,8 @@ class BatchRunner(Runner):
                     request.note_call(began, call.seconds, len(rows))
                 self._observer.called(call)
         if output.tokens is not None:
-            for row, place in zip(rows, places, strict=True):
-                row.item.tokens = output.tokens[place]
+            for (_, _, item), place in zip(rows, places, strict=True):
+                item.tokens = output.tokens[place]
         return [output.values[place] for place in places]
 
     def _store(self, rows: list[RequestItem], values: Sequence[Any]) -> None:
@@ -172,7 +170,7 @@ class BatchRunner(Runner):
 
     def _postpone(self, rows: list[RequestItem], outage: Outage) -> None:
         with self._changed:
-            for request in dict.fromkeys(row.request for row in rows):
+            for request in _requests(rows):
                 request.postpone(outage)
                 self._finished.append(request)
 
@@ -180,6 +178,10 @@ class BatchRunner(Runner):
         log.warning("out of memory: from now on a batch has at most %d items and %d tokens", size, tokens)
         with self._changed:
             self._window.shrink(size, tokens)
+
+
+def _requests(rows: list[RequestItem]) -> list[Request]:
+    return list({request: None for request, _, _ in rows})
 
 
 def _distinct(rows: list[RequestItem]) -> tuple[list[Item], list[int]]:

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModel
 from busload.workers.engines.encoder.packed import PackedBatch
 from busload.workers.engines.encoder.paths import OurLayers
 from busload.workers.engines.encoder.prompts import NO_PROMPT
-from busload.workers.engines.encoder.tokens import Tokenized
+from busload.workers.engines.encoder.tokens import Tokenized, as_ids
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.ops.backends import open_ops
@@ -45,7 +45,7 @@ def seeded(model_type, **settings):
 def item(length, typed):
     """Its tokens include the padding id, which RoBERTa's positions skip."""
     ids, types = (torch.randint(count, [length]).tolist() for count in (12, 2))
-    return Tokenized(("",), NO_PROMPT, ids, types if typed else [], length, 0)
+    return Tokenized(("",), NO_PROMPT, as_ids(ids), as_ids(types if typed else []), length, 0)
 
 
 def stock_states(model, item):

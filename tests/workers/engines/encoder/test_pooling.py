@@ -8,7 +8,7 @@ from torch import nn
 from busload.workers.engines.encoder.heads import EMBEDDING, PoolingHead
 from busload.workers.engines.encoder.packed import PackedBatch
 from busload.workers.engines.encoder.prompts import NO_PROMPT
-from busload.workers.engines.encoder.tokens import Tokenized
+from busload.workers.engines.encoder.tokens import Tokenized, as_ids
 from tests.support.interpreter import DEVICE
 
 LENGTHS, PROMPT, WIDTH = (7, 3, 150, 33), 2, 5
@@ -28,7 +28,8 @@ def random_states(lengths=LENGTHS):
 def pooled(pooling, states, lengths=LENGTHS, padded_items=0):
     """As a step would, in a graph that has room for more items."""
     head = PoolingHead([None, pooling])
-    batch = PackedBatch([Tokenized(("",), NO_PROMPT, [0] * length, [], length, PROMPT) for length in lengths])
+    items = [Tokenized(("",), NO_PROMPT, as_ids([0] * size), as_ids(), size, PROMPT) for size in lengths]
+    batch = PackedBatch(items)
 
     def padded(array):
         given = torch.from_numpy(array).to(states.device)

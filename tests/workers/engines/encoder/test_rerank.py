@@ -141,4 +141,4 @@ def test_a_text_cut_from_the_left_has_the_tokens_that_transformers_gives_it(engi
     )
     for item, side in ((left, "left"), (right, "right")):
         stock = AutoTokenizer.from_pretrained(MODEL, truncation_side=side)
-        assert item.payload.text.ids == stock("tea", document, truncation=True)["input_ids"]
+        assert list(item.payload.text.ids) == stock("tea", document, truncation=True)["input_ids"]
