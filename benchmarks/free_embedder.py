@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,16 @@ def load(options: EngineOptions) -> Any:
 
 
 def answer(batch: Sequence[Tokenized]) -> EncoderOutput:
-    if not (names := Path(sys.argv[1])).exists():  # by the first batch, every thread has started
-        names.write_bytes(orjson.dumps({str(each.native_id): each.name for each in threading.enumerate()}))
+    _name_threads()
     packed = PackedBatch(batch)
     return EncoderOutput(ANSWERS[np.add.reduceat(packed.ids, packed.starts) % len(ANSWERS)])
+
+
+@cache
+def _name_threads() -> None:
+    """By the first batch, they have all started."""
+    names = {str(thread.native_id): thread.name for thread in threading.enumerate()}
+    Path(sys.argv[1]).write_bytes(orjson.dumps(names))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pybase64 import b64decode
-
 from busload.errors import JobError
 from busload.kinds.embed import EmbedBody
 from busload.producers.jobs.columns import EMBEDDING, TRUNCATED
@@ -12,6 +10,7 @@ from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.sender import BulkSender
 from busload.producers.jobs.work.base import SAMPLE, Work
 from busload.producers.jobs.writers.base import OutputRow
+from busload.wire import fast_base64
 from busload.wire.bodies import Body
 from busload.wire.models import ModelInfo
 from busload.wire.results import Json
@@ -41,7 +40,7 @@ class EmbedWork(Work):
         return EmbedBody.parse(self.options | fields)
 
     def _read(self, row: InputRow, item: Json) -> OutputRow:
-        vector = b64decode(item["embedding"], validate=True)
+        vector = fast_base64.decode(item["embedding"])
         if (width := len(vector) // 4) != self.width:
             raise JobError(f"the model gave {width} dimensions where {self.width} were expected")
         return OutputRow(row, vector, item["truncated"])

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pybase64 import b64encode_as_string
 from pydantic import Field
 
+from busload.wire import fast_base64
 from busload.wire.bodies import SLOT_BYTES, Body, Text, Texts, Truncate, TruncationDirection
 from busload.wire.kind import Kind
 from busload.wire.models import ModelInfo
@@ -112,7 +112,7 @@ def as_base64(vector: NDArray[np.float32]) -> str:
 def _rows_as_base64(rows: NDArray[np.float32]) -> list[str]:
     """`as_base64` of each, in one call. Zeros fill each row's last three bytes, and then become its "="."""
     spare = -rows[0].nbytes % 3
-    text = b64encode_as_string(bytes(spare).join([*rows, b""]))
+    text = fast_base64.encode(bytes(spare).join([*rows, b""]))
     length, ending = len(text) // len(rows), "=" * spare
     return [text[at : at + length - spare] + ending for at in range(0, len(text), length)]
 

@@ -12,9 +12,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 import orjson
-from pybase64 import b64decode
 
 from busload.errors import InvalidRequest, RequestTooLarge
+from busload.wire import fast_base64
 from busload.wire.bodies import Body
 from busload.wire.json_reader import read_json
 from busload.wire.tenants import DEFAULT_TENANT, NAME_RULE, TENANT_HEADER, TENANT_NAME
@@ -139,7 +139,7 @@ def _from_base64(body: str, headers: Mapping[str, Any]) -> bytes:
     """Other threads get the GIL during a long one. Only our own is sure to have no line breaks."""
     if len(body) <= _LONG_BODY or "busload" not in headers:
         return a2b_base64(body)
-    return b64decode(body, validate=True)
+    return fast_base64.decode(body)
 
 
 def _embed_alone(encoded: bytes) -> dict[str, Any]:
