@@ -42,7 +42,9 @@ class Model:
     def run(self, sizes):
         tables = self._random.permutation(BLOCKS).reshape(SEQUENCES, -1).tolist()
         ends = [int(self._random.integers(size, 97)) for size in sizes]
-        segments = [Segment(range(e - n, e), range(e), tables.pop()) for n, e in zip(sizes, ends, strict=True)]
+        segments = [
+            Segment(range(e - n, e), range(e), tables.pop()) for n, e in zip(sizes, ends, strict=True)
+        ]
         tokens = self._random.integers(50, size=sum(sizes))
         return self._step(tokens, self.ops.plan(segments, self.cache), np.cumsum(sizes) - 1)
 
@@ -99,7 +101,9 @@ def test_a_step_that_no_graph_has_room_for_is_eager(monkeypatch, sizes, room):
 
 def test_a_graph_that_misses_its_block_table_gives_way_loudly(monkeypatch, caplog):
     copy_in = graphs.copy_in
-    monkeypatch.setattr(graphs, "copy_in", lambda buffer, array: len(array) > BLOCKS and copy_in(buffer, array))
+    monkeypatch.setattr(
+        graphs, "copy_in", lambda buffer, array: len(array) > BLOCKS and copy_in(buffer, array)
+    )
     assert Model(graphs=True).rehearsed(4).ops.name == "Triton"
     assert "CUDA graphs cannot be used, so steps are much slower: a graph differs from" in caplog.text
 
