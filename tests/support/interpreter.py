@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from busload.workers.engines.ops import checks
 from busload.workers.engines.ops.backends import BACKENDS, Backend
 from tests.support.recording import CpuRecorder
 
@@ -21,9 +22,12 @@ def triton_ops(dtype=DTYPES[0], *, graphs=False):
     return TritonOps(DEVICE, dtype, graphs=graphs)
 
 
-def serve_on_triton(monkeypatch, recorder=CpuRecorder):
+def serve_on_triton(monkeypatch):
     """Have the engines that load on `DEVICE` take a GPU's backends."""
     if not HAS_GPU:
         kernels = Backend(lambda device, dtype, cores, graphs: triton_ops(dtype, graphs=graphs))
         monkeypatch.setitem(BACKENDS, "cpu", [kernels, *BACKENDS["cuda"][1:]])
-        monkeypatch.setattr("busload.workers.engines.ops.cuda.graphs.CudaRecorder", recorder)
+        monkeypatch.setattr("busload.workers.engines.ops.cuda.graphs.CudaRecorder", CpuRecorder)
+        # The interpreter would take minutes over the checks' long contexts.
+        monkeypatch.setattr(checks, "CACHED_STEPS", {"a step": [(1, 70), (5, 5)]})
+        monkeypatch.setattr(checks, "WHOLE_STEPS", {"a batch": [(20, 20), (3, 3)]})

@@ -79,14 +79,14 @@ def test_graphs_give_the_stock_tokens_with_shared_prefixes_preemption_and_an_ada
     model = save_tiny_model(tmp_path / "base", "qwen3", **WINDOWED)
     adapter, merged = save_adapter(tmp_path, model)
     driver = load(model, adapters={"tuned": adapter}, kv_cache_bytes=4 * 1024 * DTYPES[0].itemsize)
-    replayed, body = note_replays(monkeypatch), {"max_tokens": 6, "ignore_eos": True}
-    streams = [driver.add(f"The kettle is on, and {it}", **body) for it in ("the tea", "it sings")]
+    replayed, body = note_replays(monkeypatch), {"max_tokens": 9, "ignore_eos": True}
+    streams = [driver.add(f"The kettle is on, and {it}", **body) for it in ("so on", "it is hot")]
     tuned = driver.add("Seven stops on", adapter="tuned", **body)
     driver.finish()
     assert_stock(merged, tuned)
     for stream in streams:
         assert_stock(model, stream)
-    assert tuned.tokens != stock_tokens(model, tuned.prompt_tokens, 6)
+    assert tuned.tokens != stock_tokens(model, tuned.prompt_tokens, 9)
     assert streams[1].last.cached_tokens >= 16
     assert sum(step.preemptions for step in driver.steps) > 0
     assert_every_step_was_a_graph(driver, replayed)

@@ -13,7 +13,7 @@ from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner, Packed
 from busload.workers.engines.models.layers import LayerMaker, sample_inputs
 from busload.workers.engines.models.llama import layer_windows
-from busload.workers.engines.models.stock import AttentionBridge, RowAdapters, swap_linears, widen
+from busload.workers.engines.models.stock import AttentionBridge, RowAdapters, freeze_ropes, swap_linears, widen
 from busload.workers.engines.ops.interface import KVCache
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
@@ -35,6 +35,7 @@ class StockRunner(ModelRunner):
 
     def __init__(self, checkpoint: ModelCheckpoint, make: LayerMaker, model: Any) -> None:
         super().__init__(checkpoint, make, model)
+        freeze_ropes(model)
         zero = torch.zeros(1, dtype=torch.long, device=checkpoint.device)
         one_token = partial(_call, model, zero, zero, zero)
         called = set(sample_inputs(model, one_token))
