@@ -76,7 +76,7 @@ class _FusedAttention(PlainAttention):
         mask = offsets.expand(-1, -1, group, -1, -1).flatten(2, 3)
         key, value = key.transpose(1, 2), value.transpose(1, 2)
         mixed = scaled_dot_product_attention(query, key, value, mask, scale=spec.scale)
-        return mixed.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).flatten(2)
+        return torch.unflatten(mixed, 2, (group, -1)).permute(0, 3, 1, 2, 4).flatten(2)
 
 
 def _pieces(spec: AttentionSpec, segments: Sequence[Segment]) -> Iterator[_Piece]:
