@@ -6,6 +6,7 @@ import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,6 +144,8 @@ class Journal:
         self._sizes = Counter(self.checkpoint.sizes)
         self._files: dict[str, IO[bytes]] = {}
         self._committed = time.monotonic()
+        self._disk = ThreadPoolExecutor(1, "busload-commit")
+        self._committing: Future[dict[str, Any]] | None = None
 
     @property
     def has_answers(self) -> bool:
@@ -216,22 +219,45 @@ class Journal:
         self.line = entry.line
         self._place = entry.place
 
-    def _commit_if_due(self) -> None:
-        is_due = time.monotonic() - self._committed >= _COMMIT_SECONDS
-        if is_due and self.counts != Counter(self.checkpoint.counts):
-            self.commit()
-
     def commit(self, *, finished: bool = False) -> None:
+        self._await_commit()
+        self._note_commit(self._begin_commit(finished)())
+
+    def _commit_if_due(self) -> None:
+        """On a thread: a fast job writes 200 MB between two commits, and must go on while that is synced."""
+        if self._committing and self._committing.done():
+            self._await_commit()
+        is_due = not self._committing and time.monotonic() - self._committed >= _COMMIT_SECONDS
+        if is_due and self.counts != Counter(self.checkpoint.counts):
+            self._committing = self._disk.submit(self._begin_commit(finished=False))
+
+    def _begin_commit(self, finished: bool) -> Callable[[], dict[str, Any]]:
+        """The slow part of committing what has been appended so far. It returns what that changed."""
         for file in self._files.values():
             file.flush()
-            os.fsync(file.fileno())
         progress = {"counts": dict(self.counts), "sizes": dict(self._sizes), "place": self._place}
-        checkpoint = self.checkpoint.model_copy(update={**progress, "finished": finished})
-        write_atomically(self.folder / CHECKPOINT, checkpoint.model_dump_json().encode())
-        self.checkpoint = checkpoint
+        changes: dict[str, Any] = {**progress, "finished": finished}
+        checkpoint = self.checkpoint.model_copy(update=changes).model_dump_json().encode()
+
+        def store() -> dict[str, Any]:
+            for file in self._files.values():
+                os.fsync(file.fileno())
+            write_atomically(self.folder / CHECKPOINT, checkpoint)
+            return changes
+
+        return store
+
+    def _await_commit(self) -> None:
+        committing, self._committing = self._committing, None
+        if committing:
+            self._note_commit(committing.result())
+
+    def _note_commit(self, changes: dict[str, Any]) -> None:
+        self.checkpoint = self.checkpoint.model_copy(update=changes)
         self._committed = time.monotonic()
 
     def close(self) -> None:
+        self._disk.shutdown()
         while self._files:
             with suppress(OSError):  # what could not be flushed was never committed
                 self._files.popitem()[1].close()

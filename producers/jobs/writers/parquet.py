@@ -54,6 +54,7 @@ class ParquetWriter(Writer):
         fields = [(column.name, self._arrow_type(column, types[column.name])) for column in self.columns]
         schema = pa.schema(fields, {"busload": meta})
         categories = [field.name for field in schema if pa.types.is_dictionary(field.type)]
+        room = np.empty(0, "<f4")  # for each group's vectors in turn, since fresh memory is slow to touch
         with (
             (folder / _ROWS).open("rb") as lines,
             (folder / _VECTORS).open("rb") as vectors,
@@ -64,7 +65,9 @@ class ParquetWriter(Writer):
                 arrays = []
                 for column, field in zip(self.columns, schema, strict=True):
                     if column is EMBEDDING:
-                        flat = np.frombuffer(vectors.read(4 * field.type.list_size * len(rows)), "<f4")
+                        count = field.type.list_size * len(rows)
+                        room = room if len(room) >= count else np.empty(count + count // 8, "<f4")
+                        vectors.readinto(flat := room[:count])
                         arrays.append(pa.FixedSizeListArray.from_arrays(flat, self.width))
                     elif column is TRUNCATED:
                         arrays.append(pa.array([row.get(column.name, False) for row in rows], field.type))
