@@ -189,3 +189,12 @@ def test_many_results_never_make_one_long_settle(stack, link):
             assert received() - before < 1.6 * 2**20
             updates = [update for update, v in zip(updates, verdicts, strict=True) if v == "running"]
     assert [stack.redis.client.strlen(keys.RESULT + claim.id) for claim in claims[:61]] == sizes[:61]
+
+
+def test_a_large_result_is_published_to_a_subscriber(stack, client):
+    stack.cheap(env=WIDE)
+    with stack.redis.client.pubsub(ignore_subscribe_messages=True) as subscriber:
+        subscriber.subscribe(keys.RESULT + "large")
+        wait_until(lambda: stack.redis.client.pubsub_numsub(keys.RESULT + "large")[0][1])
+        client.embed([f"text {n}" for n in range(64)], request_id="large").result(60)
+        assert wait_until(subscriber.get_message)["data"] == stack.redis.client.get(keys.RESULT + "large")

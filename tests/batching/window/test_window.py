@@ -289,3 +289,10 @@ TestWindowMachine = WindowMachine.TestCase
 TestWindowMachine.settings = settings(
     max_examples=100, stateful_step_count=30, deadline=None, derandomize=True
 )
+
+
+@pytest.mark.parametrize(("seconds", "batches"), [(0.5, 1), (0.015, 2), (0.001, 4)])
+def test_a_window_has_room_for_the_batches_that_run_while_one_is_prepared(seconds, batches):
+    pace = Pace(Limits(256, 32768, 0.0))
+    pace.ran(0.0, 256, 32768, seconds, 0.0)
+    assert Window(pace).room(0.0)[0] == batches * 256

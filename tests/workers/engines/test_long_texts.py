@@ -94,7 +94,8 @@ def test_a_clipped_text_or_pair_truncates_to_the_tokens_of_the_whole(monkeypatch
         whole = tokenizer(
             [prompt + source[0], *source[1:]], add_special_tokens=False, verbose=False
         ).input_ids
-        shares = (tokens._share_room([len(ids) for ids in whole], room) for room in (LIMIT, LIMIT - 1))
+        lengths = [len(ids) for ids in whole]
+        shares = (tokens._share_room(lengths, room) if source[1:] else [room] for room in (LIMIT, LIMIT - 1))
         kept = (zip(whole, share, strict=True) for share in shares)
         cut = [ids[::-1][:size] if side == "left" else ids[:size] for each in kept for ids, size in each]
         return cut, sum(map(len, whole)) > LIMIT

@@ -4,7 +4,8 @@ import contextlib
 import logging
 import random
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import Transformer
@@ -39,7 +40,8 @@ SAMPLES = (
 _MOST_SAMPLE_WORDS = 2**15
 
 
-class Wanted(NamedTuple):
+@dataclass(slots=True)
+class Wanted:
     """An item's payload."""
 
     text: Tokenized

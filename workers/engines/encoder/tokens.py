@@ -7,12 +7,13 @@ import threading
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from functools import lru_cache, partial
+from typing import Any, Protocol, Self, TypeAlias
 
 import torch
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import Transformer
+from tokenizers import Encoding
 from transformers import PreTrainedModel
 
 from busload.workers.engines.encoder.clipping import Clipper, Source, private_copy
@@ -102,12 +103,37 @@ class _Preprocessor:
             )
 
 
-class _Slot(NamedTuple):
-    """A place in the tokenizer's template: one of the source's texts, or else a special token."""
+# A text's tokens, as many as the model takes from the end that it keeps, and how many there were.
+_TextTokens = tuple[Ids, int]
 
-    text: int | None
-    token: Ids
-    type_id: Ids  # empty if the model takes none
+
+class _Template:
+    """The special tokens that a tokenizer puts around one text or a pair, as a sample shows them."""
+
+    def __init__(self, sample: Encoding, typed: bool) -> None:
+        self.gaps = [as_ids()]  # before each text, and after the last
+        self._types: list[
+            tuple[int | None, int]
+        ] = []  # of each special token, and of each text by its number
+        for text, token, type_id in zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True):
+            if text is None:
+                self.gaps[-1].append(token)
+            elif (text, type_id) in self._types:
+                continue
+            else:
+                self.gaps.append(as_ids())
+            self._types.append((text, type_id))
+        self.specials = sum(map(len, self.gaps))
+        if not typed:
+            self._types.clear()
+        self.type_ids = lru_cache(512)(self._type_ids)
+
+    def _type_ids(self, *lengths: int) -> Ids:
+        """For texts of these lengths. Items share the result, so nothing may change it."""
+        type_ids = as_ids()
+        for text, type_id in self._types:
+            type_ids += as_ids([type_id]) * (1 if text is None else lengths[text])
+        return type_ids
 
 
 class DirectTokenizer:
@@ -125,7 +151,8 @@ class DirectTokenizer:
         self._rust = clipper.rust if clipper else private_copy(stock)
         self._limit = stock.model_max_length
         self._typed = "token_type_ids" in stock.model_input_names
-        self._templates = {texts: self._learn_template(texts) for texts in (1, 2)}
+        self._single = _Template(self._rust.encode("a"), self._typed)
+        self._pair = _Template(self._rust.encode("a", "a"), self._typed)
         self._pad_id = stock.pad_token_id
         self._keeps_end = stock.truncation_side == "left"
         self._pads_left = stock.padding_side == "left"
@@ -141,20 +168,12 @@ class DirectTokenizer:
 
     def tokenize(self, sources: Sequence[Source], prompt: Prompt) -> list[Tokenized]:
         prompted = [(prompt.text + source[0], *source[1:]) for source in sources] if prompt.text else sources
-        tokens, lengths = self._encode(dict.fromkeys(itertools.chain.from_iterable(prompted)))
+        encoded = self._encode(dict.fromkeys(itertools.chain.from_iterable(prompted)))
         prompt_length = self._prompt_lengths[prompt]
         items = []
         for source, texts in zip(sources, prompted, strict=True):
-            template = self._templates[len(texts)]
-            full_length = specials = len(template) - len(texts)
-            pieces = []
-            for text in texts:
-                pieces.append(tokens[text])
-                full_length += lengths[text]
-            if full_length > self._limit:
-                room = _share_room([lengths[text] for text in texts], self._limit - specials)
-                pieces = list(map(self._truncate, pieces, room))
-            ids, type_ids = _fill(template, pieces)
+            fill = self._fill_single if len(texts) == 1 else self._fill_pair
+            ids, type_ids, full_length = fill(*map(encoded.__getitem__, texts))
             items.append(Tokenized(source, prompt, ids, type_ids, full_length, prompt_length))
         return items
 
@@ -175,38 +194,35 @@ class DirectTokenizer:
             features["token_type_ids"] = padded([item.type_ids for item in batch], 0)
         return features
 
-    def _encode(self, texts: Iterable[str]) -> tuple[dict[str, Ids], dict[str, int]]:
-        """Each text's tokens, as many as the model takes, and how many there were."""
-        tokens, lengths = {}, {}
+    def _encode(self, texts: Iterable[str]) -> dict[str, _TextTokens]:
+        encoded = {}
         for group in _groups(texts):
             # This lets go of the GIL, and spreads the group over the cores.
             encodings = self._rust.encode_batch_fast(group, add_special_tokens=False)
             for text, encoding in zip(group, encodings, strict=True):
-                tokens[text], lengths[text] = self._truncate(as_ids(encoding.ids), self._limit), len(encoding)
-        return tokens, lengths
+                ids = as_ids(encoding.ids)
+                encoded[text] = self._truncate(ids, self._limit), len(ids)
+        return encoded
+
+    def _fill_single(self, text: _TextTokens) -> tuple[Ids, Ids, int]:
+        ids, length = text
+        template = self._single
+        before, after = template.gaps
+        ids = self._truncate(ids, self._limit - template.specials)
+        return before + ids + after, template.type_ids(len(ids)), length + template.specials
+
+    def _fill_pair(self, first: _TextTokens, second: _TextTokens) -> tuple[Ids, Ids, int]:
+        texts, lengths = zip(first, second, strict=True)
+        template = self._pair
+        before, between, after = template.gaps
+        left, right = map(self._truncate, texts, _share_room(lengths, self._limit - template.specials))
+        type_ids = template.type_ids(len(left), len(right))
+        return before + left + between + right + after, type_ids, sum(lengths) + template.specials
 
     def _truncate(self, ids: Ids, room: int) -> Ids:
         if len(ids) <= room:
             return ids
         return ids[len(ids) - room :] if self._keeps_end else ids[:room]
-
-    def _learn_template(self, texts: int) -> list[_Slot]:
-        sample = self._rust.encode("a", "a" if texts == 2 else None)
-        slots = [
-            _Slot(text, as_ids([token] if text is None else []), as_ids([type_id] if self._typed else []))
-            for text, token, type_id in zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
-        ]
-        return [slot for index, slot in enumerate(slots) if slot.text is None or slot not in slots[:index]]
-
-
-def _fill(template: Sequence[_Slot], pieces: Sequence[Ids]) -> tuple[Ids, Ids]:
-    """The tokens of a source whose texts have these, and their types."""
-    ids, type_ids = as_ids(), as_ids()
-    for text, token, type_id in template:
-        piece = token if text is None else pieces[text]
-        ids += piece
-        type_ids += type_id * len(piece)
-    return ids, type_ids
 
 
 def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -223,8 +239,6 @@ def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _share_room(lengths: Sequence[int], room: int) -> Sequence[int]:
-    """How much of each text survives `longest_first` truncation: the shorter of a pair gets up to half."""
-    if len(lengths) == 1:
-        return [room]
+    """How much of each of a pair survives `longest_first` truncation: the shorter gets up to half."""
     shorter = min(*lengths, room // 2)
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
