@@ -19,7 +19,7 @@ from busload.workers.engines.protocol import EngineOptions
 
 OURS = "busload"
 WORKLOADS = {"queries": (texts.queries, 3), "passages": (texts.passages, 1.5)}  # with the targets on a GPU
-SECONDS, MOST_TEXTS = 0.5, 2**14  # of our side's round
+SECONDS, MOST_TEXTS = 0.25, 2**14  # of our side's round
 TOKENISING_THREADS = 2
 
 METHOD = "Both sides' times include tokenising, which busload does on other threads, as a worker does."

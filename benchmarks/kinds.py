@@ -27,7 +27,7 @@ class Kind(ABC):
     unit = "inputs/s"
     request_size = 16
     batch_sizes: tuple[int, ...] = (
-        (32, 64, 128, 256, 512, 1024) if ON_GPU else (8, 32, 128)
+        (64, 128, 256, 512, 1024) if ON_GPU else (8, 32, 128)
     )  # for the stock library
 
     def __init__(self, model: str, max_tokens: int) -> None:

@@ -21,7 +21,7 @@ from benchmarks.plan import BUILD
 from benchmarks.shapes import SHAPES
 
 # When each part must have ended, as a share of the whole time. What one leaves goes to the next.
-ENDS = {"Downloads": 0.2, "Tests": 0.44, "Doctor": 0.6, "Embedding": 0.75, "Generation": 0.985}
+ENDS = {"Downloads": 0.2, "Tests": 0.38, "Doctor": 0.55, "Embedding": 0.7, "Generation": 0.985}
 
 NO_GPU = (
     "**There is no GPU here that torch can use, so nothing was run.** Check that `nvidia-smi` works, and "

@@ -3,6 +3,9 @@
 import pytest
 
 import busload
+from busload.cli.up import _gpu_headroom
+from busload.settings import WorkerSettings
+from busload.workers.runtime.lifecycle.engine_loader import engine_options
 from tests.support.processes import Stack
 from tests.support.waiting import free_port
 
@@ -63,3 +66,13 @@ def test_truncate_reaches_it_too(embed):
 
 def test_dtype_reaches_the_worker(up):
     assert any(", float16, " in worker.engine for worker in up.stack.survey().workers.values())
+
+
+@pytest.mark.parametrize(
+    ("kinds", "workers", "gibibytes"),
+    [(["generate", "task"], 1, 0), (["embed", "generate", "rerank"], 1, 4), (["embed", "generate"], 2, 6)],
+)
+def test_a_kv_cache_leaves_room_for_each_other_models_worker(monkeypatch, kinds, workers, gibibytes):
+    for name, value in _gpu_headroom([(kind, "a/b") for kind in kinds], workers).items():
+        monkeypatch.setenv(name, value)
+    assert (engine_options(WorkerSettings(generate="a/b")).gpu_headroom_bytes or 0) == gibibytes * 2**30

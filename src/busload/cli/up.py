@@ -61,10 +61,8 @@ def up(
     served = [(kind, source) for kind, sources in named.items() for source in sources or ()]
     served = served or [(kind, model) for kind, model in DEFAULT_MODELS.items() if KINDS[kind].started_by_up]
     adapter_flags = _adapter_flags(adapter, served)
-    model_workers = workers * sum(kind in DEFAULT_MODELS for kind, _ in served)
-    require("all", "prometheus_client", *(["sentence_transformers"] if model_workers else []))
-    # They start in any order, and a KV cache would otherwise take the whole GPU.
-    headroom = _GPU_BYTES_FOR_A_WORKER * max(model_workers - 1, 0)
+    needs_torch = any(kind in DEFAULT_MODELS for kind, _ in served)
+    require("all", "prometheus_client", *(["sentence_transformers"] if needs_torch else []))
     folder = (data_dir or default_data_dir()).absolute()
     servers = _servers(port, flower_port, data_dir)
 
@@ -84,7 +82,7 @@ def up(
             flags = [f"--dtype={dtype}"] if dtype else []
             flags += adapter_flags if kind == "generate" else []
             for _ in range(workers):
-                stack.start_worker(kind, source, *flags, BUSLOAD_GPU_HEADROOM_BYTES=str(headroom))
+                stack.start_worker(kind, source, *flags, **_gpu_headroom(served, workers))
         while stack.starting() and not interrupts:
             time.sleep(0.2)
             stack.revive()
@@ -99,6 +97,12 @@ def up(
             time.sleep(0.1)
             stack.revive()
         print("Stopping. Ctrl-C again does not wait for running requests.", file=sys.stderr, flush=True)
+
+
+def _gpu_headroom(served: list[tuple[str, str]], workers: int) -> dict[str, str]:
+    """Workers start in any order, and a KV cache would otherwise take the room of those still to come."""
+    others = workers * sum(kind in DEFAULT_MODELS for kind, _ in served) - 1
+    return {"BUSLOAD_GPU_HEADROOM_BYTES": str(others * _GPU_BYTES_FOR_A_WORKER)} if others > 0 else {}
 
 
 def _adapter_flags(given: list[str] | None, served: list[tuple[str, str]]) -> list[str]:
