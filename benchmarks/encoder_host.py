@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.ops.cuda.backend import TritonOps
 from busload.workers.engines.protocol import EngineOptions, Item
 from tests.support.fake_gpu import FakeGpu, fake_gpu
-from tests.support.free_kernels import META, FreeKernels
+from tests.support.free_kernels import META, FreeKernels, free_graphs
 
 LAYERS, WIDTH = 24, 1024
 BGE_LARGE = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_attention_heads": 16}
@@ -51,7 +51,7 @@ class FreeEncoder:
         self._engine._dimensions = WIDTH
         self._engine.info.ladder.audit_is_due = lambda *_: False  # its vectors are not the model's
         if graphs:
-            with self._kernels, self._downloading(), _free_graphs():
+            with self._kernels, self._downloading(), free_graphs():
                 self._engine._probes.rehearse(self._ops, path, *BUDGET)
 
     def prepare(self, batch: list[str]) -> list[Item]:
@@ -86,13 +86,6 @@ class FreeEncoder:
 
     def _downloading(self) -> Any:
         return patch.object(paths, "download", lambda _: partial(next, self._downloads))
-
-
-def _free_graphs() -> Any:
-    """A replay does nothing, and so has no numbers to check."""
-    recorder = Mock(record=lambda work: lambda: None)
-    stand_ins = {"CudaRecorder": lambda _: recorder, "_size": lambda _: 1, "require_close": Mock()}
-    return patch.multiple("busload.workers.engines.ops.cuda.graphs", **stand_ins)
 
 
 def run(plan: Plan) -> list[Table]:

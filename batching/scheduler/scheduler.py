@@ -155,7 +155,7 @@ class Scheduler:
             else:
                 continue
             if has_blocks:
-                tokens = pending if pending <= room else min(pending, max(room, sequence.smallest_chunk))
+                tokens = min(sequence.pending, max(room, sequence.smallest_chunk))
                 self._place(sequence, tokens, plan, is_lower_prefill)
             else:
                 admitting = False

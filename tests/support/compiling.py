@@ -6,12 +6,15 @@ Triton is imported only there, since `make test` collects the callers without it
 import contextlib
 import importlib
 import pkgutil
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from busload.workers.engines.generation.checkpoint import open_checkpoint
 from busload.workers.engines.ops import cuda
+from busload.workers.engines.protocol import EngineOptions
+from tests.support.free_kernels import free_graphs
 from tests.support.gpu_shapes import META, SHAPES
 
 _WARM_UP = [5, 2]
@@ -52,9 +55,7 @@ def kernels_never_reached():
 
 def variants_after_warm_up(name, steps):
     """Those that the steps add, and then graphs, whose inputs are parts of one buffer."""
-    recorder = Mock(record=lambda work: Mock(return_value=work()))
-    no_numbers = {"CudaRecorder": lambda _: recorder, "_size": lambda _: 1, "require_close": Mock()}
-    with _backend(graphs=True) as (gpu, ops), patch.multiple(f"{cuda.__name__}.graphs", **no_numbers):
+    with _backend(graphs=True) as (gpu, ops), free_graphs(lambda work: Mock(return_value=work())):
         step = SHAPES[name](ops)
         step(_WARM_UP)
         warmed = len(gpu.variants)
@@ -74,6 +75,27 @@ def launches_per_layer(name):
         return operators.count + gpu.launches.total()
 
     return launches(3) - launches(2)
+
+
+def work_in_steps(model, body):
+    """Of an engine, in a step with a new prompt and in the next. `model` lends its tokenizer."""
+    from tests.support.fake_gpu import fake_gpu
+    from tests.support.free_engine import FreeEngine
+
+    with fake_gpu() as gpu:
+        engine = FreeEngine(open_checkpoint(EngineOptions(model, device="cpu"))[0], num_hidden_layers=1)
+        engine.begin(3, 20, **body)
+        engine.add(engine.item(300, **body))
+        work = []
+        for _ in range(2):
+            gpu.launches.clear()
+            engine.gpu.graphs = 0
+            with engine:
+                engine.step()
+            work.append(
+                {"graphs": engine.gpu.graphs, "kernels": gpu.launches.total(), **engine.kernels.counts}
+            )
+    return work
 
 
 @contextlib.contextmanager

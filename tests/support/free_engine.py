@@ -6,9 +6,9 @@ Use it inside `fake_gpu()`.
 import itertools
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
-import numpy as np
 import torch
 import transformers
 
@@ -20,11 +20,10 @@ from busload.workers.engines.generation.reference import Audit
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import download
 from busload.workers.engines.models.layers import LayerMaker
-from busload.workers.engines.ops.cuda import graphs
 from busload.workers.engines.ops.cuda.backend import TritonOps
 from busload.workers.engines.ops.interface import LowRank
 from busload.workers.engines.protocol import SavedProgress
-from tests.support.free_kernels import META, FreeKernels
+from tests.support.free_kernels import META, FreeKernels, free_graphs
 
 QWEN3_4B = {
     "num_hidden_layers": 36,
@@ -88,7 +87,7 @@ class FreeEngine:
             dtype=torch.bfloat16,
             context=config.max_position_embeddings,
             vocabulary=config.vocab_size,
-            adapters=[type("Adapter", (), {"name": ADAPTER})],
+            adapters=[SimpleNamespace(name=ADAPTER)],
             adapter_fingerprints={ADAPTER: ""},
         )
         self._numbers = itertools.count()
@@ -107,11 +106,9 @@ class FreeEngine:
         runner = LlamaRunner(self._checkpoint, LayerMaker(ops, model, [adapter]), model)
         with (
             patch.object(memory, "free_memory", return_value=2**42),
-            patch.object(graphs, "CudaRecorder", return_value=self.gpu),
+            free_graphs(self.gpu.record),
             # The checks at load would find no numbers to compare.
             patch.object(engine, "ResidentProbe", return_value=Mock(blocks=0, audit=Audit(0))),
-            patch.object(graphs, "_size", return_value=1),
-            patch.object(graphs, "require_close"),
             patch.object(sampling, "check_choose"),
             self.kernels,
         ):
@@ -131,7 +128,6 @@ class FreeEngine:
         """Replace the batch with one whose prompts have `context` tokens, and run until it only decodes."""
         while self._live:
             self.engine.abort(self._live.pop())
-        self.kernels.random = np.random.default_rng(len(self._live) + next(self._numbers))
         for _ in range(sequences):
             self.add(self.item(context, **fields))
         with self:

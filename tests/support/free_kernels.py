@@ -1,6 +1,7 @@
 """Operators that cost nothing, on the `meta` device."""
 
 from collections import Counter
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -53,3 +54,9 @@ def _first_call(operator, arguments, options):
         return "views", output  # which launch nothing either
     is_view = operator.is_view and first.untyped_storage() is arguments[0].untyped_storage()
     return "views" if is_view else "operators", output
+
+
+def free_graphs(record=lambda work: lambda: None):
+    """`record` makes a graph's replay. That has no numbers to check."""
+    stand_ins = {"CudaRecorder": lambda _: Mock(record=record), "_size": lambda _: 1, "require_close": Mock()}
+    return patch.multiple("busload.workers.engines.ops.cuda.graphs", **stand_ins)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support import compiling
+from tests.support.generation import GROUPED, save_tiny_model
 from tests.support.gpu_shapes import SHAPES
 
 pytestmark = pytest.mark.slow
@@ -52,3 +53,17 @@ def test_nothing_compiles_after_the_first_step(compiler, name):
 )
 def test_a_layer_takes_few_launches(compiler, name, launches):
     assert compiler(compiling.launches_per_layer, name) == launches
+
+
+@pytest.mark.parametrize("adapter", ["", "tuned"])
+def test_a_step_is_one_graph_one_kernel_to_sample_and_one_read(compiler, tmp_path, adapter):
+    body = {
+        "adapter": adapter,
+        "temperature": 1,
+        "top_p": 0.9,
+        "repetition_penalty": 1.1,
+        "logit_bias": {1: 1},
+    }
+    for work in compiler(compiling.work_in_steps, save_tiny_model(tmp_path, "qwen3", **GROUPED), body):
+        assert (work["graphs"], work["kernels"], work["reads"]) == (1, 1, 1)
+        assert work["operators"] <= 10  # copies, for the most part
