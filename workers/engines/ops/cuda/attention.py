@@ -122,7 +122,7 @@ def _block(size: int) -> int:
 
 
 def _step(block: int) -> int:
-    """Keys at a time. The buffers for them must leave a multiprocessor room for a second program."""
+    """Keys at a time. With heads of 128, two programs then fit in the shared memory of an A100 or H100."""
     numbers = 8192 if cuda_capability_geq(9) else 4096
     return min(max(numbers // block, _LEAST_BLOCK), 64)
 
