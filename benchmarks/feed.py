@@ -92,7 +92,7 @@ class Jobs:
             WORKER: sum(worker.values()),
             TOKENIZER: tokenizer,
             "job: the caller's thread, which checks the input": time.thread_time(),
-            "job: its loop": time.process_time() - time.thread_time(),
+            "job: its loop, and the thread that syncs its files": time.process_time() - time.thread_time(),
             JOB: time.process_time(),
             REDIS: _thread_seconds(redis)[redis],
             WALL: time.perf_counter(),

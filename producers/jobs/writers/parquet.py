@@ -67,8 +67,8 @@ class ParquetWriter(Writer):
                     if column is EMBEDDING:
                         count = field.type.list_size * len(rows)
                         room = room if len(room) >= count else np.empty(count + count // 8, "<f4")
-                        vectors.readinto(flat := room[:count])
-                        arrays.append(pa.FixedSizeListArray.from_arrays(flat, self.width))
+                        vectors.readinto(room[:count].data)
+                        arrays.append(pa.FixedSizeListArray.from_arrays(room[:count], self.width))
                     elif column is TRUNCATED:
                         arrays.append(pa.array([row.get(column.name, False) for row in rows], field.type))
                     elif column.arrow_type is not None:

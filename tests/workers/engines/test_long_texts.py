@@ -175,7 +175,7 @@ def test_an_engine_keeps_the_end_that_sentence_transformers_keeps(tmp_path, monk
     config = folder / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"truncation_side": side}))
     if not direct:
-        monkeypatch.setattr(tokens.DirectTokenizer, "_learn_template", None)
+        monkeypatch.setattr(tokens.DirectTokenizer, "_encode", None)
     engine = encoders.load(folder)
     assert engine.info.description.startswith("packed" if direct else "padded")
 
