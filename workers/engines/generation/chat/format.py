@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import orjson
 
@@ -207,4 +208,7 @@ def _familys_response_template(tokenizer: Any, config: Any) -> Json | None:
         from transformers.cli.serving.utils import get_response_template
     except ImportError:
         return None
-    return get_response_template(tokenizer, config)
+    # Later releases take a config, and earlier ones a model.
+    return get_response_template(
+        tokenizer, cast(Any, SimpleNamespace(model_type=config.model_type, config=config))
+    )
