@@ -1,7 +1,7 @@
 """The host's time for a step of a GPU-sized model, with kernels that cost nothing."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import mean
 from typing import NamedTuple
@@ -55,6 +55,7 @@ def _prompts(plan: Plan, engine: FreeEngine, eager: FreeEngine) -> Table:
         "alone": side(engine, 0),
         "beside 31 answers": side(engine, 31),
         "beside 31 answers, with an adapter": side(engine, 31, adapter=ADAPTER),
+        "beside 31 answers, after a shared prefix": side(engine, 31, prefix=range(100)),
         "beside 255 answers": side(engine, 255),
     }
     times = plan.alternate(sides | {"beside 31 answers, with no graph": side(eager, 31)})
@@ -80,14 +81,19 @@ def _at_most(table: Table, side: str, ms: float) -> Target:
 
 
 def _side(
-    plan: Plan, engine: FreeEngine, answers: int, prompt: int = 0, adapter: str = ""
+    plan: Plan,
+    engine: FreeEngine,
+    answers: int,
+    prompt: int = 0,
+    adapter: str = "",
+    prefix: Sequence[int] = (),
 ) -> Callable[[], StepTime]:
     """Steps of so many answers. With a `prompt`, each step also takes on a new one, and answers it."""
 
     def measure() -> StepTime:
-        engine.begin(answers, plan.size(CONTEXT, 20), adapter=adapter, **PENALISED)
+        engine.begin(answers, plan.size(CONTEXT, 20), adapter=adapter, prefix=prefix, **PENALISED)
         steps = plan.size(32, 3)
-        items = [engine.item(prompt, adapter, **PENALISED | {"max_tokens": 1}) for _ in range(steps)]
+        items = [engine.item(prompt, adapter, prefix, **PENALISED | {"max_tokens": 1}) for _ in range(steps)]
         hosts, waits = [], []
         with engine:
             for item in items:

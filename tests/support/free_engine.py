@@ -114,10 +114,11 @@ class FreeEngine:
         ):
             return engine.PagedEngine(self._checkpoint, runner, None, CoreShare(1), ops.dtype)
 
-    def item(self, tokens, adapter="", **fields):
-        """A prompt of so many random tokens."""
+    def item(self, tokens, adapter="", prefix=(), **fields):
+        """A prompt with so many random tokens after `prefix`."""
         (item,) = prompts.prepare(GenerateBody(prompt=["A bus"], ignore_eos=True, **fields), self._checkpoint)
-        prompt = replace(item.payload, tokens=self.kernels.random.integers(self._words, size=tokens).tolist())
+        own = self.kernels.random.integers(self._words, size=tokens).tolist()
+        prompt = replace(item.payload, tokens=[*prefix, *own])
         return replace(item, payload=prompt, adapter=adapter)
 
     def add(self, item):

@@ -1,5 +1,6 @@
 """The operators in plain torch, on any device. This is their definition, and every kernel is tested on it."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,22 +32,27 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
 }
+_COPIED_AT_ONCE = 24  # layers' keys or values, which bounds the memory that a copy takes
 
 
-@dataclass
 class SlotCache:
     """Each layer's keys and values as (slots, heads, size). A block is `block_size` slots in a row."""
 
-    blocks: int
-    keys: list[Tensor]
-    values: list[Tensor]
-    block_size: int
+    def __init__(self, ops: "TorchOps", layers: Sequence[AttentionSpec], blocks: int) -> None:
+        self.blocks, self.block_size = blocks, ops.block_size
+        shapes = [(spec.kv_heads, size) for spec in layers for size in (spec.key_size, spec.value_size)]
+        # Those of one shape are stacked, so that a copy takes few launches.
+        zeros = partial(torch.zeros, dtype=ops.dtype, device=ops.device)
+        stacks = {shape: zeros(n, blocks, self.block_size, *shape) for shape, n in Counter(shapes).items()}
+        self._slabs = [slab for stack in stacks.values() for slab in stack.split(_COPIED_AT_ONCE)]
+        unused = {shape: iter(stack.flatten(1, 2)) for shape, stack in stacks.items()}
+        states = [next(unused[shape]) for shape in shapes]
+        self.keys, self.values = states[::2], states[1::2]
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         read, written = upload(np.array([sources, targets]), self.keys[0].device)
-        for slots in (*self.keys, *self.values):
-            blocks = slots.unflatten(0, (-1, self.block_size))
-            blocks[written] = blocks[read]
+        for slab in self._slabs:
+            slab.index_copy_(1, written, slab.index_select(1, read))
 
 
 class SlotPlan(NamedTuple):
@@ -90,10 +96,7 @@ class TorchOps:
         return sum(sum(layer.widths[1:]) for layer in layers) * self.block_size * self.dtype.itemsize
 
     def cache(self, layers: Sequence[AttentionSpec], blocks: int) -> Any:
-        zeros = partial(torch.zeros, blocks * self.block_size, dtype=self.dtype, device=self.device)
-        keys = [zeros(layer.kv_heads, layer.key_size) for layer in layers]
-        values = [zeros(layer.kv_heads, layer.value_size) for layer in layers]
-        return SlotCache(blocks, keys, values, self.block_size)
+        return SlotCache(self, layers, blocks)
 
     def plan(self, segments: Sequence[Segment], cache: Any = None) -> Any:
         def slots(segment: Segment, positions: range, first_row: int) -> NDArray[np.int64]:

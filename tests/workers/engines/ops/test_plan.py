@@ -10,10 +10,10 @@ import torch
 
 from busload.workers.engines.ops.cuda.plan import POSITION, ROW, SHARE, SHARES, TILE, TOKENS, Planner
 from busload.workers.engines.ops.interface import AttentionSpec, Segment
-from busload.workers.engines.ops.reference import SlotCache, TorchOps
+from busload.workers.engines.ops.reference import TorchOps
 
 QWEN = AttentionSpec(heads=32, kv_heads=8, key_size=128, value_size=128, scale=1.0)
-CACHE = SlotCache(0, [], [], 16)
+CACHE = TorchOps(torch.device("cpu"), torch.float32).cache([QWEN], 0)
 H100 = 132  # multiprocessors
 
 

@@ -9,7 +9,6 @@ import torch
 from busload.workers.engines.ops.checks import bare, check_attention
 from busload.workers.engines.ops.cuda import plan as planning
 from busload.workers.engines.ops.interface import Segment
-from busload.workers.engines.ops.reference import SlotCache
 from tests.support.interpreter import DEVICE, DTYPES, HAS_GPU, ON_TRITON, triton_ops
 from tests.workers.engines.ops.attending import (
     LAYERS,
@@ -145,7 +144,9 @@ def test_slots_past_two_billion_numbers_are_reached():
     keys, values = (torch.empty(blocks * 16, 2, 16, dtype=ops.dtype, device=DEVICE) for _ in "kv")
     far = [each._replace(blocks=[blocks - 1 - block for block in each.blocks]) for each in SEGMENTS]
     expected = stepped(REFERENCE, spec, SEGMENTS, REFERENCE.cache([spec], 4))
-    assert_close(stepped(ops, spec, far, SlotCache(blocks, [keys], [values], 16)), expected)
+    cache = ops.cache([spec], 0)
+    cache.blocks, cache.keys, cache.values = blocks, [keys], [values]
+    assert_close(stepped(ops, spec, far, cache), expected)
 
 
 @cached_or_not

@@ -112,8 +112,7 @@ class PagedEngine:
             chunks = list(plan.chunks.values())
             if self.audit.requested and len(chunks) == self.info.max_batch_size > 1:
                 chunks.pop()  # the probe takes its place for this step
-            # Neighbouring rows share the work of an adapter, and of attention over contexts of like length.
-            chunks.sort(key=attrgetter("sequence.adapter", "size", "end"))
+            chunks.sort(key=attrgetter("sequence.adapter"))  # neighbouring rows share an adapter's work
             self._run(chunks, step)
         else:
             self._collect(step)

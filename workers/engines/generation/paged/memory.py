@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from busload.batching.scheduler.sequences import SequenceState, TokenChunk
+from busload.batching.scheduler.sequences import SequenceState, TokenChunk, block_table
 from busload.errors import ConfigurationError
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines.failures import is_out_of_memory
@@ -15,6 +15,7 @@ from busload.workers.engines.generation.prompts import Prompt
 from busload.workers.engines.generation.sampling import Sampler
 from busload.workers.engines.hardware.devices import free_beside_neighbours, free_memory
 from busload.workers.engines.ops.interface import KVCache
+from busload.workers.engines.ops.sdpa import MOST_KEYS
 from busload.workers.engines.protocol import SavedProgress
 
 # Parts of the free memory.
@@ -68,14 +69,14 @@ def _room_on_gpu(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: in
 @torch.inference_mode()
 def _run_largest_step(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: int, tokens: int) -> None:
     """Long prompts and a full batch, sampled in the costliest way. All its contexts lie in one block."""
-    context = checkpoint.context
+    context = min(checkpoint.context, max(MOST_KEYS, tokens))  # attention takes no more memory past that
     cache = runner.ops.cache(runner.layers, 1)
-    sequence = SequenceState(0, 0, [0] * context, blocks=[0] * runner.blocks_for(context))
+    sequence = SequenceState(0, 0, [0] * context, blocks=block_table([0] * runner.blocks_for(context)))
     sequence.encoded = int(checkpoint.has_encoder)  # the decoder's rows take as much memory as the encoder's
     chunks = []
     for others in reversed(range(sequences)):
         size = min(tokens - others, context)
-        end = context if size > 1 else min(context, -(-(2**16) // sequences))
+        end = context if size > 1 else min(context, -(-MOST_KEYS // sequences))
         chunks.append(TokenChunk(sequence, end - size, end))
         tokens -= size
     body = GenerateBody(prompt=["."], top_p=0.5, repetition_penalty=2, logit_bias={0: 1}, logprobs=20)
