@@ -159,7 +159,7 @@ class Graphs:
 
     def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
         """Largest first, so that the others fit in the memory that it took."""
-        self._recorder = CudaRecorder(self._device) if self.enabled else None
+        self._start_afresh()
         try:
             for size in reversed(list(buckets(most_tokens))):
                 try:
@@ -168,11 +168,17 @@ class Graphs:
                     if size == 1 or not is_out_of_memory(error):
                         raise
                     log.warning("a step of %d tokens does not fit in memory; lower --max-batch-tokens", size)
+                    self._start_afresh()
         finally:
             self._recorder = None
 
     def close(self) -> None:
         self._buckets.clear()
+
+    def _start_afresh(self) -> None:
+        """One recorder's graphs share their memory, so none outlives another."""
+        self._buckets.clear()
+        self._recorder = CudaRecorder(self._device) if self.enabled else None
 
     def _capture(self, step: Step, inputs: _Inputs, result: Tensor, recorder: CudaRecorder) -> None:
         key = step, inputs.form
@@ -183,6 +189,6 @@ class Graphs:
         except Exception as error:
             if is_fatal(error) or is_out_of_memory(error):
                 raise
-            self.enabled, self._recorder = False, None
-            self._buckets.clear()
+            self.enabled = False
+            self._start_afresh()
             log.warning("CUDA graphs cannot be used, so steps are much slower: %s", first_line(error))
