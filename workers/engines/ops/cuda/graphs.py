@@ -176,7 +176,7 @@ class Graphs:
         self._buckets.clear()
 
     def _start_afresh(self) -> None:
-        """One recorder's graphs share their memory, so none outlives another."""
+        """A capture that breaks off may spoil the memory that its recorder's graphs share."""
         self._buckets.clear()
         self._recorder = CudaRecorder(self._device) if self.enabled else None
 

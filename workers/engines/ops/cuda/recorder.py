@@ -29,7 +29,8 @@ class CudaRecorder:
                 # device, before that can break off a capture and leak its memory (pytorch PR 190308).
                 with _waits_forbidden():
                     work()
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+                with _own_workspace(), capture:
                     work()
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -38,6 +39,19 @@ class CudaRecorder:
             torch.cuda.synchronize()
             raise NotImplementedError(f"a step cannot be captured: {first_line(error)}") from None
         return graph.replay
+
+
+@contextlib.contextmanager
+def _own_workspace() -> Iterator[None]:
+    """Have cuBLAS take its workspace from the graph's memory, as torch's compiler does.
+
+    The one that it has is its stream's, and the end of any other graph on that stream would free it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextlib.contextmanager
