@@ -94,11 +94,11 @@ class Embedding(Protocol):
 
 
 class Norm(Protocol):
-    def __call__(self, rows: Rows) -> Rows: ...
+    def __call__(self, rows: Rows, /) -> Rows: ...
 
 
 class Linear(Protocol):
-    def __call__(self, rows: Rows, adapters: Indices | None = None, residual: Rows | None = None) -> Rows:
+    def __call__(self, rows: Rows, /, adapters: Indices | None = None, residual: Rows | None = None) -> Rows:
         """`residual + activation(rows @ weight.T + bias + the row's adapter)`.
 
         It is fastest if rows that have the same adapter are neighbours. `residual` must not be used again.
@@ -116,12 +116,14 @@ class Attention(Protocol):
 class Ops(Protocol):
     """One engine's backend. It runs one call at a time."""
 
-    name: str
     device: torch.device
     block_size: int
     is_asynchronous: bool  # a call returns while the device is still at work on it
     has_faster_linear: bool  # than torch's, so that a stock model gains by it
     choose: Choose
+
+    @property
+    def name(self) -> str: ...
 
     def embedding(self, table: Tensor) -> Embedding: ...
 

@@ -67,7 +67,6 @@ class SlotPlan(NamedTuple):
 class TorchOps:
     """Its rows and its cache are in `dtype`, as the layers' tensors must be."""
 
-    name = "torch"
     block_size = 16
     has_faster_linear = False
     choose: sampling.Choose = staticmethod(sampling.choose)
@@ -76,6 +75,10 @@ class TorchOps:
         self.device = device
         self.dtype = dtype
         self.is_asynchronous = device.type != "cpu"
+
+    @property
+    def name(self) -> str:
+        return "torch"
 
     def embedding(self, table: Tensor) -> Embedding:
         return lambda ids, residual=None: _plus(table[ids], residual)

@@ -41,5 +41,5 @@ def _batch(random: np.random.Generator, device: torch.device, width: int) -> Bat
     table[..., TOKEN] = np.arange(len(_USES))
     table[..., USES] = _USES
     table.view(np.float64)[..., BIAS] = _BIASES
-    masks = 1 << random.integers(8, size=(1, -(-width // 8)), dtype=np.uint8)  # one token in eight
+    masks = np.uint8(1) << random.integers(8, size=(1, -(-width // 8)), dtype=np.uint8)  # one token in eight
     return Batch(rows, masks, upload(table, device))

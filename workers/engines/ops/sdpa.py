@@ -23,7 +23,9 @@ _FEW_KEYS = 128  # padding a context to this costs less than another call
 
 
 class SdpaOps(TorchOps):
-    name = "torch's attention"
+    @property
+    def name(self) -> str:
+        return "torch's attention"
 
     def attention(self, spec: AttentionSpec) -> Attention:
         return _FusedAttention(spec)

@@ -13,7 +13,13 @@ from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner, Packed
 from busload.workers.engines.models.layers import LayerMaker, sample_inputs
 from busload.workers.engines.models.llama import layer_windows
-from busload.workers.engines.models.stock import AttentionBridge, RowAdapters, freeze_ropes, swap_linears, widen
+from busload.workers.engines.models.stock import (
+    AttentionBridge,
+    RowAdapters,
+    freeze_ropes,
+    swap_linears,
+    widen,
+)
 from busload.workers.engines.ops.interface import KVCache
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}

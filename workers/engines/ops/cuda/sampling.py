@@ -59,7 +59,17 @@ def choose(logits: Tensor, batch: Batch) -> Tensor:
 
 # One variant serves every model and every step. Only the scratch, which most passes read, is surely aligned.
 @triton.jit(do_not_specialize=["logits", "rows", "masks", "table", "tokens", "width", "mask_bytes", "room"])
-def _choose(logits, rows, masks, table, scratch, tokens, width, mask_bytes, room):
+def _choose(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    masks: tl.tensor,
+    table: tl.tensor,
+    scratch: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.tensor,
+    mask_bytes: tl.tensor,
+    room: tl.tensor,
+) -> None:
     number = tl.program_id(0).to(tl.int64)
     logits += number * width
     row = rows + number * _ROW_WORDS
@@ -76,12 +86,12 @@ def _choose(logits, rows, masks, table, scratch, tokens, width, mask_bytes, room
 
 
 @triton.jit
-def _fraction(words, mask=None):
+def _fraction(words: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
     return tl.load(words, mask).to(tl.float64, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def _apply_table(logits, row, entries):
+def _apply_table(logits: tl.tensor, row: tl.tensor, entries: tl.tensor) -> None:
     count, guesses = tl.load(row + _ENTRIES).to(tl.int32), tl.load(row + _GUESSES).to(tl.int32)
     for start in range(0, count, _LANES):
         columns = start + tl.arange(0, _LANES)
@@ -100,7 +110,7 @@ def _apply_table(logits, row, entries):
 
 
 @triton.jit
-def _apply_mask(logits, width, mask, mask_bytes):
+def _apply_mask(logits: tl.tensor, width: tl.tensor, mask: tl.tensor, mask_bytes: tl.tensor) -> None:
     for start in range(0, width, _TILE):
         at = start + tl.arange(0, _TILE)
         bits = tl.load(mask + (at >> 3), at >> 3 < mask_bytes, other=0).to(tl.int32)
@@ -110,7 +120,7 @@ def _apply_mask(logits, width, mask, mask_bytes):
 
 
 @triton.jit
-def _argmax(logits, width):
+def _argmax(logits: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The best score and its first token. A NaN counts as infinity."""
     lanes = tl.arange(0, _TILE)
     peaks, starts = tl.full([_TILE], -_INFINITY, tl.float32), tl.full([_TILE], 0, tl.int32)
@@ -124,7 +134,9 @@ def _argmax(logits, width):
 
 
 @triton.jit
-def _draw(logits, width, peak, row, scratch):
+def _draw(
+    logits: tl.tensor, width: tl.tensor, peak: tl.tensor, row: tl.tensor, scratch: tl.tensor
+) -> tl.tensor:
     """The scratch holds a tile for summaries, and then the weights in whole tiles."""
     summary, weights, length = scratch, scratch + _TILE, tl.cdiv(width, _TILE) * _TILE
     _weigh(logits, width, peak, _fraction(row + _TEMPERATURE), weights, summary)
@@ -145,7 +157,14 @@ def _draw(logits, width, peak, row, scratch):
 
 
 @triton.jit
-def _weigh(logits, width, peak, temperature, weights, heaviest):
+def _weigh(
+    logits: tl.tensor,
+    width: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    weights: tl.tensor,
+    heaviest: tl.tensor,
+) -> None:
     """Write each token's weight, the best one's being 1, and the heaviest of each lane."""
     lanes, scale = tl.arange(0, _TILE), 1.4426950408889634 / temperature
     most = tl.full([_TILE], 0, tl.float32)
@@ -159,7 +178,7 @@ def _weigh(logits, width, peak, temperature, weights, heaviest):
 
 
 @triton.jit
-def _mass(weights, length, least):
+def _mass(weights: tl.tensor, length: tl.tensor, least: tl.tensor) -> tl.tensor:
     sums = tl.full([_TILE], 0, tl.float32)
     for start in range(0, length, _TILE):
         values = tl.load(weights + start + tl.arange(0, _TILE))
@@ -168,7 +187,14 @@ def _mass(weights, length, least):
 
 
 @triton.jit
-def _cutoff(weights, length, heaviest, least, amount, counts: tl.constexpr):
+def _cutoff(
+    weights: tl.tensor,
+    length: tl.tensor,
+    heaviest: tl.tensor,
+    least: tl.tensor,
+    amount: tl.tensor,
+    counts: tl.constexpr,
+) -> tl.tensor:
     """The highest cutoff, from `least` up, that keeps `amount` of weight, or of tokens if it `counts`.
 
     The cutoff among the lanes' heaviest tokens is no higher, and is found in one tile. It is the very same
@@ -179,7 +205,9 @@ def _cutoff(weights, length, heaviest, least, amount, counts: tl.constexpr):
 
 
 @triton.jit
-def _search(weights, length, low, amount, counts: tl.constexpr):
+def _search(
+    weights: tl.tensor, length: tl.tensor, low: tl.tensor, amount: tl.tensor, counts: tl.constexpr
+) -> tl.tensor:
     """On the weights' bits, which are in the weights' order. The answer is at least `low`, and below `high`.
 
     A pass leaves a quarter of that range at most, so there are never more than 15. It also moves the bounds
@@ -204,7 +232,7 @@ def _search(weights, length, low, amount, counts: tl.constexpr):
 
 
 @triton.jit
-def _sum_groups(weights, length, least, sums):
+def _sum_groups(weights: tl.tensor, length: tl.tensor, least: tl.tensor, sums: tl.tensor) -> None:
     """`sums` is one tile, which serves two million tokens."""
     groups = tl.arange(0, _TILE // _GROUP)
     tl.debug_barrier()  # the searches have finished with what this overwrites
@@ -215,7 +243,9 @@ def _sum_groups(weights, length, least, sums):
 
 
 @triton.jit
-def _race(weights, count, least, seed, first):
+def _race(
+    weights: tl.tensor, count: tl.tensor, least: tl.tensor, seed: tl.tensor, first: tl.tensor
+) -> tl.tensor:
     """The runner whose weight is greatest for its random time. They take the times from the `first` on."""
     lanes = tl.arange(0, _THREADS)
     bests, winners = tl.full([_THREADS], 0, tl.float64), lanes
@@ -229,7 +259,7 @@ def _race(weights, count, least, seed, first):
 
 
 @triton.jit
-def _exponential(seed, numbers):
+def _exponential(seed: tl.tensor, numbers: tl.tensor) -> tl.tensor:
     """In float64: a time that float32 rounded to zero would let the least likely runner win."""
     bits = seed.to(tl.uint64) + numbers.to(tl.uint64) * _GAMMA
     bits = (bits ^ (bits >> _SHIFT_1)) * _FACTOR_1
