@@ -212,7 +212,7 @@ class DirectTokenizer:
         return before + ids + after, template.type_ids(len(ids)), length + template.specials
 
     def _fill_pair(self, first: _TextTokens, second: _TextTokens) -> tuple[Ids, Ids, int]:
-        texts, lengths = zip(first, second, strict=True)
+        texts, lengths = (first[0], second[0]), (first[1], second[1])
         template = self._pair
         before, between, after = template.gaps
         left, right = map(self._truncate, texts, _share_room(lengths, self._limit - template.specials))
