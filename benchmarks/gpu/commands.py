@@ -27,7 +27,8 @@ class Ended(NamedTuple):
 
     @property
     def last_lines(self) -> str:
-        return "\n".join(line[:300] for line in (self.output + self.errors).splitlines()[-25:])
+        lines = (self.output + self.errors).splitlines()[-25:]
+        return "\n".join(line[:300] for line in lines) or "It printed nothing."
 
 
 async def run_module(*arguments: object, deadline: float, **variables: str) -> Ended:
