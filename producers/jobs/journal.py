@@ -229,7 +229,10 @@ class Journal:
             self._await_commit()
         is_due = not self._committing and time.monotonic() - self._committed >= _COMMIT_SECONDS
         if is_due and self.counts != Counter(self.checkpoint.counts):
-            self._committing = self._disk.submit(self._begin_commit(finished=False))
+            try:
+                self._committing = self._disk.submit(self._begin_commit(finished=False))
+            except RuntimeError:  # no executor takes work once the main thread has ended
+                self.commit()
 
     def _begin_commit(self, finished: bool) -> Callable[[], dict[str, Any]]:
         """The slow part of committing what has been appended so far. It returns what that changed."""

@@ -10,6 +10,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from busload.errors import JobError
 from busload.producers.jobs.columns import (
     EMBEDDING,
     ID,
@@ -67,7 +68,8 @@ class ParquetWriter(Writer):
                     if column is EMBEDDING:
                         count = field.type.list_size * len(rows)
                         room = room if len(room) >= count else np.empty(count + count // 8, "<f4")
-                        vectors.readinto(room[:count].data)
+                        if vectors.readinto(room[:count].data) < 4 * count:
+                            raise JobError(f"{vectors.name} has lost rows; pass --restart to begin again")
                         arrays.append(pa.FixedSizeListArray.from_arrays(room[:count], self.width))
                     elif column is TRUNCATED:
                         arrays.append(pa.array([row.get(column.name, False) for row in rows], field.type))

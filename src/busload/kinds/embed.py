@@ -80,9 +80,9 @@ class Embed(Kind[EmbedBody, EmbedResult]):
     def encode_together(
         self, body: EmbedBody, values: Sequence[Any], items: Sequence[Any]
     ) -> list[Json] | None:
-        vectors = [np.ascontiguousarray(value, "<f4") for value in values]
-        if body.normalize or body.encoding_format != "base64" or len(set(map(len, vectors))) > 1:
+        if body.normalize or body.encoding_format != "base64" or len(set(map(len, values))) > 1:
             return None
+        vectors: list[Any] = [np.ascontiguousarray(value, "<f4") for value in values]
         rows = np.frombuffer(b"".join(vectors), "<f4").reshape(len(vectors), -1)
         if not np.isfinite(rows).all():
             return None

@@ -65,7 +65,7 @@ class Kind(ABC, Generic[B, R]):
     def decode(self, snapshot: Snapshot, *, as_stored: bool = False) -> R:
         """The result of a final request; or raises what became of it. `as_stored` leaves items as JSON."""
         stored = snapshot.result()
-        decode_item = dict if as_stored else self.decode_item
+        decode_item = (lambda slot: slot) if as_stored else self.decode_item
         items = [
             decode_item_error(slot["error"]) if "error" in slot else decode_item(slot)
             for slot in stored["items"]

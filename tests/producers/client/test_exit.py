@@ -86,3 +86,26 @@ def test_a_client_that_is_collected_on_its_own_thread_stops_no_other(run):
 @pytest.mark.parametrize("late", LATE_CALLS)
 def test_redis_is_reached_by_its_name_after_the_main_thread_has_ended(run, late):
     assert run(CALLS + LATE_CALLS[late]) == (0, "stop\n", "")
+
+
+JOB_THAT_OUTLIVES_THE_MAIN_THREAD = """
+from busload.producers.jobs import journal
+journal._COMMIT_SECONDS = 0
+begun, commit_if_due = Event(), journal.Journal._commit_if_due
+
+def later(self):
+    begun.set()
+    main_thread().join()
+    commit_if_due(self)
+
+journal.Journal._commit_if_due = later
+Thread(target=lambda: print(busload.embed_file({source!r}, {output!r}, url=URL).rows)).start()
+begun.wait()
+"""
+
+
+def test_a_job_goes_on_committing_after_the_main_thread_has_ended(run, shared_stack, tmp_path):
+    shared_stack.cheap("embed")
+    (source := tmp_path / "in.txt").write_text("".join(f"row {n}\n" for n in range(9000)))
+    program = JOB_THAT_OUTLIVES_THE_MAIN_THREAD.format(source=str(source), output=str(tmp_path / "out.npy"))
+    assert run(program) == (0, "9000\n", "")

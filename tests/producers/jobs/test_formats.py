@@ -5,7 +5,10 @@ import sys
 import pytest
 
 from busload import JobError, embed_file, generate_file
+from busload.producers.jobs.columns import EMBEDDING, ID
 from busload.producers.jobs.formats import FORMATS, load
+from busload.producers.jobs.readers.rows import InputRow
+from busload.producers.jobs.writers.base import OutputRow
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -29,3 +32,12 @@ def test_a_wrong_suffix_is_refused_with_the_right_ones(tmp_path):
         embed_file(tmp_path / "in.txt", tmp_path / "out.json", url="redis://127.0.0.1:1/0")
     with pytest.raises(JobError, match=r"\.npy holds vectors; write answers to \.jsonl, \.csv or \.parquet$"):
         generate_file(tmp_path / "in.txt", tmp_path / "out.npy", url="redis://127.0.0.1:1/0")
+
+
+def test_a_parquet_output_is_not_made_from_too_few_vectors(tmp_path):
+    writer = load("parquet", "writer")([ID, EMBEDDING], 2)
+    rows = [OutputRow(InputRow(line, line, "a text"), vector) for line, vector in enumerate([bytes(8), None])]
+    for name, content in writer.additions(rows).items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(JobError, match="has lost rows"):
+        writer.finish(tmp_path, len(rows), b"{}")
