@@ -1,5 +1,6 @@
 """Large messages and results, over a link of 100 Mbit/s."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,8 @@ import busload
 from busload.kinds.embed import as_base64
 from busload.store import keys, scripts
 from busload.store.claims import Update
+from busload.store.connection.address import Address
+from busload.store.connection.multiplexed import MultiplexedConnection
 from tests.support import service
 from tests.support.cheap import answer_of, vector_of
 from tests.support.gateway import events, start_gateway
@@ -18,6 +21,7 @@ from tests.support.waiting import wait_until
 
 FETCH = scripts.FETCH.sha.encode()
 READ_MESSAGE = b"\r\nHGET\r\n"
+READ_SLICE = b"\r\nGETRANGE\r\n"
 WIDE = {"CHEAP_DIMENSIONS": "4096", "CHEAP_RECORD": "1"}
 
 
@@ -191,10 +195,39 @@ def test_many_results_never_make_one_long_settle(stack, link):
     assert [stack.redis.client.strlen(keys.RESULT + claim.id) for claim in claims[:61]] == sizes[:61]
 
 
-def test_a_large_result_is_published_to_a_subscriber(stack, client):
-    stack.cheap(env=WIDE)
+@pytest.mark.parametrize("may_count_them", ["+pubsub", "-pubsub"])
+def test_a_large_result_is_published_to_its_subscribers(stack, client, may_count_them):
+    rights = "on", ">secret", "~*", "&*", "+@all", may_count_them
+    stack.redis.client.execute_command("ACL", "SETUSER", "worker", *rights)
+    stack.cheap(env=WIDE, redis_url=stack.url.replace("//", "//worker:secret@"))
     with stack.redis.client.pubsub(ignore_subscribe_messages=True) as subscriber:
         subscriber.subscribe(keys.RESULT + "large")
         wait_until(lambda: stack.redis.client.pubsub_numsub(keys.RESULT + "large")[0][1])
         client.embed([f"text {n}" for n in range(64)], request_id="large").result(60)
         assert wait_until(subscriber.get_message)["data"] == stack.redis.client.get(keys.RESULT + "large")
+
+
+@pytest.mark.parametrize("count", [60, 140])
+def test_a_result_that_is_replaced_between_slices_is_read_again_and_not_mixed(stack, link, client, count):
+    stack.cheap(env=WIDE)
+    first, second = client.embed(["first"] * 100), client.embed(["second"] * count)
+    first.result(60)
+    wanted = second.result(60).vectors
+    with busload.Client(link.url) as far, ThreadPoolExecutor() as pool:
+        with link.holding_replies_to(READ_SLICE) as sliced:
+            before = calls(stack, "getrange")
+            reading = pool.submit(far.handle(first.id).result, 60)
+            assert sliced.wait(60)
+            wait_until(lambda: calls(stack, "getrange") > before + 1)
+            stack.redis.client.copy(keys.RESULT + second.id, keys.RESULT + first.id, replace=True)
+        assert np.array_equal(reading.result().vectors, wanted)
+
+
+async def test_slices_that_are_asked_for_together_take_one_round_trip(stack, link):
+    stack.redis.client.set("letters", "abc")
+    connection = MultiplexedConnection(Address.parse(link.url), patience=600)
+    with link.holding_replies_to(READ_SLICE):
+        slices = [connection.call(scripts.SLICE, ("letters", at, at)) for at in range(3)]
+        await asyncio.to_thread(wait_until, lambda: calls(stack, "getrange") == 3)
+    assert await asyncio.gather(*slices) == [b"a", b"b", b"c"]
+    await connection.close()

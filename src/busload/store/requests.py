@@ -264,8 +264,9 @@ class RequestStore:
         slices = []
         for start in range(0, size, _SLICE_BYTES):
             length = min(_SLICE_BYTES, size - start)
-            # The last asks for all that is left, which shows whether another result has taken its place.
-            span = keys.RESULT + request_id, start, start + length - 1 if start + length < size else -1
+            # The last asks for a byte too many, which is there only if a longer result has taken its place.
+            last_byte = size if start + length == size else start + length - 1
+            span = keys.RESULT + request_id, start, last_byte
             piece = await self._for_large().call(scripts.SLICE, span, reply_bytes=length)
             if len(piece) != length:
                 return None

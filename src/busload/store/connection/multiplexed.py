@@ -192,7 +192,7 @@ class MultiplexedConnection:
     async def _run(self, script: Script | KeyCommand, entries: list[Any], values: list[bytes]) -> Any:
         if isinstance(script, KeyCommand):
             if not script.takes_many:
-                return [await self._command(*script.command(entry, values)) for entry in entries]
+                return await self._pipeline([script.command(entry, values) for entry in entries])
             reply = await self._command(*script.command(entries, values))
             return reply if isinstance(reply, list) else [reply] * len(entries)
         try:
@@ -208,6 +208,10 @@ class MultiplexedConnection:
     async def _command(self, *command: Any) -> Any:
         await self._connection.send_command(*command)
         return await self._connection.read_response()
+
+    async def _pipeline(self, commands: list[tuple[Any, ...]]) -> list[Any]:
+        await self._connection.send_packed_command(self._connection.pack_commands(commands))
+        return [await self._connection.read_response() for _ in commands]
 
     def _retry_or_fail(self, calls: list[_Call], error: BusloadError) -> None:
         # A Redis that has never answered is more likely a wrong URL than a restart.

@@ -133,6 +133,7 @@ local function store_result(record, expiry, result, uploaded)
     call('SET', key, result, 'PXAT', expiry.at)
   end
   -- Lua hashes each byte that enters it, so an upload is read back only if a Celery caller may be waiting.
+  -- If this user may not ask, one may be.
   local is_awaited = not uploaded or redis.pcall('PUBSUB', 'NUMSUB', key)[2] ~= 0
   if is_awaited and size <= MAX_PUBLISH_BYTES then call('PUBLISH', key, uploaded and call('GET', key) or result) end
   local stream = record.fingerprint and STREAM .. record.id
