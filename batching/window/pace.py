@@ -51,7 +51,9 @@ class Pace:
 
     def ran(self, now: float, items: int, tokens: int, seconds: float, oldest: float) -> None:
         """A batch just ended. It took `seconds`, and its oldest item had arrived at `oldest`."""
-        if tokens >= LARGE_BATCH_TOKENS:
+        if seconds > LEAD_SECONDS:
+            self.batches_in_hand = 1
+        elif tokens >= LARGE_BATCH_TOKENS:  # a small batch says little about the time of a whole one
             whole_batch = seconds * min(self._limits.size / items, self._limits.tokens / tokens)
             self.batches_in_hand = min(1 + int(LEAD_SECONDS / max(whole_batch, 1e-6)), MOST_BATCHES_IN_HAND)
 

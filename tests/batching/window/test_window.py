@@ -296,3 +296,10 @@ def test_a_window_has_room_for_the_batches_that_run_while_one_is_prepared(second
     pace = Pace(Limits(256, 32768, 0.0))
     pace.ran(0.0, 256, 32768, seconds, 0.0)
     assert Window(pace).room(0.0)[0] == batches * 256
+
+
+def test_one_large_batch_that_failed_at_once_does_not_leave_a_slow_engine_claiming_ahead():
+    pace = Pace(Limits(32, 8192, 0.0))
+    pace.ran(0.0, 32, 8192, 0.001, 0.0)
+    pace.ran(1.0, 32, 1024, 0.5, 0.0)
+    assert Window(pace).room(1.0)[0] == 32
