@@ -102,7 +102,7 @@ class Preparer:
 
     def _is_full(self, lane: int) -> bool:
         aside = self._set_aside[lane]
-        size = self._pending_bytes[lane] + (sum(request.claim.size for request in aside) if aside else 0)
+        size = self._pending_bytes[lane] + sum(request.claim.size for request in aside)
         return size >= _MAX_PENDING_BYTES or len(aside) >= _MAX_SET_ASIDE
 
     def _line_up(self, request: Request) -> None:

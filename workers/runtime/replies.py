@@ -163,14 +163,15 @@ def _ending(request: Request, model: ModelInfo, *, large: bool) -> Update:
 def _result(request: Request, model: ModelInfo, large: bool) -> tuple[bytes, Work]:
     assert request.message is not None and request.body is not None
     kind = KINDS[model.kind]
-    places, items = range(len(request.items)), None
+    places = range(len(request.items))
+    items: list[Json] | Written
     if large and not (kind.streams or kind.unbounded):
         # Its items are much alike in size, so they need not be measured to be written in pieces.
         length = max(1, len(places) * PIECE_BYTES // request.expected_bytes)
         runs = [_run_of_slots(kind, request, places[at : at + length]) for at in places[::length]]
         slots, items = list(chain.from_iterable(runs)), Written.of_runs(runs)
     else:
-        slots = [_slot(kind, request, index) for index in places]
+        slots = items = [_slot(kind, request, index) for index in places]
     if all(isinstance(value, ItemError) for value in request.values):
         first = request.values[0]
         prefix = f"all {len(slots)} items failed; the first: " if len(slots) > 1 else ""
@@ -185,7 +186,7 @@ def _result(request: Request, model: ModelInfo, large: bool) -> tuple[bytes, Wor
     }
     if retry_of := request.message.headers.get("retry_of"):
         rest["retry_of"] = str(retry_of)
-    encoded = encode_success(request.id, items or slots, model.name, rest, large=large)
+    encoded = encode_success(request.id, items, model.name, rest, large=large)
     if not request.message.admitted:
         check_stock_size(len(encoded))
     request.body.check_result_size(len(encoded))
@@ -194,8 +195,8 @@ def _result(request: Request, model: ModelInfo, large: bool) -> tuple[bytes, Wor
 
 def _run_of_slots(kind: AnyKind, request: Request, places: range) -> list[Json]:
     values, items = request.values[places.start : places.stop], request.items[places.start : places.stop]
-    is_sound = not any(isinstance(value, ItemError) for value in values)
-    together = is_sound and kind.encode_together(request.body, values, items)
+    has_failures = any(isinstance(value, ItemError) for value in values)
+    together = None if has_failures else kind.encode_together(request.body, values, items)
     return together or [_slot(kind, request, index) for index in places]
 
 

@@ -104,3 +104,14 @@ def test_a_worker_claims_little_more_than_its_next_batch(stack, client):
     handles = [client.embed(f"text {n}") for n in range(20)]
     wait_until(lambda: handles[3].status() == "running")
     assert [handle.status() for handle in handles[4:]] == ["queued"] * 16
+
+
+def test_bad_items_fail_alone_in_a_result_that_is_encoded_many_items_at_a_time(stack, client):
+    stack.cheap(env={"CHEAP_DIMENSIONS": "4096"})
+    bad = {0: "!nan", 25: "!raise", 49: "long " * 1000}
+    texts = [bad.get(place, f"text {place}") for place in range(50)]
+    for place, item in enumerate(client.embed(texts).result(60).items):
+        if place in bad:
+            assert isinstance(item, busload.ItemError)
+        else:
+            assert np.array_equal(item.vector, vector_of(texts[place], 4096))

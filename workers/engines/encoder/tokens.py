@@ -112,9 +112,8 @@ class _Template:
 
     def __init__(self, sample: Encoding, typed: bool) -> None:
         self.gaps = [as_ids()]  # before each text, and after the last
-        self._types: list[
-            tuple[int | None, int]
-        ] = []  # of each special token, and of each text by its number
+        # In order: each text's number, or None for a special token, with its type id.
+        self._types: list[tuple[int | None, int]] = []
         for text, token, type_id in zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True):
             if text is None:
                 self.gaps[-1].append(token)
