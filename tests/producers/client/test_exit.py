@@ -89,13 +89,17 @@ def test_redis_is_reached_by_its_name_after_the_main_thread_has_ended(run, late)
 
 
 JOB_THAT_OUTLIVES_THE_MAIN_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from busload.producers.jobs import journal
 journal._COMMIT_SECONDS = 0
 begun, commit_if_due = Event(), journal.Journal._commit_if_due
 
 def later(self):
     begun.set()
-    main_thread().join()
+    with suppress(RuntimeError), ThreadPoolExecutor(1) as pool:
+        while True:  # until the program begins to exit
+            pool.submit(int).result()
     commit_if_due(self)
 
 journal.Journal._commit_if_due = later
