@@ -94,7 +94,7 @@ def _side(
         engine.begin(answers, plan.size(CONTEXT, 20), adapter=adapter, prefix=prefix, **PENALISED)
         steps = plan.size(32, 3)
         items = [engine.item(prompt, adapter, prefix, **PENALISED | {"max_tokens": 1}) for _ in range(steps)]
-        hosts, waits = [], []
+        hosts, waits, counts = [], [], []
         with engine:
             for item in items:
                 began, idle = time.thread_time(), engine.gpu.idle
@@ -103,7 +103,9 @@ def _side(
                 step = engine.step()
                 hosts.append(time.thread_time() - began)
                 waits.append(engine.gpu.idle - idle)
-                assert step.tokens - step.drafted == answers + prompt, "the step is not the one to be timed"
+                counts.append(step.tokens - step.drafted)
+        # Each step reports the one before it.
+        assert set(counts[1:]) == {answers + prompt}, "the steps are not the ones to be timed"
         return StepTime(1000 * mean(hosts), 1000 * mean(waits))
 
     measure()  # fills the table of operators

@@ -175,7 +175,7 @@ class Delta:
 @dataclass(slots=True)
 class Step:
     deltas: list[Delta]
-    sequences: Sequence[int] = ()  # those in this step's model call
+    sequences: Sequence[int] = ()  # those in the model call that this step waited for
     tokens: int = 0  # computed in this step, prompts included
     padding: int = 0
     preemptions: int = 0

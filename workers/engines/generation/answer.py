@@ -92,7 +92,7 @@ class Answer:
         return len(self.tokens) >= self._max_tokens or any(map(self._is_end, self.tokens[-1:]))
 
     @property
-    def may_follow_sample(self) -> bool:
+    def may_run_ahead(self) -> bool:
         """Whether the token that is being sampled may be its next, and yet not its last."""
         return len(self.tokens) + 1 < self._max_tokens and not (self.matcher and self.matcher.sits_out)
 

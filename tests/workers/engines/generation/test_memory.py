@@ -9,9 +9,11 @@ import pytest
 import torch
 import transformers
 
+from busload.batching.scheduler.drafts import DraftBudget
 from busload.workers.engines import loading
 from busload.workers.engines.generation import checkpoint
 from busload.workers.engines.generation.paged import memory
+from busload.workers.engines.generation.paged.limits import StepLimits
 from busload.workers.engines.generation.paged.runner import LlamaRunner
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.ops.cpu.backend import CpuOps
@@ -84,8 +86,8 @@ def test_closed_engines_hold_no_memory(tmp_path, model_type):
     assert not [mapping for mapping in process.memory_maps() if mapping.path.startswith(model)]
 
 
-@pytest.mark.parametrize(("peak", "room"), [(100, 800), (300, 600), (700, 500), (None, 500)])
-def test_a_gpus_cache_takes_what_a_largest_step_leaves_but_half_at_least(model, monkeypatch, peak, room):
+@pytest.mark.parametrize(("peak", "room"), [(50, 800), (150, 600), (300, 500), (None, 500)])
+def test_a_gpus_cache_takes_what_two_largest_steps_leave_but_half_at_least(model, monkeypatch, peak, room):
     opened, stock = checkpoint.open_checkpoint(EngineOptions(model, device="cpu", dtype="float32"))
     ops = SdpaOps(opened.device, opened.dtype)
     runner, steps = LlamaRunner(opened, LayerMaker(ops, stock), stock), []
@@ -101,7 +103,7 @@ def test_a_gpus_cache_takes_what_a_largest_step_leaves_but_half_at_least(model, 
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 5000)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 5000 + peak * len(steps))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1000, 6000))
-    assert memory._room_on_gpu(opened, runner, 8, 300) == room
+    assert memory._room_on_gpu(opened, runner, StepLimits(8, 300, DraftBudget())) == room
     assert steps == [(300, 8, opened.context)]
 
 

@@ -9,6 +9,7 @@ from busload.workers.engines.generation import sampling
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.grammar import pacing
 from busload.workers.engines.generation.paged.runner import ModelRunner
+from tests.support.faulty import inspecting_tokens
 from tests.support.generation import (
     END,
     GROUPED,
@@ -75,7 +76,14 @@ def test_the_next_step_is_launched_before_a_token_is_read_or_turned_into_text(ah
 def test_no_step_is_spent_past_an_answers_limit(ahead):
     ahead.steps.clear()
     ahead.answer("Z", **SEEDED | {"max_tokens": 3})
-    assert [(step.tokens, len(step.deltas)) for step in ahead.steps] == [(1, 0), (1, 1), (1, 1), (0, 1)]
+    assert [len(step.deltas) for step in ahead.steps] == [0, 1, 1, 1]
+
+
+def test_a_model_call_is_counted_in_the_step_that_waits_for_it(ahead):
+    ahead.steps.clear()
+    stream = ahead.answer("Eight up", **SEEDED | {"max_tokens": 2})
+    counts = [(step.tokens, list(step.sequences)) for step in ahead.steps]
+    assert counts == [(0, []), (8, [stream.number]), (1, [stream.number])]
 
 
 @pytest.mark.parametrize("is_slow", [False, True], ids=["quick constraints", "slow ones"])
@@ -124,6 +132,19 @@ def test_an_abort_or_a_failure_loses_no_token_that_was_not_read_yet(plain, ahead
     ahead.finish()
     assert joined(kept) == expected
     assert (len(failing.tokens), failing.last.error.code) == (4, "model_error")
+
+
+def test_an_answer_is_not_blamed_for_one_that_ended_while_their_step_failed(plain, ahead):
+    def poisoned(tokens):
+        if len(tokens) > 1:
+            raise ValueError
+
+    kept, _ = ahead.add("A bus", **SEEDED), ahead.add("Z", logit_bias={END: 100})
+    ahead.step()
+    with inspecting_tokens(poisoned):
+        ahead.step()
+    ahead.finish()
+    assert joined(kept) == joined(plain.answer("A bus", **SEEDED))
 
 
 def test_an_answer_whose_logits_are_nan_fails_alone(tmp_path, monkeypatch):

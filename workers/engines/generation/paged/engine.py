@@ -37,11 +37,12 @@ log = logging.getLogger(__name__)
 _STEPS_BEFORE_REGROWTH = 1000
 
 
-class _Sampled(NamedTuple):
-    """A step whose tokens have not been collected."""
+class _Launched(NamedTuple):
+    """A step that has not been collected. A GPU may still be at work on it."""
 
-    chunks: list[TokenChunk]  # those that are due tokens
-    samples: Samples
+    chunks: list[TokenChunk]
+    due: list[TokenChunk]  # those of them that gain tokens
+    samples: Samples | None
 
 
 class PagedEngine:
@@ -53,10 +54,10 @@ class PagedEngine:
         cores: CoreShare,
         dtype: torch.dtype,
     ) -> None:
-        size, tokens, drafts = step_limits(checkpoint)
+        size, tokens, drafts = limits = step_limits(checkpoint)
         self._probe = probe = ResidentProbe(reference, runner)
-        self._cache = allocate_cache(checkpoint, runner, size, tokens, probe.blocks)
-        rehearse(checkpoint, runner, self._cache, probe.audit.tokens)
+        self._cache = allocate_cache(checkpoint, runner, limits, probe.blocks)
+        rehearse(checkpoint, runner, limits, self._cache, probe.audit.tokens)
         probe.move_in(self._cache)
         self.audit = probe.audit
         self._pool = BlockPool(self._cache.blocks - probe.blocks, runner.ops.block_size)
@@ -67,7 +68,7 @@ class PagedEngine:
         self._cores = cores
         self._answers: dict[int, tuple[Answer, SequenceState]] = {}
         self._sampler = Sampler(runner.ops, checkpoint.vocabulary)
-        self._sampled: _Sampled | None = None
+        self._launched: _Launched | None = None
         self._steps_since_shortage = 0
         path = f"paged ({runner.name}, {runner.ops.name}, KV cache of {self.capacity} tokens)"
         self.info = checkpoint.info(path, size, tokens, dtype)
@@ -99,12 +100,16 @@ class PagedEngine:
     def close(self) -> None:
         self._runner.ops.close()
         self._answers.clear()
-        del self._runner, self._probe, self._cache, self._sampler, self._sampled
+        del self._runner, self._probe, self._cache, self._sampler, self._launched
 
     @torch.inference_mode()
     def step(self) -> Step:
+        step = Step([])
+        if self._launched and self._scheduler.wants_drafts(self._launched.chunks):
+            self._collect(step)  # a drafter must know the last token
+        self._add_placeholders()
         plan = self._scheduler.schedule()
-        step = Step([], preemptions=plan.preemptions)
+        step.preemptions = plan.preemptions
         if plan.copies:
             self._cache.copy(list(plan.copies.values()), list(plan.copies))
         if plan.chunks:
@@ -118,6 +123,16 @@ class PagedEngine:
             self._collect(step)
         return step
 
+    def _add_placeholders(self) -> None:
+        """Let the next step begin from the tokens that the device is choosing."""
+        if not (self._launched and self._launched.samples):
+            return
+        placeholders = self._runner.placeholders(self._launched.samples.tokens)
+        for chunk, placeholder in zip(self._launched.due, placeholders, strict=True):
+            number = chunk.sequence.number
+            if number in self._answers and self._answers[number][0].may_run_ahead:
+                chunk.sequence.tokens.append(placeholder)
+
     def _run(self, chunks: list[TokenChunk], step: Step) -> None:
         self._cores.adjust(for_torch=self._runner.needs_torch_threads)
         run = self._probe.ride if self.audit.requested else self._runner.run
@@ -126,53 +141,44 @@ class PagedEngine:
         except Exception as error:
             self._recover(chunks, error, step)
             return
-        self._collect(step)
-        live = self._live(chunks)
+        self._collect(step)  # the step before, while the model runs
         try:
-            self._sampled = self._sample(logits, chunks, [chunk for chunk in live if chunk.is_last])
+            self._launched = self._sample(logits, chunks)
         except Exception as error:
             del logits
             self._recover(chunks, error, step)
             return
-        step.sequences = [*step.sequences, *(chunk.sequence.number for chunk in live)]
-        step.tokens += sum(chunk.size for chunk in live)
-        for chunk in live:
+        for chunk in self._launched.chunks:
             self._scheduler.advance(chunk)
-        if self._sampled and self._runner.ops.is_asynchronous and not self._scheduler.wants_drafts(live):
-            self._run_ahead(self._sampled)
-        else:
+        if not self._runner.ops.is_asynchronous:
             self._collect(step)
 
     def _live(self, chunks: list[TokenChunk]) -> list[TokenChunk]:
         """Those that still stand. One was launched in vain if its answer ended, or did not gain its token."""
         return [chunk for chunk in chunks if chunk.sequence.number in self._answers and chunk.is_known]
 
-    def _sample(self, logits: Tensor, chunks: list[TokenChunk], due: list[TokenChunk]) -> _Sampled | None:
-        if not due:
-            return None
+    def _sample(self, logits: Tensor, chunks: list[TokenChunk]) -> _Launched:
+        live = self._live(chunks)
+        if not (due := [chunk for chunk in live if chunk.is_last]):
+            return _Launched(live, due, None)
         if len(due) < len(chunks):
             is_due = np.repeat(list(map(set(due).__contains__, chunks)), [chunk.outputs for chunk in chunks])
             logits = logits[upload(np.flatnonzero(is_due), logits.device)]
         answers = [self._answers[chunk.sequence.number][0] for chunk in due]
-        return _Sampled(due, self._sampler.sample(logits, answers, [chunk.draft for chunk in due]))
-
-    def _run_ahead(self, sampled: _Sampled) -> None:
-        """Let the next step begin from the tokens that the device is choosing."""
-        placeholders = self._runner.placeholders(sampled.samples.tokens)
-        for chunk, placeholder in zip(sampled.chunks, placeholders, strict=True):
-            answer, sequence = self._answers[chunk.sequence.number]
-            if answer.may_follow_sample:
-                sequence.tokens.append(placeholder)
+        return _Launched(live, due, self._sampler.sample(logits, answers, [chunk.draft for chunk in due]))
 
     def _collect(self, step: Step) -> None:
-        """Wait for the tokens that were last sampled, and give them to their answers."""
-        sampled, self._sampled = self._sampled, None
-        if sampled:
-            choices = iter(sampled.samples.read())
-            for chunk in sampled.chunks:
-                own = list(islice(choices, chunk.outputs))
-                if chunk.sequence.number in self._answers:
-                    self._accept(chunk, own, step)
+        """Give the last launch's tokens to their answers, and count it in the step that waits for it."""
+        launched, self._launched = self._launched, None
+        if not launched:
+            return
+        step.sequences = [*step.sequences, *(chunk.sequence.number for chunk in launched.chunks)]
+        step.tokens += sum(chunk.size for chunk in launched.chunks)
+        choices = iter(launched.samples.read() if launched.samples else ())
+        for chunk in launched.due:
+            own = list(islice(choices, chunk.outputs))
+            if chunk.sequence.number in self._answers:
+                self._accept(chunk, own, step)
 
     def _accept(self, chunk: TokenChunk, choices: list[SampledToken | None], step: Step) -> None:
         answer, sequence = self._answers[chunk.sequence.number]
@@ -213,7 +219,8 @@ class PagedEngine:
             raise error
         error.__traceback__ = None  # it holds the failed call's tensors
         self._collect(step)
-        if not (chunks := self._live(chunks)):
+        if self._live(chunks) != chunks:  # the fault may have left with the others, so these try again
+            step.retries += 1
             return
         # An encoder's prompt runs whole however low the limit is, so the halving must end of itself.
         tokens = min(sum(chunk.size for chunk in chunks), self._scheduler.max_tokens)

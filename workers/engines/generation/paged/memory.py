@@ -1,6 +1,7 @@
 """How large the KV cache is. On a GPU it takes the memory that a largest step leaves."""
 
 import gc
+import math
 
 import torch
 
@@ -10,6 +11,7 @@ from busload.kinds.generate import GenerateBody
 from busload.workers.engines.failures import is_out_of_memory
 from busload.workers.engines.generation.answer import Answer
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
+from busload.workers.engines.generation.paged.limits import StepLimits
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.prompts import Prompt
 from busload.workers.engines.generation.sampling import Sampler
@@ -20,23 +22,23 @@ from busload.workers.engines.protocol import SavedProgress
 
 # Parts of the free memory.
 _CPU_SHARE = 0.125  # the rest is for other workers on the host
-_GPU_SHARE = 0.9  # for the cache and a step; the rest is for graphs, and for the allocator's gaps
+_GPU_SHARE = 0.9  # for the cache and the steps; the rest is for the driver, and for the allocator's gaps
 _LEAST_GPU_SHARE = 0.5  # a step that runs out of memory can be halved, but a context cannot
 
 
 def allocate_cache(
-    checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: int, tokens: int, extra_blocks: int
+    checkpoint: ModelCheckpoint, runner: ModelRunner, limits: StepLimits, extra_blocks: int
 ) -> KVCache:
-    """The cache for steps of at most so many sequences and tokens, and `extra_blocks` more."""
+    """The cache for steps within those limits, and `extra_blocks` more."""
     block_bytes = runner.ops.block_bytes(runner.layers)
     asked = checkpoint.options.kv_cache_bytes
     free = free_memory(checkpoint.device)
     if asked is None:
         is_gpu = checkpoint.device.type == "cuda"
-        room = _room_on_gpu(checkpoint, runner, sequences, tokens) if is_gpu else int(free * _CPU_SHARE)
+        room = _room_on_gpu(checkpoint, runner, limits) if is_gpu else int(free * _CPU_SHARE)
         # An encoder's prompt has a context of its own.
         longest = checkpoint.context * (2 if checkpoint.has_encoder else 1)
-        blocks = min(room // block_bytes, sequences * runner.blocks_for(longest))
+        blocks = min(room // block_bytes, limits.sequences * runner.blocks_for(longest))
     elif asked > free:
         raise ConfigurationError(
             f"a KV cache of {asked:,} bytes does not fit: {free:,} are free; lower --kv-cache-bytes"
@@ -48,22 +50,23 @@ def allocate_cache(
     return runner.ops.cache(runner.layers, blocks + extra_blocks)
 
 
-def _room_on_gpu(checkpoint: ModelCheckpoint, runner: ModelRunner, sequences: int, tokens: int) -> int:
+def _room_on_gpu(checkpoint: ModelCheckpoint, runner: ModelRunner, limits: StepLimits) -> int:
     device = checkpoint.device
     gc.collect()  # a rung that has just failed may have left its cache in a cycle
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     try:
-        _run_largest_step(checkpoint, runner, min(sequences, tokens), tokens)
-        peak = torch.cuda.max_memory_allocated(device) - before
+        _run_largest_step(checkpoint, runner, min(limits.sequences, limits.tokens), limits.tokens)
+        peak: float = torch.cuda.max_memory_allocated(device) - before
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        peak = None
+        peak = math.inf
     # Asked afterwards, since libraries keep what they took for the step. Gaps among the weights are left out.
     torch.cuda.empty_cache()
     free = free_beside_neighbours(device, checkpoint.options.gpu_headroom_bytes)
-    return int(max(free * _GPU_SHARE - (free if peak is None else peak), free * _LEAST_GPU_SHARE))
+    # Graphs keep a step's memory to themselves. Sampling needs its own, and so does each eager step at load.
+    return int(max(free * _GPU_SHARE - 2 * peak, free * _LEAST_GPU_SHARE))
 
 
 @torch.inference_mode()

@@ -5,7 +5,7 @@ import torch
 
 from busload.batching.scheduler.sequences import SequenceState, TokenChunk, block_table
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
-from busload.workers.engines.generation.paged.limits import step_limits
+from busload.workers.engines.generation.paged.limits import StepLimits
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.hardware.reference import LONG_CONTEXT
 from busload.workers.engines.ops.interface import KVCache
@@ -14,10 +14,11 @@ _PROBES = 2  # that may ride in an audited step
 
 
 @torch.inference_mode()
-def rehearse(checkpoint: ModelCheckpoint, runner: ModelRunner, cache: KVCache, audit_tokens: int) -> None:
+def rehearse(
+    checkpoint: ModelCheckpoint, runner: ModelRunner, limits: StepLimits, cache: KVCache, audit_tokens: int
+) -> None:
     """The chunks are all parts of one random text. Where they overlap, they store the same keys."""
-    limits, random = step_limits(checkpoint), np.random.default_rng(0)
-    encoded = int(checkpoint.has_encoder)
+    random, encoded = np.random.default_rng(0), int(checkpoint.has_encoder)
     longest = min(checkpoint.context, cache.blocks * runner.ops.block_size)
     most_chunks = max(limits.sequences, limits.drafts.rows) + _PROBES
     most_tokens = min(limits.tokens + audit_tokens, most_chunks * (longest - encoded))
