@@ -10,6 +10,7 @@ from sentence_transformers.base.model import BaseModel
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.limits import longest_input
 from busload.workers.engines.encoder.paths import EncoderOutput, PaddedPath
+from busload.workers.engines.encoder.precision import loaded_dtype
 from busload.workers.engines.encoder.preprocessing import Preprocessing
 from busload.workers.engines.encoder.probes import Probe, Probes
 from busload.workers.engines.encoder.rungs import Budget, EncoderRungs, EncoderSpec
@@ -112,7 +113,7 @@ def _default_budget(model: BaseModel, cores: CoreShare) -> tuple[int, int]:
         counted = min(max(cores.most, 2), 16)
         return 16 * counted, 512 * counted
     width = getattr(getattr(model.transformers_model, "config", None), "hidden_size", 1024)
-    tokens = gpu_token_budget(free_memory(model.device), width * next(model.parameters()).element_size())
+    tokens = gpu_token_budget(free_memory(model.device), width * loaded_dtype(model).itemsize)
     return min(tokens // 16, 1024), tokens
 
 

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import MutableMapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -62,6 +63,12 @@ def load_model(
     del model
     gc.collect()  # there may be no room for two
     return open_in(wider[0])
+
+
+def loaded_dtype(model: BaseModel) -> torch.dtype:
+    """That of its layers. Its head may be wider, and RoBERTa's comes first among its parameters."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    return min(dtypes, key=attrgetter("itemsize"))
 
 
 @torch.inference_mode()

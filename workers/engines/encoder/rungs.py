@@ -22,6 +22,7 @@ from busload.workers.engines.encoder.paths import (
     PaddedPath,
     StockLayers,
 )
+from busload.workers.engines.encoder.precision import loaded_dtype
 from busload.workers.engines.encoder.probes import Probes
 from busload.workers.engines.encoder.prompts import NO_PROMPT
 from busload.workers.engines.encoder.tokens import DirectTokenizer, EncoderTokenizer, Tokenized
@@ -81,7 +82,7 @@ class EncoderRungs:
         self._probes = probes
         self._device = model.device
         dtypes = encoder_dtypes(options.dtype, model.device)
-        loaded = dtypes.index(next(model.parameters()).dtype)
+        loaded = dtypes.index(loaded_dtype(model))
         self._dtypes = [torch.int8] if options.dtype == "int8" else dtypes[loaded:]
         self._first_model = weakref.ref(model)
         self._held = {self._dtypes[0]: model}  # one at most

@@ -64,6 +64,13 @@ def test_scores_equal_the_cross_encoders(options, description, tolerance):
     assert found == pytest.approx(expected(), abs=tolerance)
 
 
+def test_a_reranker_whose_head_comes_before_its_layers_loads_in_half_precision(tmp_path):
+    save_tiny_reranker(tmp_path, "xlm-roberta")
+    engine = load(tmp_path, engine=rerank, dtype="float16")
+    assert engine.info.ladder.rung == f"{OUR_LAYERS}, float16"
+    assert scores(engine, "a", ["b c", "d"]) == pytest.approx(predict(tmp_path, "a", ["b c", "d"]), abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "path"),
     [
