@@ -57,7 +57,7 @@ class SteppedGenerate:
         self._ids = self._ids[index]
         self._adapters = None if self._adapters is None else self._adapters[rows]
         for name, value in state.items():
-            if name == "cache":
+            if hasattr(value, "reorder_cache"):
                 value.reorder_cache(index)
             elif name == "encoder_outputs":
                 state[name] = BaseModelOutput(value.last_hidden_state[index])
