@@ -64,9 +64,7 @@ class TokenChunk:
     end: int
     draft: Draft = ()
     size: int = field(init=False)
-    outputs: int = field(
-        init=False
-    )  # rows of logits: one to follow its last known token, and each drafted one
+    outputs: int = field(init=False)  # rows of logits: after its last known token, and after each guess
 
     def __post_init__(self) -> None:
         self.size = self.end - self.start

@@ -7,8 +7,9 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from torch import Tensor, nn
 
-from busload.workers.engines.encoder.packed import Numbers, PackedBatch
+from busload.workers.engines.encoder.packed import PackedBatch
 from busload.workers.engines.encoder.pooling import PICKED, Pooler, spans_of
+from busload.workers.engines.ops.interface import Numbers
 
 EMBEDDING = "sentence_embedding"
 

@@ -4,12 +4,9 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from busload.workers.engines.encoder.tokens import Ids, Tokenized
-from busload.workers.engines.ops.interface import Segment
-
-Numbers = NDArray[np.int64]
+from busload.workers.engines.ops.interface import Numbers, Segment
 
 
 class PackedBatch:

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from busload.batching.packing import padded_groups
 from busload.workers.engines.encoder.heads import Head
-from busload.workers.engines.encoder.packed import Numbers, PackedBatch
+from busload.workers.engines.encoder.packed import PackedBatch
 from busload.workers.engines.encoder.tokens import EncoderTokenizer, Tokenized
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import download
 from busload.workers.engines.models.bert import Bert
 from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.models.stock import AttentionBridge
-from busload.workers.engines.ops.interface import AttentionSpec, Indices, Ops, Plan
+from busload.workers.engines.ops.interface import AttentionSpec, Indices, Numbers, Ops, Plan
 
 # The padding that is cheaper to compute than one more model call, in tokens.
 _PADDING_ALLOWANCE = {"cpu": 32, "cuda": 2048}

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from busload.workers.engines.encoder.packed import Numbers, PackedBatch
+from busload.workers.engines.encoder.packed import PackedBatch
+from busload.workers.engines.ops.interface import Numbers
 
 # The columns of a batch's spans, which have a row for each item. A row of zeros is an item with no tokens.
 _SKIPPED, _POOLED = 0, 1  # numbers of tokens: its prompt's, if that is left out, and the rest

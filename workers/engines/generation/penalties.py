@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn.functional import pad
 
 from busload.batching.scheduler.drafter import Draft
 from busload.workers.engines.generation.answer import Answer
 from busload.workers.engines.hardware.devices import copy_in, upload
+from busload.workers.engines.ops.interface import Numbers
 from busload.workers.engines.ops.sampling import BIAS, ENTRY, TOKEN, USES
 
 
@@ -35,7 +35,7 @@ class Penalties:
         self._device = device
         self._clear()
 
-    def update(self, answers: Sequence[Answer], drafts: Sequence[Draft], width: int) -> NDArray[np.int64]:
+    def update(self, answers: Sequence[Answer], drafts: Sequence[Draft], width: int) -> Numbers:
         """Count the answers' new tokens. Returns their slots, their entries, and how many are prompted.
 
         A model may read more tokens than it writes, and those from `width` on are left out.
@@ -55,7 +55,7 @@ class Penalties:
         self._free_slots = [0]
         self.table = torch.zeros(1, 1, len(ENTRY), dtype=torch.int64, device=self._device)
 
-    def _update(self, answers: Sequence[Answer], drafts: Sequence[Draft], width: int) -> NDArray[np.int64]:
+    def _update(self, answers: Sequence[Answer], drafts: Sequence[Draft], width: int) -> Numbers:
         places: list[int] = []
         edits: list[int] = []  # four numbers for each: a slot, a column, a word, and what to add to it
         for answer, draft in zip(answers, drafts, strict=True):

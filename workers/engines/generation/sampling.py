@@ -16,7 +16,7 @@ from busload.batching.scheduler.drafter import Draft
 from busload.workers.engines.generation.answer import LOWEST_LOGPROB, Answer, SampledToken
 from busload.workers.engines.generation.penalties import Penalties
 from busload.workers.engines.hardware.devices import download, upload
-from busload.workers.engines.ops.interface import Ops
+from busload.workers.engines.ops.interface import Numbers, Ops
 from busload.workers.engines.ops.sampling import NO_MASK, NO_TOKEN, ROW, Batch, apply_masks
 from busload.workers.engines.ops.sampling_check import check_choose
 
@@ -135,7 +135,7 @@ def _rivals(answers: Sequence[Answer], drafts: Sequence[Draft]) -> dict[int, int
     return {row: count for row, count in enumerate(by_row) if count is not None}
 
 
-def _logprobs(logits: Tensor, numbers: NDArray[np.int64], masks: NDArray[np.uint8]) -> Tensor:
+def _logprobs(logits: Tensor, numbers: Numbers, masks: NDArray[np.uint8]) -> Tensor:
     """Among the tokens that are allowed."""
     apply_masks(logits, numbers, masks)
     return logits.log_softmax(-1)

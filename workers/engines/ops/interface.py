@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from busload.workers.engines.ops.sampling import Choose
@@ -18,6 +20,8 @@ from busload.workers.engines.ops.sampling import Choose
 Rows: TypeAlias = Any  # (tokens, width)
 Indices: TypeAlias = Any  # one for each row
 Plan: TypeAlias = Any
+
+Numbers = NDArray[np.int64]  # on the host
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 NO_ADAPTER = -1

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,6 +21,7 @@ from busload.workers.engines.ops.interface import (
     LinearSpec,
     Norm,
     NormSpec,
+    Numbers,
     Segment,
 )
 
@@ -102,7 +102,7 @@ class TorchOps:
         return SlotCache(self, layers, blocks)
 
     def plan(self, segments: Sequence[Segment], cache: Any = None) -> Any:
-        def slots(segment: Segment, positions: range, first_row: int) -> NDArray[np.int64]:
+        def slots(segment: Segment, positions: range, first_row: int) -> Numbers:
             size, at = self.block_size, np.arange(positions.start, positions.stop)
             return np.asarray(segment.blocks)[at // size] * size + at % size if cache else first_row + at
 

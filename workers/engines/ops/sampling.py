@@ -98,8 +98,8 @@ def _apply_table(logits: Tensor, rows: NDArray[Any], table: Tensor) -> None:
     cells, is_used = tokens.add(places, alpha=logits.shape[1]), uses > 0
     scores = logits.take(cells) + biases.view(torch.float64).float()
     factors = repetition.float().where(is_used | (columns < prompted), 1)
-    fines = (frequency * uses).addcmul_(presence, is_used).float()  # rounded once
-    logits.put_(cells, torch.where(scores > 0, scores / factors, scores * factors).sub_(fines))
+    deductions = (frequency * uses).addcmul_(presence, is_used).float()  # rounded once
+    logits.put_(cells, torch.where(scores > 0, scores / factors, scores * factors).sub_(deductions))
 
 
 @functools.cache

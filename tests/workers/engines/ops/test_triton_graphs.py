@@ -1,6 +1,8 @@
 """A captured step gives what an eager one does, or else gives way to it."""
 
 import contextlib
+import subprocess
+import sys
 from itertools import pairwise
 from unittest.mock import Mock
 
@@ -141,8 +143,7 @@ def test_a_cuda_error_in_a_capture_is_fatal_only_if_the_device_is_broken(monkeyp
         recorder.CudaRecorder(torch.device("cuda")).record(lambda: None)
 
 
-@pytest.mark.gpu
-def test_a_gpu_goes_on_working_after_a_capture_that_breaks_off():
+def break_off_a_capture():
     numbers = torch.ones(4, device="cuda")
     with pytest.raises(NotImplementedError):
         recorder.CudaRecorder(numbers.device).record(
@@ -150,3 +151,10 @@ def test_a_gpu_goes_on_working_after_a_capture_that_breaks_off():
         )
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert (numbers + 1).tolist() == [2] * 4
+
+
+@pytest.mark.gpu
+def test_a_gpu_goes_on_working_after_a_capture_that_breaks_off(pytestconfig):
+    """In a process of its own, since torch may then draw no random number there, and free no memory."""
+    code = "from tests.workers.engines.ops.test_triton_graphs import break_off_a_capture as run; run()"
+    subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, check=True, timeout=120)

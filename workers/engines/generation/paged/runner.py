@@ -35,9 +35,9 @@ class ModelRunner(ABC):
     def __init__(self, checkpoint: ModelCheckpoint, make: LayerMaker, model: Any) -> None:
         self.ops = make.ops
         self._checkpoint = checkpoint
-        # Each token at its own index, and then room for a step's samples, which negative indices reach.
+        # Maps a token to itself, and a placeholder, which is a negative index, to its sample.
         length = checkpoint.vocabulary + step_limits(checkpoint).sequences
-        self._tokens = torch.arange(length if self.ops.is_asynchronous else 0, device=self.ops.device)
+        self._token_table = torch.arange(length if self.ops.is_asynchronous else 0, device=self.ops.device)
 
     def run(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
         """Compute the chunks, and return the float32 logits of each one's `outputs` in turn."""
@@ -48,7 +48,7 @@ class ModelRunner(ABC):
 
     def placeholders(self, samples: Tensor) -> range:
         """Numbers that the next step may have in place of these tokens, which only the device knows."""
-        torch.clamp(samples, min=0, out=self._tokens[-len(samples) :])
+        torch.clamp(samples, min=0, out=self._token_table[-len(samples) :])
         return range(-len(samples), 0)
 
     def blocks_for(self, tokens: int) -> int:
@@ -58,11 +58,11 @@ class ModelRunner(ABC):
     def _logits(self, cache: KVCache, chunks: Sequence[TokenChunk], packed: Packed) -> Tensor: ...
 
     def _captured(self, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """`forward` takes the step's tokens first."""
+        """`forward` takes the step's tokens first, with their placeholders filled in."""
         if not self.ops.is_asynchronous:
             return self.ops.capture(forward)
-        known = self._tokens
-        return self.ops.capture(lambda tokens, *others: forward(known[tokens], *others))
+        table = self._token_table
+        return self.ops.capture(lambda tokens, *others: forward(table[tokens], *others))
 
     def _pack(self, chunks: Sequence[TokenChunk]) -> Packed:
         tokens: list[int] = []

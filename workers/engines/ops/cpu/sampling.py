@@ -87,7 +87,7 @@ def _choose(batch: _Batch, count: int) -> None:
     width, weights, padded = batch.width, batch.weights, round_up(batch.width, GROUP)
     for number in range(count):
         scores, row = batch.scores + number * width, batch.rows + number * _ROW_WORDS
-        temperature, top_k, top_p = _fraction(row[_TEMPERATURE]), row[_TOP_K], _fraction(row[_TOP_P])
+        temperature, top_k, top_p = _single(row[_TEMPERATURE]), row[_TOP_K], _single(row[_TOP_P])
         _apply_table(scores, row, batch.table + row[_SLOT] * batch.slot_words)
         token = _argmax(scores, width)
         if temperature and token != NO_TOKEN:
@@ -97,7 +97,7 @@ def _choose(batch: _Batch, count: int) -> None:
             if top_p < 1:
                 mass = max(top_p * _sum(weights, padded, least, False), 1.0)  # the best token weighs 1
                 least = max(least, _cutoff(weights, padded, mass, False))
-            least, groups = max(least, _fraction(row[_MIN_P])), padded // GROUP
+            least, groups = max(least, _single(row[_MIN_P])), padded // GROUP
             seed, first = row[_SEED], row[_POSITION] * (GROUP + groups)
             group = _race(weights, groups, GROUP, least, seed, first + GROUP)
             token = group * GROUP + _race(weights + group * GROUP, GROUP, 1, least, seed, first)
@@ -110,23 +110,23 @@ def _double(word: int) -> Any:
 
 
 @kernel
-def _fraction(word: int) -> Any:
+def _single(word: int) -> Any:
     return np.float32(_double(word))
 
 
 @kernel
 def _apply_table(scores: Pointer, row: Pointer, entries: Pointer) -> None:
-    repetition = _fraction(row[_REPETITION])
+    repetition = _single(row[_REPETITION])
     for column in range(row[_ENTRIES]):
         entry = entries + column * _ENTRY_WORDS
         token, uses = entry[TOKEN], entry[USES]
         for back in range(row[_GUESSES]):
             uses += token == row[_GUESS - back * _ROW_WORDS]
-        score = scores[token] + _fraction(entry[BIAS])
+        score = scores[token] + _single(entry[BIAS])
         if uses or column < row[_PROMPTED]:
             score = score / repetition if score > 0 else score * repetition
-        fine = _double(row[_FREQUENCY]) * uses + _double(row[_PRESENCE]) * (uses > 0)
-        scores[token] = score - np.float32(fine)
+        deduction = _double(row[_FREQUENCY]) * uses + _double(row[_PRESENCE]) * (uses > 0)
+        scores[token] = score - np.float32(deduction)
 
 
 @kernel

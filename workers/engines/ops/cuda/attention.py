@@ -15,8 +15,8 @@ from busload.workers.engines.ops.interface import AttentionSpec, Rows
 
 _UNBOUNDED = 2**30  # places. A position can be added to it in int32
 _LEAST_BLOCK = 16  # that a matrix instruction takes
-_MIXED_BY_A_WARP = 4096  # sums, which then fill half of its registers
-_STORED = 2048  # numbers in a program: 16 bytes of each half for each of its threads
+_SUMS_PER_WARP = 4096  # which then fill half of its registers
+_STORED_PER_PROGRAM = 2048  # numbers: for each thread, 16 bytes from either half of a head
 
 
 class TritonAttention:
@@ -34,8 +34,8 @@ class TritonAttention:
         changes_heads = self._rope is not None or bool(self._gains)
         if not (changes_heads or plan.cache):
             return rows
-        block = _block(max(spec.key_size, spec.value_size))
-        part = _STORED // block
+        block = _padded_size(max(spec.key_size, spec.value_size))
+        part = _STORED_PER_PROGRAM // block
         query_programs = cdiv(len(rows) * spec.heads, part) if changes_heads else 0
         key_programs = cdiv(len(rows) * spec.kv_heads, part)
         rotate_and_store[(query_programs + key_programs * (2 if plan.cache else 1),)](
@@ -65,7 +65,7 @@ class TritonAttention:
         output = rows.new_empty(len(rows), spec.heads * spec.value_size)
         group = spec.heads // spec.kv_heads
         tile = max(TILE, next_power_of_2(group))
-        key_block, value_block = _block(spec.key_size), _block(spec.value_size)
+        key_block, value_block = _padded_size(spec.key_size), _padded_size(spec.value_size)
         shapes: dict[str, Any] = {
             "KV_HEADS": spec.kv_heads,
             "GROUP": group,
@@ -101,8 +101,8 @@ class TritonAttention:
             KEY_SIZE=spec.key_size,
             KEY_BLOCK=key_block,
             PAGE=plan.cache.block_size if plan.cache else None,
-            STEP=_step(max(key_block, value_block)),
-            num_warps=max(4, tile * value_block // _MIXED_BY_A_WARP),
+            STEP=_keys_per_step(max(key_block, value_block)),
+            num_warps=max(4, tile * value_block // _SUMS_PER_WARP),
             **shapes,
         )
         if plan.cache:
@@ -117,12 +117,12 @@ class TritonAttention:
         return keys, values
 
 
-def _block(size: int) -> int:
+def _padded_size(size: int) -> int:
     return max(_LEAST_BLOCK, int(next_power_of_2(size)))
 
 
-def _step(block: int) -> int:
-    """Keys at a time. With heads of 128, two programs then fit in the shared memory of an A100 or H100."""
+def _keys_per_step(block: int) -> int:
+    """With heads of 128, two programs then fit in the shared memory of an A100 or H100."""
     numbers = 8192 if cuda_capability_geq(9) else 4096
     return min(max(numbers // block, _LEAST_BLOCK), 64)
 

@@ -18,7 +18,7 @@ _ORIGIN, _SHARE, _SHARES = map(tl.constexpr, (plan.ORIGIN, plan.SHARE, plan.SHAR
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Every softmax begins with one score this low. It weighs nothing, and spares an empty share 0 / 0.
 _FLOOR = tl.constexpr(-1e30)
-_MERGED = tl.constexpr(32)  # shares at a time
+_MERGED_AT_ONCE = tl.constexpr(32)  # shares
 
 
 @triton.jit(do_not_specialize=["behind", "ahead", "reach"])
@@ -89,10 +89,10 @@ def attend(
     slot = _slots(block_table, origin, start + tl.arange(0, STEP), end, PAGE)
     for first in range(start, end, STEP):
         place = first + tl.arange(0, STEP)
-        is_there = (place < end)[:, None]  # what lies beyond is not read: a weight of 0 would not hide a NaN
+        in_range = (place < end)[:, None]  # what lies beyond is not read: a weight of 0 would not hide a NaN
         at = slot.to(tl.int64)[:, None]
-        key = tl.load(keys + at * KEY_STRIDE + key_column, is_there & in_key, 0.0)
-        value = tl.load(values + at * VALUE_STRIDE + value_column, is_there & in_value, 0.0)
+        key = tl.load(keys + at * KEY_STRIDE + key_column, in_range & in_key, 0.0)
+        value = tl.load(values + at * VALUE_STRIDE + value_column, in_range & in_value, 0.0)
         # A step early, or the compiler spends one of its stages on the table, and then waits for every key.
         slot = _slots(block_table, origin, place + STEP, end, PAGE)
 
@@ -106,9 +106,9 @@ def attend(
             scores = tl.where((place >= lowest[:, None]) & (place <= highest[:, None]), scores, -math.inf)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
-        weights, fade = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None])
-        total, peak = total * fade + tl.sum(weights, 1), new_peak
+        weights, rescale = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * rescale[:, None])
+        total, peak = total * rescale + tl.sum(weights, 1), new_peak
     mixed *= (1 / total)[:, None]
 
     is_wanted = is_live[:, None] & in_value
@@ -158,17 +158,17 @@ def merge(
     for token in range(share, tokens, shares):
         peak, total = tl.full([], _FLOOR, tl.float32), tl.full([], 1.0, tl.float32)
         mixed = tl.full([VALUE_BLOCK], 0.0, tl.float32)
-        for first in range(0, shares, _MERGED):
-            other = first + tl.arange(0, _MERGED)
+        for first in range(0, shares, _MERGED_AT_ONCE):
+            other = first + tl.arange(0, _MERGED_AT_ONCE)
             program = (number - share + other) * KV_HEADS + head // GROUP
-            partial, is_there = program * TILE + token * GROUP + head % GROUP, other < shares
-            logs = tl.load(log_weights + partial, is_there, -math.inf)
+            partial, in_range = program * TILE + token * GROUP + head % GROUP, other < shares
+            logs = tl.load(log_weights + partial, in_range, -math.inf)
             parts = tl.load(
-                partials + (partial[:, None] * VALUE_SIZE + column), is_there[:, None] & in_value, 0.0
+                partials + (partial[:, None] * VALUE_SIZE + column), in_range[:, None] & in_value, 0.0
             )
             new_peak = tl.maximum(peak, tl.max(logs))
-            weights, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-            mixed = mixed * fade + tl.sum(parts * weights[:, None], 0)
-            total, peak = total * fade + tl.sum(weights), new_peak
+            weights, rescale = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+            mixed = mixed * rescale + tl.sum(parts * weights[:, None], 0)
+            total, peak = total * rescale + tl.sum(weights), new_peak
         output_at = output + ((first_row + token) * (KV_HEADS * GROUP) + head) * VALUE_SIZE
         tl.store(output_at + column, mixed / total, in_value)

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from busload.workers.engines.failures import first_line, is_fatal, is_out_of_memory
@@ -22,13 +21,14 @@ from busload.workers.engines.hardware.devices import copy_in, upload
 from busload.workers.engines.ladder import require_close
 from busload.workers.engines.ops.cuda.plan import StepPlan
 from busload.workers.engines.ops.cuda.recorder import CudaRecorder
+from busload.workers.engines.ops.interface import Numbers
 
 log = logging.getLogger(__name__)
 
 Step = Callable[..., Tensor]
-Numbers = NDArray[np.int64]
 
-_TABLE_ROOM = 2**20  # blocks in all of a step's contexts. To read more takes far longer than to launch
+# Blocks in all of a step's contexts. A step with more is eager, and so slow that its launches are hidden.
+_TABLE_ROOM = 2**20
 # Padding changes the rounding, and nothing else.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
@@ -43,11 +43,13 @@ def buckets(most_tokens: int) -> Iterator[int]:
 
 
 def on_device(inputs: Sequence[Any], device: torch.device) -> list[Any]:
-    """With tensors in place of their arrays, and of their plans' arrays."""
-    return _replaced(inputs, lambda array, is_table: upload(array, device))
+    """With tensors in place of their arrays."""
+    return _map_arrays(inputs, lambda array, is_table: upload(array, device))
 
 
-def _replaced(inputs: Sequence[Any], replace: Callable[[Numbers, bool], Any]) -> list[Any]:
+def _map_arrays(inputs: Sequence[Any], replace: Callable[[Numbers, bool], Any]) -> list[Any]:
+    """`replace` takes each array, a plan's included, and whether it is a block table."""
+
     def replaced(given: Any, name: str = "") -> Any:
         if isinstance(given, StepPlan):
             return StepPlan(*map(replaced, given, given._fields))
@@ -63,20 +65,22 @@ class _Inputs:
         self.given = given
         self.arrays: list[Numbers] = []
         self.tables: list[Numbers] = []
-        _replaced(given, lambda array, is_table: (self.tables if is_table else self.arrays).append(array))
+        _map_arrays(given, lambda array, is_table: (self.tables if is_table else self.arrays).append(array))
         self.sizes = [array.size for array in self.arrays]
         self.outputs = min(len(each) for each in given if isinstance(each, np.ndarray))
-        # What else the kernels depend on.
-        self.form = tuple(id(each.cache) if isinstance(each, StepPlan) else each is None for each in given)
+        # A graph is for one cache, and for one choice of the arguments that are None.
+        self.signature = tuple(
+            id(each.cache) if isinstance(each, StepPlan) else each is None for each in given
+        )
 
 
 class _Graph:
     def __init__(
-        self, step: Step, like: _Inputs, tables: Sequence[Tensor], output: Tensor, recorder: CudaRecorder
+        self, step: Step, example: _Inputs, tables: Sequence[Tensor], output: Tensor, recorder: CudaRecorder
     ) -> None:
-        self._sizes, self._tables, self._output = like.sizes, tables, output
+        self._sizes, self._tables, self._output = example.sizes, tables, output
         # Triton compiles another variant for an address that is not a multiple of 16.
-        *self._starts, length = accumulate((size + size % 2 for size in like.sizes), initial=0)
+        *self._starts, length = accumulate((size + size % 2 for size in example.sizes), initial=0)
         self._buffer = torch.zeros(length, dtype=torch.long, device=output.device)
         starts, own_tables = iter(self._starts), iter(tables)
 
@@ -85,8 +89,8 @@ class _Graph:
                 return next(own_tables)
             return self._buffer.narrow(0, next(starts), array.size).view(array.shape)
 
-        self._arguments = _replaced(like.given, place)  # held, since the graph has their cache's addresses
-        self._replay = recorder.record(lambda: output[: like.outputs].copy_(step(*self._arguments)))
+        self._arguments = _map_arrays(example.given, place)  # held, since the graph uses their cache
+        self._replay = recorder.record(lambda: output[: example.outputs].copy_(step(*self._arguments)))
 
     def fits(self, inputs: _Inputs) -> bool:
         return all(map(le, inputs.sizes, self._sizes))
@@ -103,13 +107,14 @@ class _Graph:
 
 
 class _Buckets:
-    """One function's graphs for one form of inputs. The first is the largest, and lends its buffers."""
+    """One function's graphs for one signature. The first is the largest, and lends its buffers."""
 
     def __init__(self, step: Step, first: _Inputs, result: Tensor, recorder: CudaRecorder) -> None:
         tables = [result.new_zeros(_TABLE_ROOM, dtype=torch.long) for _ in first.tables]
-        self._new = partial(_Graph, step, tables=tables, output=torch.empty_like(result), recorder=recorder)
+        output = torch.empty_like(result)
+        self._new_graph = partial(_Graph, step, tables=tables, output=output, recorder=recorder)
         self._graphs: list[_Graph] = []  # smallest first
-        self._usual = _size(result)  # a lone output may be near zero
+        self._scale = _rms(result)  # of the largest step, since a lone output may be near zero
 
     def find(self, inputs: _Inputs) -> _Graph | None:
         at = bisect_left(self._graphs, True, key=lambda graph: graph.fits(inputs))
@@ -117,11 +122,11 @@ class _Buckets:
         return self._graphs[at] if fits else None
 
     def add(self, inputs: _Inputs, expected: Tensor, tolerance: float) -> None:
-        """Raise unless it gives `expected`. The one before it must too, which tries its padding."""
-        self._graphs.insert(0, self._new(inputs))
+        """Raise unless it gives `expected`. The next larger graph must too, which tests its padding."""
+        self._graphs.insert(0, self._new_graph(inputs))
         for graph in self._graphs[:2]:
             what = f"a graph differs from an eager step of {inputs.sizes[0]} tokens"
-            distance = _size(_finite(graph.run(inputs)) - _finite(expected)) / self._usual
+            distance = _rms(_finite(graph.run(inputs)) - _finite(expected)) / self._scale
             require_close(what, distance, tolerance)
 
 
@@ -130,7 +135,7 @@ def _finite(result: Tensor) -> Tensor:
     return result.float().nan_to_num(0, 0, 0)
 
 
-def _size(result: Tensor) -> float:
+def _rms(result: Tensor) -> float:
     return float(_finite(result).square().mean().sqrt())
 
 
@@ -147,11 +152,11 @@ class Graphs:
     def wrap(self, step: Step) -> Step:
         def run(*given: Any) -> Tensor:
             inputs = _Inputs(given)
-            known = self._buckets.get((step, inputs.form))
-            if known and not self._recorder and (graph := known.find(inputs)):
+            captured = self._buckets.get((step, inputs.signature))
+            if captured and not self._recorder and (graph := captured.find(inputs)):
                 return graph.run(inputs)
             result = step(*on_device(given, self._device))
-            if self._recorder:  # computing a token again changes nothing
+            if self._recorder:  # this runs the step again, which stores the same keys
                 self._capture(step, inputs, result, self._recorder)
             return result.float()
 
@@ -181,7 +186,7 @@ class Graphs:
         self._recorder = CudaRecorder(self._device) if self.enabled else None
 
     def _capture(self, step: Step, inputs: _Inputs, result: Tensor, recorder: CudaRecorder) -> None:
-        key = step, inputs.form
+        key = step, inputs.signature
         try:
             if key not in self._buckets:
                 self._buckets[key] = _Buckets(step, inputs, result, recorder)

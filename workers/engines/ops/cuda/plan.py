@@ -10,12 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from busload.workers.engines.ops.interface import AttentionSpec, Segment
+from busload.workers.engines.ops.interface import AttentionSpec, Numbers, Segment
 from busload.workers.engines.ops.reference import SlotCache
-
-Numbers = NDArray[np.int64]
 
 TILE = 64  # queries, each one head of one token: the height of a Hopper's matrix instruction
 
@@ -59,7 +56,7 @@ class Planner:
         return 2 * self._enough_items
 
     def plan(self, segments: Sequence[Segment], cache: SlotCache | None) -> StepPlan:
-        spans, table = _paged(segments) if cache else (_whole(segments), None)
+        spans, table = _paged_spans(segments) if cache else (_whole_spans(segments), None)
         sizes = spans[:, TOKENS]
         ends = sizes.cumsum()
         rows = int(ends[-1])
@@ -72,7 +69,7 @@ class Planner:
             return StepPlan(None, _padded(self._tiles(spans), room), positions)
         blocks, offsets = np.divmod(positions, cache.block_size)
         slots = table[spans[:, ORIGIN].repeat(sizes) + blocks] * cache.block_size + offsets + 1
-        items = self._shares(self._tiles(spans) if rows > len(spans) else spans)
+        items = self._split(self._tiles(spans) if rows > len(spans) else spans)
         return StepPlan(cache, _padded(items, room + self._enough_items), positions, slots, table)
 
     @property
@@ -88,7 +85,7 @@ class Planner:
         tiles[:, TOKENS] = np.minimum(tiles[:, TOKENS] - before, size)
         return tiles
 
-    def _shares(self, tiles: Numbers) -> Numbers:
+    def _split(self, tiles: Numbers) -> Numbers:
         """Split each tile that has more than an even part of the step's keys. The longest begin first."""
         tokens = tiles[:, TOKENS]
         keys = np.minimum(tiles[:, POSITION] + tokens, tiles[:, CONTEXT_END]) - tiles[:, CONTEXT_START]
@@ -102,7 +99,7 @@ class Planner:
         return items
 
 
-def _paged(segments: Sequence[Segment]) -> tuple[Numbers, Numbers]:
+def _paged_spans(segments: Sequence[Segment]) -> tuple[Numbers, Numbers]:
     """Each segment as one item, and the block table."""
     table = array("q")
     fields: list[int] = []
@@ -114,7 +111,7 @@ def _paged(segments: Sequence[Segment]) -> tuple[Numbers, Numbers]:
     return spans, np.frombuffer(table, np.int64)
 
 
-def _whole(segments: Sequence[Segment]) -> Numbers:
+def _whole_spans(segments: Sequence[Segment]) -> Numbers:
     spans = np.zeros((len(segments), COLUMNS), np.int64)
     lengths = np.fromiter([segment.positions.stop for segment in segments], np.int64, len(segments))
     spans[:, TOKENS] = spans[:, CONTEXT_END] = lengths

@@ -80,13 +80,13 @@ def _choose(
     peak, token = _argmax(logits, width)
     if tl.abs(peak) == _INFINITY:
         token = tl.full([], _NO_TOKEN, tl.int32)
-    elif _fraction(row + _TEMPERATURE) != 0:
+    elif _load_float(row + _TEMPERATURE) != 0:
         token = _draw(logits, width, peak, row, scratch + number * (1 + tl.cdiv(width, _TILE)) * _TILE)
     tl.store(tokens + number, token)
 
 
 @triton.jit
-def _fraction(words: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
+def _load_float(words: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
     return tl.load(words, mask).to(tl.float64, bitcast=True).to(tl.float32)
 
 
@@ -100,12 +100,13 @@ def _apply_table(logits: tl.tensor, row: tl.tensor, entries: tl.tensor) -> None:
         uses = tl.load(entry + _USES, is_listed, other=0).to(tl.int32)
         for back in range(guesses):
             uses += (tokens == tl.load(row - back * _ROW_WORDS + _GUESS)).to(tl.int32)
-        scores = tl.load(logits + tokens, is_listed) + _fraction(entry + _BIAS, is_listed)
+        scores = tl.load(logits + tokens, is_listed) + _load_float(entry + _BIAS, is_listed)
         is_repeated = (uses > 0) | (columns < tl.load(row + _PROMPTED))
-        factors = tl.where(is_repeated, _fraction(row + _REPETITION), 1.0)
-        fines = _fraction(row + _FREQUENCY) * uses + tl.where(uses > 0, _fraction(row + _PRESENCE), 0.0)
+        factors = tl.where(is_repeated, _load_float(row + _REPETITION), 1.0)
+        presence = tl.where(uses > 0, _load_float(row + _PRESENCE), 0.0)
+        deductions = _load_float(row + _FREQUENCY) * uses + presence
         scores = tl.where(scores > 0, tl.div_rn(scores, factors), scores * factors)
-        tl.store(logits + tokens, scores - fines, is_listed)
+        tl.store(logits + tokens, scores - deductions, is_listed)
     tl.debug_barrier()  # here and below: other threads read next what these have written
 
 
@@ -139,15 +140,15 @@ def _draw(
 ) -> tl.tensor:
     """The scratch holds a tile for summaries, and then the weights in whole tiles."""
     summary, weights, length = scratch, scratch + _TILE, tl.cdiv(width, _TILE) * _TILE
-    _weigh(logits, width, peak, _fraction(row + _TEMPERATURE), weights, summary)
-    top_k, top_p = tl.load(row + _TOP_K), _fraction(row + _TOP_P)
+    _weigh(logits, width, peak, _load_float(row + _TEMPERATURE), weights, summary)
+    top_k, top_p = tl.load(row + _TOP_K), _load_float(row + _TOP_P)
     least = tl.full([], 0, tl.float32)
     if top_k < width:
         least = _cutoff(weights, length, summary, least, top_k.to(tl.float32), True)
     if top_p < 1:
         mass = tl.maximum(top_p * _mass(weights, length, least), 1.0)  # the best token weighs 1
         least = _cutoff(weights, length, summary, least, mass, False)
-    least = tl.maximum(least, _fraction(row + _MIN_P))
+    least = tl.maximum(least, _load_float(row + _MIN_P))
 
     _sum_groups(weights, length, least, summary)
     groups = tl.cdiv(width, _GROUP)
