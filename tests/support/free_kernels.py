@@ -58,5 +58,5 @@ def _first_call(operator, arguments, options):
 
 def free_graphs(record=lambda work: lambda: None):
     """`record` makes a graph's replay. That has no numbers to check."""
-    stand_ins = {"CudaRecorder": lambda _: Mock(record=record), "_size": lambda _: 1, "require_close": Mock()}
+    stand_ins = {"CudaRecorder": lambda _: Mock(record=record), "_rms": lambda _: 1, "require_close": Mock()}
     return patch.multiple("busload.workers.engines.ops.cuda.graphs", **stand_ins)
