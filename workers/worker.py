@@ -163,8 +163,6 @@ class Worker:
         self._recent = {adapter: RecentCounts(info, adapter) for adapter in models}
         self._observer = Observers(*monitors(models, info), *self._recent.values(), self._node, self._events)
         gc.freeze()  # or each full collection walks the whole of torch and the model
-        if models[""].kind != "task":  # a task's cycles may hold any amount of memory
-            gc.set_threshold(20_000)  # a batch's items are then gone before a collection walks them
         self._node.wait_until_listening(timeout=3)
 
         wake, leases = threading.Event(), self._leases()

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-import weakref
 from pathlib import Path
 
 from celery import Celery
@@ -33,17 +32,6 @@ async def odd_jobs(inputs):
     if "a long complaint" in inputs:
         outputs["a long complaint"] = ValueError("x" * 2**20)
     return None if "nothing" in inputs else [outputs.get(each, each) for each in inputs if each != "skip"]
-
-
-class _Cycle:
-    def __init__(self):
-        self.itself = self
-
-
-@busload.batched()
-def litter(counts):
-    """For each count, how many of that many cycles are still there once the last is made."""
-    return [sum(bool(ref()) for ref in [weakref.ref(_Cycle()) for _ in range(count)]) for count in counts]
 
 
 class _Gated(list):

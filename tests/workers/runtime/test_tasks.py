@@ -9,8 +9,9 @@ from tests.support.stock import stock_celery
 
 @pytest.fixture(scope="module")
 def stack(shared_stack):
-    tasks = ("double", "odd_jobs", "litter")
-    for worker in [shared_stack.worker(task=f"{service.__name__}:{task}", wait=False) for task in tasks]:
+    for worker in [
+        shared_stack.worker(task=f"{service.__name__}:{f}", wait=False) for f in ("double", "odd_jobs")
+    ]:
         shared_stack.ready(worker)
     return shared_stack
 
@@ -89,7 +90,3 @@ def test_a_task_that_cannot_load_gives_one_line(stack, reference, words):
     done = stack.run("worker", "--task", reference)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert words in done.stderr
-
-
-def test_the_cycles_that_a_task_leaves_are_collected_as_soon_as_in_any_program(client):
-    assert client.submit("litter", 5000).result(60).output < 2000
