@@ -80,6 +80,9 @@ def test_no_step_is_spent_past_an_answers_limit(ahead):
 
 
 def test_a_model_call_is_counted_in_the_step_that_waits_for_it(ahead):
+    aborted = ahead.add("Z", **SEEDED)  # its last call is never waited for
+    ahead.step()
+    ahead.abort(aborted)
     ahead.steps.clear()
     stream = ahead.answer("Eight up", **SEEDED | {"max_tokens": 2})
     counts = [(step.tokens, list(step.sequences)) for step in ahead.steps]

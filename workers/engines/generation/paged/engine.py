@@ -172,8 +172,9 @@ class PagedEngine:
         launched, self._launched = self._launched, None
         if not launched:
             return
-        step.sequences = [*step.sequences, *(chunk.sequence.number for chunk in launched.chunks)]
-        step.tokens += sum(chunk.size for chunk in launched.chunks)
+        counted = [chunk for chunk in launched.chunks if chunk.sequence.number in self._answers]
+        step.sequences = [*step.sequences, *(chunk.sequence.number for chunk in counted)]
+        step.tokens += sum(chunk.size for chunk in counted)
         choices = iter(launched.samples.read() if launched.samples else ())
         for chunk in launched.due:
             own = list(islice(choices, chunk.outputs))
