@@ -1,5 +1,6 @@
 """The host's time for a step of a GPU-sized model, with kernels that cost nothing."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -46,6 +47,7 @@ def run(plan: Plan) -> list[Table]:
         engine, eager = (
             FreeEngine(small, graphs=on, step_seconds=QUICKEST_STEP, **shape) for on in (True, False)
         )
+        gc.freeze()  # as a worker does once it has loaded
         return [_prompts(plan, engine, eager), *_decoding(plan, engine)]
 
 

@@ -68,6 +68,8 @@ class ClassifierHead:
             raise NotImplementedError("its scores do not come from a classifier on the first token")
         if hasattr(stock, "pre_classifier"):  # DistilBERT
             before = [stock.pre_classifier, nn.ReLU()]
+        elif hasattr(stock.base_model, "pooler_activation"):  # ALBERT
+            before = [stock.base_model.pooler, stock.base_model.pooler_activation]
         else:  # BERT has a pooler, ModernBERT a head, and RoBERTa's classifier holds its own.
             before = [getattr(stock.base_model, "pooler", None) or getattr(stock, "head", nn.Identity())]
         self._layers = nn.Sequential(*before, stock.classifier)

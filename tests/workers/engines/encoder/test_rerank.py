@@ -75,6 +75,7 @@ def test_a_reranker_whose_head_comes_before_its_layers_loads_in_half_precision(t
     ("model_type", "settings", "path"),
     [
         ("xlm-roberta", {}, OUR_LAYERS),
+        ("albert", {}, STOCK_LAYERS),
         ("distilbert", {"hidden_dim": 64}, OUR_LAYERS),
         ("modernbert", {"classifier_pooling": "cls"}, STOCK_LAYERS),
         ("modernbert", {"classifier_pooling": "mean"}, OUR_LINEARS),

@@ -21,7 +21,8 @@ def rehearse(
     random, encoded = np.random.default_rng(0), int(checkpoint.has_encoder)
     longest = min(checkpoint.context, cache.blocks * runner.ops.block_size)
     most_chunks = max(limits.sequences, limits.drafts.rows) + _PROBES
-    most_tokens = min(limits.tokens + audit_tokens, most_chunks * (longest - encoded))
+    overrun = longest if checkpoint.has_encoder else 0  # its last prompt runs whole
+    most_tokens = min(limits.tokens + audit_tokens + overrun, most_chunks * (longest - encoded))
     length = min(longest, LONG_CONTEXT + most_tokens // most_chunks + encoded)
     tokens = random.integers(checkpoint.vocabulary, size=length).tolist()
     blocks = block_table(reversed(range(runner.blocks_for(length))))
