@@ -21,7 +21,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "rerank": ("Rerank over HTTP, beside Infinity", ("infinity",)),
     "generate-http": ("Generation over HTTP, in float and in int8, against llama.cpp and vLLM", ()),
     "generate-long": ("A prompt of 4,000 tokens over HTTP, against llama.cpp", ()),
-    "generate-host": ("The host's time for a decode step, with kernels that cost nothing", ()),
+    "generate-host": ("The host's time for a generation step, with kernels that cost nothing", ()),
     "generate-prefix": ("Time to the first token with a shared prefix", ()),
     "drafts": ("Generation with drafts from the prompt, against generation without", ()),
     "structured": ("Constrained generation against free, and the steps that forced tokens save", ()),
