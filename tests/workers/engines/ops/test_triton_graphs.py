@@ -1,8 +1,10 @@
 """A captured step gives what an eager one does, or else gives way to it."""
 
 import contextlib
+import gc
 import subprocess
 import sys
+import weakref
 from itertools import pairwise
 from unittest.mock import Mock
 
@@ -82,6 +84,17 @@ def test_a_replay_equals_the_eager_step_in_its_result_and_in_the_cache(monkeypat
         assert_close(captured.run(sizes), eager.run(sizes))
         assert_close(captured.states, eager.states)
     assert replayed == list(map(sum, steps))
+
+
+def test_closing_frees_the_graphs_with_no_collection_which_might_come_during_a_capture():
+    gc.disable()
+    try:
+        model = Model(graphs=True).rehearsed(2)
+        held = [weakref.ref(graph) for each in model.ops._graphs._buckets.values() for graph in each._graphs]
+        model.ops.close()
+        assert [graph() for graph in held] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_result_outlives_the_next_replay():

@@ -51,11 +51,12 @@ def _map_arrays(inputs: Sequence[Any], replace: Callable[[Numbers, bool], Any]) 
     """`replace` takes each array, a plan's included, and whether it is a block table."""
 
     def replaced(given: Any, name: str = "") -> Any:
-        if isinstance(given, StepPlan):
-            return StepPlan(*map(replaced, given, given._fields))
         return replace(given, name == "block_table") if isinstance(given, np.ndarray) else given
 
-    return [replaced(given) for given in inputs]
+    return [
+        StepPlan(*map(replaced, given, given._fields)) if isinstance(given, StepPlan) else replaced(given)
+        for given in inputs
+    ]
 
 
 class _Inputs:
