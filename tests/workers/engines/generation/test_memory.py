@@ -1,8 +1,10 @@
 """Where the weights go, how much of a GPU the KV cache takes, and what closing gives back."""
 
 import gc
+import multiprocessing
 import threading
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import pytest
@@ -73,17 +75,29 @@ def test_a_closed_engine_holds_no_thread(tmp_path, model_type):
     assert set(threading.enumerate()) <= before, driver
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma"], ids=["our layers", "stock layers"])
-def test_closed_engines_hold_no_memory(tmp_path, model_type):
-    model = save_tiny_model(tmp_path, model_type, **GROUPED | {"hidden_size": 256, "intermediate_size": 8192})
-    weights, process = (tmp_path / "model.safetensors").stat().st_size, psutil.Process()
-    drivers, sizes = [], []
+def left_by_closed_engines(model):
+    """The growth in memory over three more of them, and the model's files that are still mapped."""
+    process, drivers, sizes = psutil.Process(), [], []
     for _ in range(4):
         drivers.append(closed_after_use(model))
         loading.return_freed_memory()
         sizes.append(process.memory_info().rss)
-    assert sizes[-1] - sizes[0] < weights / 2
-    assert not [mapping for mapping in process.memory_maps() if mapping.path.startswith(model)]
+    return sizes[-1] - sizes[0], [each.path for each in process.memory_maps() if each.path.startswith(model)]
+
+
+@pytest.fixture(scope="module")
+def fresh_process():
+    """The heap that other tests leave in this one grows and shrinks by tens of megabytes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma"], ids=["our layers", "stock layers"])
+def test_closed_engines_hold_no_memory(tmp_path, fresh_process, model_type):
+    model = save_tiny_model(tmp_path, model_type, **GROUPED | {"hidden_size": 256, "intermediate_size": 8192})
+    growth, mapped = fresh_process.submit(left_by_closed_engines, model).result()
+    assert growth < (tmp_path / "model.safetensors").stat().st_size / 2
+    assert not mapped
 
 
 @pytest.mark.parametrize(("peak", "room"), [(50, 800), (150, 600), (300, 500), (None, 500)])
