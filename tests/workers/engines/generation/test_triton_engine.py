@@ -110,7 +110,8 @@ def test_stock_layers_take_our_attention_and_graphs(tmp_path, monkeypatch, model
 
 
 def test_a_t5s_encoder_and_decoder_are_a_graph_each(tmp_path, monkeypatch):
-    save_checkpoint(tmp_path, "t5", transformers.AutoModelForSeq2SeqLM, num_layers=1, num_decoder_layers=1)
+    shape = {"num_layers": 1, "num_decoder_layers": 1, "num_heads": 2, "n_positions": 24}
+    save_checkpoint(tmp_path, "t5", transformers.AutoModelForSeq2SeqLM, **shape)
     dtype = "bfloat16" if DEVICE.type == "cuda" else "float32"  # its rows outgrow float16
     limits = {"max_batch_size": 2, "max_batch_tokens": 12, "kv_cache_bytes": 2**16}
     driver = Driver(str(tmp_path), device=str(DEVICE), dtype=dtype, **limits)
