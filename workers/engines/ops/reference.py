@@ -155,10 +155,6 @@ def _linear(
             # Not a product with zero, which would keep another adapter's overflow as NaN.
             low = functional.linear(rows, adapter.down).where(adapters[:, None] == number, 0)
             sums.addmm_(low, adapter.up)
-    return finish_linear(spec, sums, residual)
-
-
-def finish_linear(spec: LinearSpec, sums: Tensor, residual: Tensor | None) -> Tensor:
     activate = ACTIVATIONS[spec.activation]
     if spec.gated:
         gate, up = sums.chunk(2, dim=1)
