@@ -12,7 +12,7 @@ LONGEST_DECODE = 16  # tokens; more cost less as a prompt, which reads its conte
 
 
 def block_table(blocks: Iterable[int] = ()) -> MutableSequence[int]:
-    """A step joins its sequences' tables, and arrays join a hundred times as fast as lists."""
+    """A step joins its sequences' tables, and arrays join ten times as fast as lists."""
     return array("q", blocks)
 
 
