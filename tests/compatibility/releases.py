@@ -8,8 +8,11 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from contextlib import suppress
 from pathlib import Path
+from urllib.request import urlopen
 
+import psutil
 import pytest
 
 from tests.support.processes import ROOT, Stack
@@ -100,6 +103,8 @@ class ReleasedStack(Stack):
     old.cheap("generate")          a released worker, around the release's own cheap engine
     old.run("dead", "list")        a released command; `start`, `worker` and `start_gateway(old)` too
     old.call(function, "a bus")    the function, in which `busload.Client()` is the released client
+
+    Today's code cannot read what the release stores, so nothing here does.
     """
 
     def __init__(self, release, stack):
@@ -116,3 +121,21 @@ class ReleasedStack(Stack):
 
     def call(self, function, *arguments):
         return self.release.call(function, *arguments, env=self.env)
+
+    def ready(self, process):
+        """Wait until a worker's /ready says so, and note its `metrics_url`."""
+        process.metrics_url = process.wait_for(lambda: _url_if_ready(process.pid))
+        return process
+
+    def survey(self):
+        raise NotImplementedError('ask the release itself, as in `old.run("status", "--json")`')
+
+
+def _url_if_ready(pid):
+    with suppress(psutil.Error, OSError):
+        for socket in psutil.Process(pid).net_connections("tcp"):
+            if socket.status == psutil.CONN_LISTEN:
+                url = f"http://127.0.0.1:{socket.laddr.port}"
+                with urlopen(f"{url}/ready", timeout=5):
+                    return url
+    return None
