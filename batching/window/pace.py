@@ -18,7 +18,11 @@ LONGEST_WAIT = 0.005
 # Claiming and tokenising a large batch takes about this long, in which a GPU gets through several.
 LEAD_SECONDS = 0.02
 LARGE_BATCH_TOKENS = 4096
-MOST_BATCHES_IN_HAND = 4
+MOST_BATCHES_AHEAD = 3
+# A claim is sized before it is sent, and must last until the next one is back, with a settle between them.
+ROUND_TRIPS_AHEAD = 3
+# A quicker batch counts as this long, so that a Redis nearby is no reason to keep work from other workers.
+SHORTEST_BATCH_SECONDS = 0.005
 
 EFFICIENCY = 0.95  # past this, a larger batch gains too little to be worth its latency
 PROBE_EVERY = 4  # late batches
@@ -36,7 +40,16 @@ class Pace:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self.batches_in_hand = 1  # how many a worker should hold, besides the one that runs
+        self.round_trip = 0.0  # seconds to Redis and back; the drain loop sets it
+        self._whole_batch_seconds = math.inf
+        self._batches_while_preparing = 0
+
+    @property
+    def batches_in_hand(self) -> int:
+        """How many a worker should hold, besides the one that runs, so that its engine never waits."""
+        batch_seconds = max(self._whole_batch_seconds, SHORTEST_BATCH_SECONDS)
+        while_claiming = round(ROUND_TRIPS_AHEAD * self.round_trip / batch_seconds)
+        return 1 + self._batches_while_preparing + while_claiming
 
     def limits(self, now: float) -> Limits:
         """The limits for the next batch. Asked several times a batch, so it must be cheap."""
@@ -51,11 +64,12 @@ class Pace:
 
     def ran(self, now: float, items: int, tokens: int, seconds: float, oldest: float) -> None:
         """A batch just ended. It took `seconds`, and its oldest item had arrived at `oldest`."""
+        batches_to_fill_one = min(self._limits.size / items, self._limits.tokens / max(tokens, 1))
+        self._whole_batch_seconds = whole = max(seconds * batches_to_fill_one, 1e-6)
         if seconds > LEAD_SECONDS:
-            self.batches_in_hand = 1
+            self._batches_while_preparing = 0
         elif tokens >= LARGE_BATCH_TOKENS:  # a small batch says little about the time of a whole one
-            whole_batch = seconds * min(self._limits.size / items, self._limits.tokens / tokens)
-            self.batches_in_hand = min(1 + int(LEAD_SECONDS / max(whole_batch, 1e-6)), MOST_BATCHES_IN_HAND)
+            self._batches_while_preparing = min(int(LEAD_SECONDS / whole), MOST_BATCHES_AHEAD)
 
 
 class AdaptivePace(Pace):

@@ -303,3 +303,13 @@ def test_one_large_batch_that_failed_at_once_does_not_leave_a_slow_engine_claimi
     pace.ran(0.0, 32, 8192, 0.001, 0.0)
     pace.ran(1.0, 32, 1024, 0.5, 0.0)
     assert Window(pace).room(1.0)[0] == 32
+
+
+@pytest.mark.parametrize(
+    ("round_trip", "seconds", "batches"), [(0.02, 0.01, 7), (0.02, 0.5, 1), (0.0005, 0.0001, 1)]
+)
+def test_a_window_has_room_for_the_batches_that_run_while_redis_answers(round_trip, seconds, batches):
+    pace = Pace(Limits(32, 8192, 0.0))
+    pace.round_trip = round_trip
+    pace.ran(0.0, 32, 320, seconds, 0.0)
+    assert Window(pace).room(0.0)[0] == batches * 32
