@@ -13,6 +13,7 @@ class Detokenizer:
 
     A token has no text of its own: it may be part of a character, and its leading space may depend on
     whether anything precedes it. So it is decoded with those just before it; `context` precedes the first.
+    tokenizers' `DecodeStream` cannot flush, so an answer cut inside a character would lose its last text.
     """
 
     def __init__(self, decode: Decode, context: Sequence[int] = ()) -> None:

@@ -97,6 +97,7 @@ def test_a_password_that_is_not_percent_encoded_is_never_shown(template, before,
         "redis://local host",
         "redis://:\udcff@localhost",
         "unix:///a%00.sock",
+        "unix:run/a.sock",
     ],
     ids=ascii,
 )
@@ -116,6 +117,8 @@ def test_a_url_that_would_show_its_password_or_fail_later_is_refused(url):
         ("redis://localhost?min_replicas", "must be a whole number"),
         ("redis://localhost?db=", "db in the Redis URL is empty"),
         ("redis://localhost/1?db=2", "cannot be read"),
+        ("redis://localhost/one", "cannot be read"),
+        ("redis://localhost/1/2", "cannot be read"),
         ("rediss://localhost?ssl_ca_cert=ca.pem", "unknown or repeated option"),
         ("rediss://localhost?ssl_certfile=", "ssl_certfile in the Redis URL is empty"),
         ("rediss://localhost?ssl_check_hostname=flase", "true or false"),
@@ -132,11 +135,6 @@ def test_an_option_that_would_go_unheeded_is_refused(url, words):
 def test_an_at_sign_in_a_sockets_path_or_in_the_query_is_no_login():
     assert Address.parse("unix://:word@/run/redis@1/a.sock").path == "/run/redis@1/a.sock"
     assert Address.parse("redis://user@localhost?password=a@b").password == "a@b"
-
-
-def test_celery_gets_the_same_socket_when_its_path_is_relative():
-    address = Address.parse("unix:a.sock")
-    assert Address.parse(address.celery_url).path == address.path
 
 
 def test_a_sentinel_url_keeps_the_sentinels_login_apart_from_the_primarys():

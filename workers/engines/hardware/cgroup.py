@@ -10,6 +10,7 @@ MOUNT = Path("/sys/fs/cgroup")
 
 def cpu_quota() -> float:
     """How many cores' worth of time this process may use; infinite without a quota."""
+    # Not `joblib.cpu_count`, which reads only the root group's quota, and rounds it up.
     quotas = [math.inf]
     for group in _groups("cpu"):
         match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):

@@ -5,16 +5,17 @@ import re
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
-from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, quote, urlsplit
+
+from redis.connection import parse_url
 
 from busload.errors import ConfigurationError
 
 DEFAULT_PORT = 6390
 DEFAULT_URL = f"redis://127.0.0.1:{DEFAULT_PORT}/0"
 
-_SOCKET_SCHEMES = ("unix", "socket", "redis+socket")
+_CELERY_SOCKET = re.compile(r"^(redis\+)?socket:", re.IGNORECASE)
 _HOST = re.compile(r"[\w.-]+|[\da-f.]*:[\da-f.:]+(%[\w.-]+)?")  # a name or IPv4; or IPv6, with any zone
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _TLS_OPTIONS = (*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname")
@@ -70,22 +71,22 @@ class Address:
 
     @classmethod
     def _parse(cls, url: str, default_port: int = 6379, known: Sequence[str] = _OPTIONS) -> "Address":
-        parts = urlsplit(url)
-        on_socket = parts.scheme in _SOCKET_SCHEMES
-        if parts.fragment or not (parts.path if on_socket else parts.scheme in ("redis", "rediss")):
+        url = _CELERY_SOCKET.sub("unix:", url.lstrip())
+        parts, place = urlsplit(url), parse_url(url.partition("?")[0])
+        on_socket = parts.scheme == "unix"
+        if parts.fragment or _splits_a_password(parts):
             raise ValueError
-        if _splits_a_password(parts):
-            raise ValueError
+        # redis-py passes over a misspelt option, and takes /one for database 0 and /1/2 for 12.
         query = _options(parts.query, (*known, *_TLS_OPTIONS) if parts.scheme == "rediss" else known)
         dbs = query.get("db"), query.get("virtual_host"), not on_socket and parts.path.strip("/")
         (db,) = {int(db) for db in dbs if db} or {0}
         address = cls(
-            host=parts.hostname or cls.host,
-            port=parts.port or default_port,
-            path=str(Path(unquote(parts.path)).absolute()) if on_socket else None,
+            host=place.get("host", cls.host),
+            port=place.get("port") or default_port,
+            path=place["path"] if on_socket else None,
             db=db,
-            username=unquote(parts.username or "") or query.get("username") or None,
-            password=unquote(parts.password or "") or query.get("password") or None,
+            username=place.get("username") or query.get("username") or None,
+            password=place.get("password") or query.get("password") or None,
             tls=_tls(query) if parts.scheme == "rediss" else None,
             min_replicas=_min_replicas(query),
         )
@@ -185,7 +186,7 @@ def _min_replicas(query: dict[str, str]) -> int:
 
 def _splits_a_password(parts: SplitResult) -> bool:
     """Whether a bare / or ? in the password ended the login early. Its pieces would be shown as the place."""
-    if parts.scheme in _SOCKET_SCHEMES:
+    if parts.scheme == "unix":
         return bool(parts.netloc) and "@/" in f"{parts.path}?{parts.query}"
     in_query = "password" in dict(parse_qsl(parts.query)) and parts.password is None
     return "@" in parts.path or ("@" in parts.query and not in_query)

@@ -67,7 +67,7 @@ class Reply:
 class MarkedReply(Reply):
     """A reply whose parts are found by their markers.
 
-    transformers' response parser would end a call at a closing marker even inside a JSON string.
+    transformers' response parser ends a call at a marker inside a JSON string, and gives it only once whole.
     """
 
     def __init__(
