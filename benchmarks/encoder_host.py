@@ -52,7 +52,7 @@ class FreeEncoder:
         self._engine.info.ladder.audit_is_due = lambda *_: False  # its vectors are not the model's
         if graphs:
             with self._kernels, self._downloading(), free_graphs():
-                self._engine._probes.rehearse(self._ops, path, *BUDGET)
+                self._engine._probes.warm_up(self._ops, path, *BUDGET)
 
     def prepare(self, batch: list[str]) -> list[Item]:
         return list(self._engine.prepare(EmbedBody(input=batch)))

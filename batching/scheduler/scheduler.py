@@ -1,7 +1,7 @@
 """Continuous batching: which tokens of which sequences the next step computes.
 
-Every step is filled afresh, in order of rank, turn and arrival. A sequence that is left out waits, and keeps
-its KV blocks until one ahead of it needs them. It is then preempted, and later computes its tokens again.
+Every step is filled afresh, in order of rank, virtual time and arrival. A sequence that is left out waits,
+and keeps its KV blocks until one ahead of it needs them. It is then preempted, and later recomputed.
 """
 
 import math
@@ -12,7 +12,7 @@ from itertools import islice
 from operator import attrgetter
 
 from busload.batching.fairness import FairShare, Rank
-from busload.batching.scheduler.blocks import BlockPool, block_key
+from busload.batching.scheduler.blocks import BlockPool, hash_block
 from busload.batching.scheduler.drafts import DraftBudget, DraftPlanner
 from busload.batching.scheduler.sequences import SequenceState, TokenChunk, block_table
 
@@ -23,7 +23,7 @@ class StepPlan:
     tokens: int = 0
     preemptions: int = 0
     lower_prefill: int = 0  # prompt tokens of all but the most urgent rank
-    filling: set[bytes] = field(default_factory=set)  # keys of the blocks that it completes
+    filling: set[bytes] = field(default_factory=set)  # hashes of the blocks that it completes
     # Blocks to fill at once, even if the chunks then fail or never run, and the blocks to fill them from.
     copies: dict[int, int] = field(default_factory=dict)
 
@@ -51,15 +51,15 @@ class Scheduler:
 
     def add(self, sequence: SequenceState) -> None:
         line = self._lines.setdefault(sequence.rank, {})
-        overtakes = bool(line) and sequence.turn < next(reversed(line)).turn
+        overtakes = bool(line) and sequence.virtual_time < next(reversed(line)).virtual_time
         line[sequence] = None
         if overtakes:
-            self._lines[sequence.rank] = dict.fromkeys(sorted(line, key=attrgetter("turn")))
+            self._lines[sequence.rank] = dict.fromkeys(sorted(line, key=attrgetter("virtual_time")))
 
-    def remove(self, sequence: SequenceState, *, spoiled: bool = False) -> None:
-        """Free what a sequence holds. If it is `spoiled`, no later one will share its blocks."""
-        if spoiled:
-            self._pool.retract(sequence.blocks)
+    def remove(self, sequence: SequenceState, *, corrupt: bool = False) -> None:
+        """Free what a sequence holds. If it is `corrupt`, no later one will share its blocks."""
+        if corrupt:
+            self._pool.evict(sequence.blocks)
         self._release(sequence)
         self._running.discard(sequence)
         del self._lines[sequence.rank][sequence]
@@ -77,7 +77,7 @@ class Scheduler:
         self._drafts.return_blocks()
         # 1. The lower ranks spend their share.
         self._fill(plan, list(self._owed()), early=True)
-        # 2. The rest of the step goes in order of rank, turn and arrival.
+        # 2. The rest of the step goes in order of rank, virtual time and arrival.
         self._fill(plan, self._in_order(), early=False)
         # 3. Drafts get the rows and the blocks that nobody needs.
         self._add_drafts(plan)
@@ -99,10 +99,10 @@ class Scheduler:
         size, blocks = self._pool.block_size, sequence.blocks
         if chunk.start // size == sequence.computed // size:
             return
-        self._name_blocks(sequence)
-        for at in range(chunk.start // size, min(sequence.computed // size, len(sequence.keys))):
+        self._hash_blocks(sequence)
+        for at in range(chunk.start // size, min(sequence.computed // size, len(sequence.block_hashes))):
             previous, tokens = blocks[at - 1] if at else None, sequence.tokens[at * size : (at + 1) * size]
-            self._pool.publish(blocks[at], sequence.keys[at], previous, tokens)
+            self._pool.publish(blocks[at], sequence.block_hashes[at], previous, tokens)
 
     def wants_drafts(self, chunks: Collection[TokenChunk]) -> bool:
         """Whether a step has drafts, or would have had, but for its placeholders. Then so may the next."""
@@ -166,30 +166,29 @@ class Scheduler:
         plan.lower_prefill += tokens if is_lower_prefill else 0
         if tokens > 1:
             size = self._pool.block_size
-            plan.filling.update(sequence.keys[chunk.start // size : chunk.end // size])
+            plan.filling.update(sequence.block_hashes[chunk.start // size : chunk.end // size])
 
     def _add_drafts(self, plan: StepPlan) -> None:
         for chunk in self._drafts.extend(plan.chunks.values(), self.max_tokens):
             plan.chunks[chunk.sequence] = chunk
             plan.tokens += len(chunk.draft)
 
-    def _name_blocks(self, sequence: SequenceState) -> None:
+    def _hash_blocks(self, sequence: SequenceState) -> None:
         if sequence.encoded:  # each token's keys depend on the whole prompt, so no block is shared
             return
-        keys = sequence.keys
+        hashes = sequence.block_hashes
         size, known = self._pool.block_size, len(sequence.tokens) - sequence.has_placeholder
-        for start in range(len(keys) * size, known - size + 1, size):
-            keys.append(
-                block_key(keys[-1] if keys else sequence.origin, sequence.tokens[start : start + size])
-            )
+        for start in range(len(hashes) * size, known - size + 1, size):
+            parent = hashes[-1] if hashes else sequence.root_hash
+            hashes.append(hash_block(parent, sequence.tokens[start : start + size]))
 
     def _cached_prefix(self, sequence: SequenceState, plan: StepPlan) -> list[int] | None:
         """The blocks that a sequence can share, or None if it can share more by waiting for this step."""
-        self._name_blocks(sequence)
+        self._hash_blocks(sequence)
         # The last token is always computed, since its output is wanted.
-        keys = sequence.keys[: (len(sequence.tokens) - 1) // self._pool.block_size]
-        shared = self._pool.find(keys)
-        return None if len(shared) < len(keys) and keys[len(shared)] in plan.filling else shared
+        hashes = sequence.block_hashes[: (len(sequence.tokens) - 1) // self._pool.block_size]
+        shared = self._pool.find(hashes)
+        return None if len(shared) < len(hashes) and hashes[len(shared)] in plan.filling else shared
 
     def _grow(self, sequence: SequenceState, plan: StepPlan, early: bool) -> bool:
         """Make sure that an admitted sequence has blocks for its newest tokens."""

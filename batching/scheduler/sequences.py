@@ -25,10 +25,10 @@ class SequenceState:
     tokens: list[int]  # the prompt and the answer so far; the caller appends to it
     computed: int = 0  # how many of them are in the KV cache
     blocks: MutableSequence[int] = field(default_factory=block_table)
-    keys: list[bytes] = field(default_factory=list)  # of its full blocks
+    block_hashes: list[bytes] = field(default_factory=list)  # of its full blocks
     cached: int | None = None  # how many were in the KV cache already when it first ran
-    turn: float = 0.0
-    salt: bytes = b""  # only sequences with the same salt share blocks
+    virtual_time: float = 0.0
+    cache_salt: bytes = b""  # only sequences with the same salt share blocks
     admitted_early: bool = False  # it got its blocks through its rank's share, ahead of its turn
     prompt_length: float = math.inf
     adapter: str = ""  # it changes the keys and values, so only sequences with the same one share blocks
@@ -36,9 +36,9 @@ class SequenceState:
     encoded: int = 0  # how many of its first tokens an encoder reads; the decoder's start token follows them
 
     @property
-    def origin(self) -> bytes:
-        """Stands before its first block, as the key of a block would."""
-        return repr((self.salt, self.adapter)).encode()
+    def root_hash(self) -> bytes:
+        """Stands before its first block, as the hash of a block would."""
+        return repr((self.cache_salt, self.adapter)).encode()
 
     @property
     def has_placeholder(self) -> bool:

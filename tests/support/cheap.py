@@ -219,7 +219,7 @@ class CheapGenerator:
         self._answers.clear()
 
     def _line(self):
-        return sorted(self._answers, key=lambda n: (self._answers[n][0], self._answers[n][1].turn))
+        return sorted(self._answers, key=lambda n: (self._answers[n][0], self._answers[n][1].virtual_time))
 
     def _advance(self, sequence):
         _, item, position = answer = self._answers[sequence]

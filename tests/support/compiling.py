@@ -61,7 +61,7 @@ def variants_after_warm_up(name, steps):
         warmed = len(gpu.variants)
         for sizes in steps:
             step(sizes)
-        ops.rehearse(lambda size: step([1] * size), 3)
+        ops.warm_up(lambda size: step([1] * size), 3)
         assert "graphs" in ops.name, "a capture failed"
     return [repr(variant) for variant in gpu.variants[warmed:]]
 

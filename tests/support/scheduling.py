@@ -40,9 +40,9 @@ class Simulation:
         self.scheduler.add(sequence)
         return sequence
 
-    def remove(self, sequence, spoiled=False):
+    def remove(self, sequence, corrupt=False):
         del self.ends[sequence]
-        self.scheduler.remove(sequence, spoiled=spoiled)
+        self.scheduler.remove(sequence, corrupt=corrupt)
 
     def slot(self, sequence, position):
         block, offset = divmod(position, self.pool.block_size)

@@ -123,14 +123,14 @@ class Ladder(Generic[Path]):
         return self._schedule.admit(time.monotonic(), live_tokens, probe_tokens)
 
     def passes_audit(self, distance: float) -> bool:
-        """Count an audit. If it fails, the caller discards the batch and calls `retreat`."""
+        """Count an audit. If it fails, the caller discards the batch and calls `fall_back`."""
         assert self._current
         # Rounding changes with a probe's batch-mates, so a path that passed narrowly at load gets a margin.
         passed = distance <= max(self._current.tolerance, 2 * self._current.distance)
         self.audits["passed" if passed else "failed"] += 1
         return passed
 
-    def retreat(self, distance: float) -> None:
+    def fall_back(self, distance: float) -> None:
         """Leave a path that failed an audit by `distance`. Raises `NoSafePath`."""
         name = self.rung
         self.findings[-1] = Finding(name, "wrong", f"it failed an audit by {distance:.1%}")

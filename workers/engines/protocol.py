@@ -91,7 +91,7 @@ class Item:
     identity: Hashable = None  # items in a batch that have the same one, other than None, run once
     # The worker sets these for a `StepEngine`.
     tenant: str = DEFAULT_TENANT  # tenants never share cached prefixes
-    turn: float = 0.0  # within a rank, lower turns go first, and equal ones in order of arrival
+    virtual_time: float = 0.0  # as in fair queueing: within a rank the lowest goes first, and ties by arrival
     adapter: str = ""  # the worker names one of `EngineInfo.adapters`, unless the model itself is asked
     # Slow work that `prepare` left running. The request is set aside until it is done, and fails if it does.
     ready: Future[Any] | None = None

@@ -93,7 +93,7 @@ class Sweep:
 
     def _capacities(self, sizes: Sequence[Limits], seconds: float) -> dict[Limits, float]:
         """The sizes take turns, so that a drift in the machine's speed favours none of them."""
-        turn = seconds / len(sizes) / CAPACITY_ROUNDS
+        time_slice = seconds / len(sizes) / CAPACITY_ROUNDS
         mean_tokens = fmean(item.tokens for item in self._samples)
         tokens = dict.fromkeys(sizes, 0)
         busy = dict.fromkeys(sizes, 0.0)
@@ -101,7 +101,7 @@ class Sweep:
         for limits in [*sizes] * CAPACITY_ROUNDS:
             for now, batch in replay(backlog, Pace(limits), self._run):
                 tokens[limits] += batch.tokens
-                if now >= turn:
+                if now >= time_slice:
                     busy[limits] += now
                     break
         # Counted in tokens, since one size may have drawn longer texts than another.

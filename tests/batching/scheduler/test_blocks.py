@@ -1,4 +1,4 @@
-from busload.batching.scheduler.blocks import BlockPool, block_key
+from busload.batching.scheduler.blocks import BlockPool, hash_block
 
 
 def published(pool, *keys):
@@ -9,7 +9,7 @@ def published(pool, *keys):
 
 
 def test_the_same_tokens_after_another_prefix_have_another_key():
-    assert block_key(block_key(b"", [1]), [3]) != block_key(block_key(b"", [2]), [3])
+    assert hash_block(hash_block(b"", [1]), [3]) != hash_block(hash_block(b"", [2]), [3])
 
 
 def test_a_shared_block_is_free_only_when_its_last_holder_lets_go():

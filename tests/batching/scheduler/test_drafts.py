@@ -103,7 +103,7 @@ def test_drafts_shrink_as_the_batch_grows_and_a_full_one_has_none():
     for streams in (1, 4, 16):
         run = Simulation(rows=16, places=16, tokens=2048)
         for number in range(streams):
-            add_copier(run, salt=bytes([number]))
+            add_copier(run, cache_salt=bytes([number]))
         run.drain()
         drafted.append(run.drafted / streams)
     assert drafted[0] > drafted[1] > drafted[2] == 0

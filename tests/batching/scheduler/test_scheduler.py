@@ -33,7 +33,7 @@ def test_every_sequence_finishes_on_its_own_keys_and_all_blocks_come_back(
         elif isinstance(event, tuple):
             run.add(*event, encoded=has_encoder * (len(event[0]) - 1))
         elif run.ends:
-            run.remove(next(iter(run.ends)), spoiled=event == "spoil")
+            run.remove(next(iter(run.ends)), corrupt=event == "spoil")
     run.drain()
     assert sorted(run.pool.take(blocks)) == list(range(blocks))
 
@@ -119,21 +119,21 @@ def test_answers_to_one_prompt_compute_it_once_even_when_they_arrive_together():
     assert [sequence.cached for sequence in sequences] == [0, 16, 16]
 
 
-@pytest.mark.parametrize(("salt", "cached"), [(b"", 10), (b"another tenant", 0)])
-def test_a_prefix_that_ends_inside_a_block_is_shared_to_its_last_token(salt, cached):
+@pytest.mark.parametrize(("cache_salt", "cached"), [(b"", 10), (b"another tenant", 0)])
+def test_a_prefix_that_ends_inside_a_block_is_shared_to_its_last_token(cache_salt, cached):
     run = Simulation()
     run.add(range(17), 2)
     run.drain()
-    second = run.add([*range(10), 99, 99], 2, salt=salt)
+    second = run.add([*range(10), 99, 99], 2, cache_salt=cache_salt)
     run.drain()
     assert second.cached == cached
 
 
 def test_a_lower_turn_gets_a_place_at_once_and_the_one_that_it_displaces_loses_nothing():
     run = Simulation()
-    first = [run.add([n] * 5, 20, turn=n) for n in range(4)]
+    first = [run.add([n] * 5, 20, virtual_time=n) for n in range(4)]
     run.step()
-    newcomer = run.add([9] * 5, 2, turn=0)
+    newcomer = run.add([9] * 5, 2, virtual_time=0)
     assert run.step().keys() == {newcomer, *first[:3]}
     run.drain()
     assert run.preemptions == 0
@@ -143,6 +143,6 @@ def test_a_spoiled_sequences_blocks_are_not_shared():
     run = Simulation()
     first = run.add(range(17), 5)
     run.step()
-    run.remove(first, spoiled=True)
+    run.remove(first, corrupt=True)
     second = run.add(range(17), 1)
     assert run.step() == {second: 17}

@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 
 from tokenizers import Encoding, Tokenizer, models
 
-Source = tuple[str, ...]  # one text, or a pair
+TextOrPair = tuple[str, ...]
 _Row = TypeVar("_Row", str, list[int])
 
 _SPARE_TOKENS = 16  # kept beyond the limit, since a template may merge a few with its own
@@ -65,7 +65,7 @@ class Clipper:
         # They overlap if they share a character's bytes.
         return text[: max(min(last[1], following[0]), 1)]
 
-    def clip(self, sources: Sequence[Source], prompt: str) -> Sequence[Source]:
+    def clip(self, sources: Sequence[TextOrPair], prompt: str) -> Sequence[TextOrPair]:
         """Sources that truncate to the same tokens as these. `prompt` will go before each first text."""
         if all(len(text) < self.shortest for source in sources for text in source):
             return sources
@@ -75,7 +75,7 @@ class Clipper:
         def shorten(prefix: str, text: str, wanted: int) -> str:
             return self._end(text, reach(prefix, text, wanted))
 
-        def clip_one(source: Source) -> Source:
+        def clip_one(source: TextOrPair) -> TextOrPair:
             prefixes = (prompt, "")
             texts = [
                 shorten(prefix, text, self._wanted) for prefix, text in zip(prefixes, source, strict=False)

@@ -89,7 +89,7 @@ class Encoder:
             distance = self._probes.distance(probe, rows[-1])
             if self._ladder.passes_audit(distance):
                 return EncoderOutput(rows[:-1], padding)
-            self._ladder.retreat(distance)
+            self._ladder.fall_back(distance)
 
     def _overflowed(self, output: EncoderOutput) -> bool:
         """A caller's text can overflow float16 where the probes did not."""

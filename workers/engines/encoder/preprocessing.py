@@ -14,7 +14,7 @@ from busload.errors import InvalidRequest, ItemError
 from busload.kinds.classify import ClassifyBody
 from busload.kinds.embed import EmbedBody
 from busload.kinds.rerank import RerankBody
-from busload.workers.engines.encoder.clipping import Clipper, Source
+from busload.workers.engines.encoder.clipping import Clipper, TextOrPair
 from busload.workers.engines.encoder.limits import longest_input, shortest_limit
 from busload.workers.engines.encoder.prompts import Prompts
 from busload.workers.engines.encoder.published import tokenizer_spec
@@ -41,7 +41,7 @@ _MOST_SAMPLE_WORDS = 2**15
 
 
 @dataclass(slots=True)
-class Wanted:
+class EncoderPayload:
     """An item's payload."""
 
     text: Tokenized
@@ -64,28 +64,28 @@ class Preprocessing:
         self.published: bytes | None = None
         with self._attempt("a tokenizer for chunking and /tokenize"):
             self.published = tokenizer_spec(model, self.tokenizer, self.prompts, self.sources(SAMPLES)).pack()
-        self.one_prompt_a_batch = (
+        self.one_prompt_per_batch = (
             self.tokenizer is stock
             or any(prompt.task for prompt in self.prompts.all)
             or not all(getattr(module, "include_prompt", True) for module in model.modules())
         )
 
     def prepare(
-        self, sources: Sequence[Source], body: EmbedBody | RerankBody | ClassifyBody, form: Hashable
+        self, sources: Sequence[TextOrPair], body: EmbedBody | RerankBody | ClassifyBody, form: Hashable
     ) -> list[Item | ItemError]:
         prompt = self.prompts.find("" if isinstance(body, ClassifyBody) else body.prompt_name)
         may_cut = self._options.truncate if body.truncate is None else body.truncate
         may_lack_one = not isinstance(body, EmbedBody) and body.allow_empty  # of a pair's texts
 
-        def slot(item: Tokenized, sent: Source) -> Item | ItemError:
+        def slot(item: Tokenized, sent: TextOrPair) -> Item | ItemError:
             tokens = len(item.ids)
             if not (tokens and (any(item.source) if may_lack_one else item.source[-1])):
                 return ItemError("the text is empty; leave it out", code="empty_input")
             if (is_cut := item.full_length > tokens) and not may_cut:
                 return _too_long(item.full_length if item.source == sent else f"more than {tokens}", tokens)
             identity = prompt, item.source, body.truncation_direction, form
-            key = prompt if self.one_prompt_a_batch else None
-            return Item(Wanted(item, form), tokens, is_cut, key, identity)
+            key = prompt if self.one_prompt_per_batch else None
+            return Item(EncoderPayload(item, form), tokens, is_cut, key, identity)
 
         clipper, tokenizer = self._cutting_from(body.truncation_direction)
         clipped = clipper.clip(sources, prompt.text) if clipper else sources
@@ -99,7 +99,7 @@ class Preprocessing:
             raise _unsupported("max_tokens_per_doc", "does not show where its tokens end")
         return [self._clipper.first_tokens(document, tokens) for document in documents]
 
-    def sources(self, texts: Sequence[str]) -> list[Source]:
+    def sources(self, texts: Sequence[str]) -> list[TextOrPair]:
         """These texts in each form that the model takes."""
         return [(texts[0], text)[-count:] for count in self._texts_per_item for text in texts]
 

@@ -42,11 +42,11 @@ class Probes:
         # One list for each route and form of item.
         self._checks = [probes[start : start + len(texts)] for start in range(0, len(probes), len(texts))]
         self._audits = dict.fromkeys(preprocessing.prompts.all, self._checks[0][:-1])
-        if preprocessing.one_prompt_a_batch:
+        if preprocessing.one_prompt_per_batch:
             self._audits |= {other: answered(SAMPLES[:1], other) for other in others}
         self._limit = preprocessing.limit
 
-    def rehearse(self, ops: Ops, path: EncoderPath, items: int, tokens: int) -> None:
+    def warm_up(self, ops: Ops, path: EncoderPath, items: int, tokens: int) -> None:
         """Ready a path for each batch within that budget, on every route, with an audit's probe on top."""
         routes = {probes[0].item.prompt.task: probes for probes in self._checks}
         longest_audit = max(len(probe.item.ids) for probes in self._audits.values() for probe in probes)
@@ -57,7 +57,7 @@ class Probes:
             for probes in routes.values():
                 path.answer(list(map(_resized, itertools.cycle(probes), lengths)))
 
-        ops.rehearse(run_step, min(tokens, items * (self._limit or tokens)) + longest_audit)
+        ops.warm_up(run_step, min(tokens, items * (self._limit or tokens)) + longest_audit)
 
     def check(self, path: EncoderPath) -> float:
         """The furthest that a path strays from the stock model. This also warms it up."""

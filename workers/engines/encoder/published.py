@@ -7,13 +7,13 @@ from sentence_transformers.base.model import BaseModel
 from tokenizers import Tokenizer
 
 from busload.wire.tokenizers import TokenizerSpec
-from busload.workers.engines.encoder.clipping import Source
+from busload.workers.engines.encoder.clipping import TextOrPair
 from busload.workers.engines.encoder.prompts import Prompts
 from busload.workers.engines.encoder.tokens import EncoderTokenizer
 
 
 def tokenizer_spec(
-    model: BaseModel, actual: EncoderTokenizer, prompts: Prompts, probes: Sequence[Source]
+    model: BaseModel, actual: EncoderTokenizer, prompts: Prompts, probes: Sequence[TextOrPair]
 ) -> TokenizerSpec:
     """The `probes` show what the model's preprocessing adds. Raises `NotImplementedError` if it has none."""
     stock = [part.tokenizer for part in model.modules() if part is not model and hasattr(part, "tokenizer")]

@@ -33,7 +33,7 @@ from busload.workers.engines.models.bert import is_bert
 from busload.workers.engines.models.layers import LayerMaker, sample_inputs
 from busload.workers.engines.models.stock import swap_linears, widen
 from busload.workers.engines.ops.backends import open_ops
-from busload.workers.engines.ops.checks import bare, check_attention
+from busload.workers.engines.ops.checks import check_attention, simplified
 from busload.workers.engines.ops.cpu.int8 import SENTENCES
 from busload.workers.engines.ops.interface import Ops
 from busload.workers.engines.protocol import EngineOptions
@@ -149,10 +149,10 @@ class EncoderRungs:
         return self._padded(model, pad=True, ops=ops)
 
     def _packed(self, ops: Ops, layers: Layers, head: Head, dtype: torch.dtype) -> EncoderPath:
-        for spec in dict.fromkeys(map(bare, layers.attention_specs)):
+        for spec in dict.fromkeys(map(simplified, layers.attention_specs)):
             check_attention(ops, spec, dtype, cached=False)
         path = PackedPath(ops, layers, head, self._cores)
-        self._probes.rehearse(ops, path, *self._budget)  # first, so that the probes check what was captured
+        self._probes.warm_up(ops, path, *self._budget)  # first, so that the probes check what was captured
         return path
 
     def _padded(self, model: BaseModel, *, pad: bool, ops: Ops | None = None) -> EncoderPath:

@@ -16,7 +16,7 @@ from sentence_transformers.base.modules import Transformer
 from tokenizers import Encoding
 from transformers import PreTrainedModel
 
-from busload.workers.engines.encoder.clipping import Clipper, Source, private_copy
+from busload.workers.engines.encoder.clipping import Clipper, TextOrPair, private_copy
 from busload.workers.engines.encoder.limits import longest_input, shortest_limit, uncut
 from busload.workers.engines.encoder.prompts import Prompt
 from busload.workers.engines.weights import UnfitModel
@@ -31,7 +31,7 @@ as_ids = partial(array, "Q")
 
 @dataclass(slots=True)
 class Tokenized:
-    source: Source  # as much of it as can matter
+    source: TextOrPair  # as much of it as can matter
     prompt: Prompt
     ids: Ids
     type_ids: Ids  # empty if the model takes none
@@ -42,7 +42,7 @@ class Tokenized:
 
 
 class EncoderTokenizer(Protocol):
-    def tokenize(self, sources: Sequence[Source], prompt: Prompt) -> list[Tokenized]:
+    def tokenize(self, sources: Sequence[TextOrPair], prompt: Prompt) -> list[Tokenized]:
         """Safe to call from any thread. Long sources should be clipped first."""
 
     def pad(self, batch: Sequence[Tokenized]) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class StockTokenizer:
         memo = {id(part): part for part in (*shared, *model.parameters(), *model.buffers())}
         self._bulky = _Preprocessor(copy.deepcopy(model, memo))
 
-    def tokenize(self, sources: Sequence[Source], prompt: Prompt) -> list[Tokenized]:
+    def tokenize(self, sources: Sequence[TextOrPair], prompt: Prompt) -> list[Tokenized]:
         return [self._tokenize(source, prompt) for source in sources]
 
     def pad(self, batch: Sequence[Tokenized]) -> dict[str, Any]:
@@ -71,7 +71,7 @@ class StockTokenizer:
             return dict(batch[0].features)
         return self._usual([item.source for item in batch], batch[0].prompt)
 
-    def _tokenize(self, source: Source, prompt: Prompt) -> Tokenized:
+    def _tokenize(self, source: TextOrPair, prompt: Prompt) -> Tokenized:
         bulky = sum(map(len, source)) > _BULKY_CHARS
         preprocess = self._bulky if bulky else self._usual
         features = preprocess([source], prompt)
@@ -94,7 +94,7 @@ class _Preprocessor:
         self.model = model
         self._lock = threading.Lock()
 
-    def __call__(self, sources: Sequence[Source], prompt: Prompt, *, cut: bool = True) -> dict[str, Any]:
+    def __call__(self, sources: Sequence[TextOrPair], prompt: Prompt, *, cut: bool = True) -> dict[str, Any]:
         inputs: list[Any] = [source[0] if len(source) == 1 else source for source in sources]
         with self._lock, contextlib.ExitStack() as stack:
             options = {} if cut else stack.enter_context(uncut(self.model))
@@ -168,7 +168,7 @@ class DirectTokenizer:
         other._keeps_end = end
         return other
 
-    def tokenize(self, sources: Sequence[Source], prompt: Prompt) -> list[Tokenized]:
+    def tokenize(self, sources: Sequence[TextOrPair], prompt: Prompt) -> list[Tokenized]:
         prompted = [(prompt.text + source[0], *source[1:]) for source in sources] if prompt.text else sources
         encoded = self._encode(dict.fromkeys(itertools.chain.from_iterable(prompted)))
         prompt_length = self._prompt_lengths[prompt]

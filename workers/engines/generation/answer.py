@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _CONTEXT_TOKENS = 4  # enough for the longest character
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
-TokenLogprobs = list[tuple[int, float]]  # the sampled token first, and then its rivals
+TokenLogprobs = list[tuple[int, float]]  # the sampled token first, and then the top ones
 
 
 class SampledToken(NamedTuple):
@@ -104,11 +104,11 @@ class Answer:
         if not self.matcher.sits_out:
             self._sampled = choice
             self.matcher.append(choice.token)
-        if news := self.matcher.news():
-            tokens, self._is_complete, self._is_stuck = news
+        if progress := self.matcher.poll():
+            tokens, self._is_complete, self._is_stuck = progress
             self._grow(tokens)
 
-    def follow(self, choices: Sequence[SampledToken | None], draft: Draft) -> int:
+    def verify_draft(self, choices: Sequence[SampledToken | None], draft: Draft) -> int:
         """Append the choices for as long as the answer bears out the draft that they assumed.
 
         Returns how many drafted tokens it did bear out. A missing choice is left to a step of its own.
@@ -170,14 +170,14 @@ class Answer:
         grammar = paced.grammar
         if not self.tokens:
             self._grow(grammar.opening[: self._max_tokens - 1])
-        matcher = Matcher(grammar, self.tokens, self._max_tokens, prolong=self.prompt.body.ignore_eos)
+        matcher = Matcher(grammar, self.tokens, self._max_tokens, ignore_eos=self.prompt.body.ignore_eos)
         self.matcher = PacedMatcher(paced, matcher)
 
     def _grow(self, tokens: list[int]) -> None:
         """Add the token that was sampled, if there is one, and those that are forced."""
-        rivals = self.prompt.body.logprobs
+        top = self.prompt.body.logprobs
         for token in tokens:
-            certain = None if rivals is None else [(token, 0.0)] * (2 if rivals else 1)
+            certain = None if top is None else [(token, 0.0)] * (2 if top else 1)
             self.tokens.append(token)
             self._unreported.append(self._sampled or SampledToken(token, certain))
             self._sampled = None
@@ -215,7 +215,7 @@ class Answer:
 
     def _describe(self, logprobs: TokenLogprobs) -> dict[str, Any]:
         spell = self._checkpoint.spell
-        if self.matcher:  # a token that the grammar forbids is no rival
-            logprobs = [logprobs[0], *(rival for rival in logprobs[1:] if rival[1] > LOWEST_LOGPROB)]
-        chosen, *rivals = ({"token": spell(token), "logprob": logprob} for token, logprob in logprobs)
-        return {**chosen, "top_logprobs": rivals}
+        if self.matcher:  # a token that the grammar forbids is not listed
+            logprobs = [logprobs[0], *(pair for pair in logprobs[1:] if pair[1] > LOWEST_LOGPROB)]
+        chosen, *top = ({"token": spell(token), "logprob": logprob} for token, logprob in logprobs)
+        return {**chosen, "top_logprobs": top}

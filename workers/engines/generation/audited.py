@@ -36,8 +36,8 @@ class AuditedEngine:
         self._checkpoint = checkpoint
         self._ladder = ladder
         self._first_capacity = ladder.path.capacity  # `prepare` may run while there is no path
-        readers = {each.chat: each for each in (checkpoint, *checkpoint.readers.values())}
-        self._compilers = {chat: GrammarCompiler(each) for chat, each in readers.items()}
+        by_chat = {each.chat: each for each in (checkpoint, *checkpoint.adapter_views.values())}
+        self._compilers = {chat: GrammarCompiler(each) for chat, each in by_chat.items()}
         self._sent: dict[int, _Sent] = {}
 
     def prepare(self, body: GenerateBody) -> list[Item | ItemError]:
@@ -85,7 +85,7 @@ class AuditedEngine:
         audit = self._ladder.path.audit
         distance = audit.take()
         if distance is not None and not self._ladder.passes_audit(distance):
-            self._ladder.retreat(distance)
+            self._ladder.fall_back(distance)
             return self._resume()
         if step.tokens and self._ladder.audit_is_due(step.tokens, audit.tokens):
             audit.requested = True

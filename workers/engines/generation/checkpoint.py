@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from busload.errors import ModelLoadError
 from busload.workers.engines.generation.adapters.adapter import Adapter, is_adapter
-from busload.workers.engines.generation.adapters.bases import unrounded
-from busload.workers.engines.generation.adapters.tokenizer import adapters_tokenizer, reading
+from busload.workers.engines.generation.adapters.bases import unquantised
+from busload.workers.engines.generation.adapters.tokenizer import adapters_tokenizer, tokenizer_key
 from busload.workers.engines.generation.chat.format import ChatFormat
 from busload.workers.engines.hardware.devices import dtype_name, pick_device, pick_dtype
 from busload.workers.engines.loading import failure_reason
@@ -46,10 +46,10 @@ class ModelCheckpoint:
     adapters: Sequence[Adapter] = ()
     adapter_fingerprints: Mapping[str, str] = field(default_factory=dict)
     # For each adapter that has a tokenizer or a chat template of its own, the checkpoint with those.
-    readers: Mapping[str, "ModelCheckpoint"] = field(default_factory=dict)
+    adapter_views: Mapping[str, "ModelCheckpoint"] = field(default_factory=dict)
 
     def for_adapter(self, name: str) -> "ModelCheckpoint":
-        return self.readers.get(name, self)
+        return self.adapter_views.get(name, self)
 
     def adapter_numbers(self, names: Iterable[str]) -> NDArray[np.int64] | None:
         """Their places in `adapters`, or None if no name is an adapter's. "" may be one's."""
@@ -126,24 +126,24 @@ def open_checkpoint(options: EngineOptions) -> tuple[ModelCheckpoint, Any]:
 
 
 def _with_adapters(base: ModelCheckpoint, adapters: list[Adapter], model: Any) -> ModelCheckpoint:
-    fingerprints, readers = {}, {}
-    by_reading = {reading(base.tokenizer): base}
+    fingerprints, adapter_views = {}, {}
+    by_tokenizer = {tokenizer_key(base.tokenizer): base}
     for adapter in adapters:
         own = adapter.fingerprint(base.fingerprint, model)
         tokenizer, template = adapters_tokenizer(adapter, base.tokenizer)
-        if (key := reading(tokenizer)) not in by_reading:
-            by_reading[key] = _with_tokenizer(base, tokenizer, model)
-        if by_reading[key] is not base:
-            readers[adapter.name] = by_reading[key]
+        if (key := tokenizer_key(tokenizer)) not in by_tokenizer:
+            by_tokenizer[key] = _with_tokenizer(base, tokenizer, model)
+        if by_tokenizer[key] is not base:
+            adapter_views[adapter.name] = by_tokenizer[key]
             own = fingerprint(adapter=own, template=template)
         fingerprints[adapter.name] = own
-    return replace(base, adapters=adapters, adapter_fingerprints=fingerprints, readers=readers)
+    return replace(base, adapters=adapters, adapter_fingerprints=fingerprints, adapter_views=adapter_views)
 
 
 def _open_on_its_base(adapter: Adapter) -> tuple[ModelCheckpoint, Any]:
     options = adapter.base_options()
     try:
-        base, model = _open_base(options := unrounded(options))
+        base, model = _open_base(options := unquantised(options))
     except (OSError, UnfitModel) as error:
         raise ModelLoadError(
             f"cannot load {options.model}, the base of the adapter {adapter.source.model}: "

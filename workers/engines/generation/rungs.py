@@ -24,7 +24,7 @@ from busload.workers.engines.models.layers import LayerMaker
 from busload.workers.engines.models.llama import is_llama
 from busload.workers.engines.models.t5 import is_t5
 from busload.workers.engines.ops.backends import BACKENDS, Backend, open_ops
-from busload.workers.engines.ops.checks import bare, check_attention
+from busload.workers.engines.ops.checks import check_attention, simplified
 from busload.workers.engines.weights import UnfitModel
 
 GenerationPath = PagedEngine | WindowedEngine
@@ -76,7 +76,7 @@ class GenerationRungs:
             make = LayerMaker(ops, model, adapters, int8.take_samples() if int8 else None)
             runner = kind(checkpoint, make, model)
             del model, make, adapters  # the cache needs their memory
-            for spec in {bare(layer) for layer in runner.layers}:
+            for spec in {simplified(layer) for layer in runner.layers}:
                 check_attention(ops, spec, dtype, cached=True)
             if int8:
                 int8.require_small_loss(runner)

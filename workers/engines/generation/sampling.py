@@ -28,22 +28,22 @@ class Samples:
     """A batch's next tokens, on their way to the host."""
 
     tokens: Tensor  # on the device: one for each row, or a negative number where it is not a distribution
-    # The tokens; then, for each row in `_rivals`, its ids and their log probabilities.
+    # The tokens; then, for each row in `_top_counts`, its ids and their log probabilities.
     _numbers: Callable[[], NDArray[Any]]
-    _rivals: dict[int, int]  # for the rows that ask for log probabilities, how many rivals
+    _top_counts: dict[int, int]  # for the rows that ask for log probabilities, how many of the top ones
 
     def read(self) -> list[SampledToken | None]:
         """A token for each row, or None where the row is not a distribution."""
         numbers, count = self._numbers(), self.tokens.shape[0]
         tokens = numbers[:count].astype(np.int64).tolist()
         choices = [None if token == NO_TOKEN else SampledToken(token) for token in tokens]
-        if self._rivals:
-            ids, values = numbers[count:].reshape(2, len(self._rivals), -1)
-            rows = zip(self._rivals.items(), ids.astype(np.int64).tolist(), values.tolist(), strict=True)
-            for (row, rivals), row_ids, row_values in rows:
+        if self._top_counts:
+            ids, values = numbers[count:].reshape(2, len(self._top_counts), -1)
+            rows = zip(self._top_counts.items(), ids.astype(np.int64).tolist(), values.tolist(), strict=True)
+            for (row, top), row_ids, row_values in rows:
                 if choices[row]:
                     logprobs = list(zip(row_ids, row_values, strict=True))
-                    choices[row] = SampledToken(tokens[row], logprobs[: rivals + 1])
+                    choices[row] = SampledToken(tokens[row], logprobs[: top + 1])
         return choices
 
 
@@ -67,16 +67,16 @@ class Sampler:
         if len(rows) != logits.shape[0]:  # a kernel would not notice
             raise ValueError("each answer needs a row of logits, and one for each token of its draft")
         batch = Batch(rows, _masks(answers, drafts, rows), self._penalties.table)
-        if not (rivals := _rivals(answers, drafts)):
+        if not (top_counts := _top_counts(answers, drafts)):
             tokens = self._choose(logits, batch)
-            return Samples(tokens, download(tokens), rivals)
-        asking = np.array(list(rivals))
+            return Samples(tokens, download(tokens), top_counts)
+        asking = np.array(list(top_counts))
         places = upload(asking, logits.device)
         logprobs = _logprobs(logits[places], rows["mask"][asking], batch.masks)  # before any bias or penalty
         tokens = self._choose(logits, batch)
-        parts = tokens, *_with_rivals(logprobs, tokens[places], max(rivals.values()))
+        parts = tokens, *_with_top(logprobs, tokens[places], max(top_counts.values()))
         numbers = torch.cat([part.flatten().double() for part in parts])  # which holds any token exactly
-        return Samples(tokens, download(numbers), rivals)
+        return Samples(tokens, download(numbers), top_counts)
 
     def forget(self, number: int) -> None:
         self._settings.pop(number, None)
@@ -127,7 +127,7 @@ def _masks(answers: Sequence[Answer], drafts: Sequence[Draft], rows: NDArray[Any
     return np.frombuffer(bytearray().join(allowed.values()), np.uint8).reshape(len(allowed), -1)
 
 
-def _rivals(answers: Sequence[Answer], drafts: Sequence[Draft]) -> dict[int, int]:
+def _top_counts(answers: Sequence[Answer], drafts: Sequence[Draft]) -> dict[int, int]:
     wanted = [answer.prompt.body.logprobs for answer in answers]
     if wanted.count(None) == len(wanted):
         return {}
@@ -141,8 +141,8 @@ def _logprobs(logits: Tensor, numbers: Numbers, masks: NDArray[np.uint8]) -> Ten
     return logits.log_softmax(-1)
 
 
-def _with_rivals(logprobs: Tensor, tokens: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
-    """The ids of each row's token and of its likeliest rivals, and their log probabilities."""
+def _with_top(logprobs: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """The ids of each row's token and of the likeliest ones, and their log probabilities."""
     chosen = tokens[:, None].clamp(min=0)  # a row that is no distribution has none
-    ids = torch.cat([chosen, logprobs.topk(min(rivals, logprobs.shape[1])).indices], dim=1)
+    ids = torch.cat([chosen, logprobs.topk(min(top, logprobs.shape[1])).indices], dim=1)
     return ids, logprobs.gather(1, ids).clamp_(min=LOWEST_LOGPROB)

@@ -16,7 +16,7 @@ from busload.workers.engines.hardware.neighbours import common_folder
 
 log = logging.getLogger(__name__)
 
-_TURN_SECONDS = 60
+_LOCK_SECONDS = 60
 _MEMORY_STEP = 2**27  # finer than one CUDA context, and coarser than the differences between idle GPUs
 
 
@@ -32,9 +32,9 @@ def least_used(uses: Sequence[GpuUse]) -> int:
 
 def claim_gpu(count: int) -> int:
     """Pick one of `count` visible GPUs. Replicas take turns, or all would find the same one empty."""
-    with contextlib.ExitStack() as turn:
+    with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
-            turn.enter_context(FileLock(common_folder() / "gpus.lock", timeout=_TURN_SECONDS))
+            held.enter_context(FileLock(common_folder() / "gpus.lock", timeout=_LOCK_SECONDS))
         index = least_used(_survey(count))
         _occupy(index)
     return index

@@ -33,7 +33,7 @@ WHOLE_STEPS: dict[str, _Step] = {
 }
 
 
-def bare(spec: AttentionSpec) -> AttentionSpec:
+def simplified(spec: AttentionSpec) -> AttentionSpec:
     """What a kernel is checked for, with numbers that make each option tell. Most layers have the same."""
     return replace(
         spec,
@@ -49,7 +49,7 @@ def bare(spec: AttentionSpec) -> AttentionSpec:
 
 
 def check_attention(ops: Ops, spec: AttentionSpec, dtype: torch.dtype, *, cached: bool) -> None:
-    """Raise `WrongAnswers` unless a `bare` layer, on random numbers, gives what the reference does."""
+    """Raise `WrongAnswers` unless a `simplified` layer, on random numbers, gives what the reference does."""
     noise = torch.randn(2 * LONG_CONTEXT, sum(spec.widths), generator=torch.Generator().manual_seed(0))
     noise = noise.to(ops.device, torch.float32 if dtype == torch.int8 else dtype)
     for name, step in (CACHED_STEPS if cached else WHOLE_STEPS).items():

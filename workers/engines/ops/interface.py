@@ -160,7 +160,7 @@ class Ops(Protocol):
         each number of its shortest array. A backend may pad the arrays with zeros.
         """
 
-    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+    def warm_up(self, run_step: Callable[[int], object], most_tokens: int) -> None:
         """Do all compiling and capturing, so that no request waits for it.
 
         `run_step` runs a step of so many tokens, with as many sequences and outputs as one can have.

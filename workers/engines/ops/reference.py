@@ -129,7 +129,7 @@ class TorchOps:
     def capture(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return self.record(step)
 
-    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+    def warm_up(self, run_step: Callable[[int], object], most_tokens: int) -> None:
         pass
 
     def close(self) -> None:

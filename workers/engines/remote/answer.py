@@ -54,7 +54,7 @@ class RemoteAnswer:
         # A constrained answer is asked for again whole. Any other goes on from its token ids.
         resumes = self._has_begun and not call.is_constrained
         replay = Replay(SavedProgress() if resumes else sent)
-        reader = AnswerReader(backend, self.sequence, call, lambda delta: self._note(replay.news(delta)))
+        reader = AnswerReader(backend, self.sequence, call, lambda delta: self._note(replay.unsent(delta)))
         try:
             try:
                 await (reader.resume(sent) if resumes else reader.read(call))
@@ -64,17 +64,17 @@ class RemoteAnswer:
                     if self.can_go_on:
                         raise
                     return reader.last(faults.interrupted(error.message))
-            last = replay.news(reader.last())
+            last = replay.unsent(reader.last())
         except ItemError as error:
             return reader.last(error)
         if not call.is_constrained or last.finish_reason == "length":
             return last
         # The last delta waits until the whole answer is known to be right.
         calls = join_tool_calls([*self._tool_calls, *last.tool_calls])
-        breach = await conformance.breach(call.body, self._text + last.text, calls)
-        if breach and reader.stops.stopped:
+        violation = await conformance.violation(call.body, self._text + last.text, calls)
+        if violation and reader.stops.stopped:
             return replace(last, finish_reason="length")  # as when the built-in engine is cut by one
-        return reader.last(breach) if breach else last
+        return reader.last(violation) if violation else last
 
     @property
     def _has_begun(self) -> bool:

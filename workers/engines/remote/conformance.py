@@ -16,7 +16,7 @@ from busload.kinds.generate.schemas import Unsupported, drop, reduced
 from busload.kinds.generate.strings import FORMAT_PATTERNS, LLGUIDANCE_FORMATS, without_needless_escapes
 
 
-async def breach(body: GenerateBody, text: str, calls: Sequence[ToolCall]) -> ItemError | None:
+async def violation(body: GenerateBody, text: str, calls: Sequence[ToolCall]) -> ItemError | None:
     """The error for a whole answer, unless it is as the request demands."""
     functions = {function.name: function for function in body.callable_functions}
     if body.must_call and not calls:

@@ -35,7 +35,7 @@ _UNCUT_FORMS = (
 )
 
 
-class _Wanted(NamedTuple):
+class _BatchKey(NamedTuple):
     dimensions: int | None
     truncate: bool
 
@@ -59,13 +59,19 @@ class RemoteEmbedder(RemoteBatchEngine):
         if body.dimensions and body.dimensions > self._dimensions:
             message = f"dimensions is {body.dimensions}, but the model has only {self._dimensions}"
             raise InvalidRequest(message, param="dimensions")
-        wanted = _Wanted(
+        key = _BatchKey(
             None if body.dimensions == self._dimensions else body.dimensions,
             self._options.truncate if body.truncate is None else body.truncate,
         )
-        truncated = False if self._uncut_form and not wanted.truncate else None
+        truncated = False if self._uncut_form and not key.truncate else None
         return [
-            Item(prompt + text, estimate_tokens(prompt + text), truncated, key=wanted, identity=prompt + text)
+            Item(
+                prompt + text,
+                estimate_tokens(prompt + text),
+                truncated,
+                key=key,
+                identity=prompt + text,
+            )
             if text
             else ItemError("the text is empty", code="empty_input")
             for text in body.input
@@ -108,7 +114,7 @@ class RemoteEmbedder(RemoteBatchEngine):
         return not isinstance(self._backend.attempt(self._probe, form), faults.Failure)
 
     async def _call(self, items: Sequence[Item]) -> tuple[list[Vector | ItemError], int | None]:
-        dimensions, truncate = cast(_Wanted, items[0].key)
+        dimensions, truncate = cast(_BatchKey, items[0].key)
         texts = [item.payload for item in items]
         if self._safe_tokens and not truncate:
             return await self._embed_uncut(texts, dimensions, self._safe_tokens)

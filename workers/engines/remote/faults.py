@@ -51,7 +51,7 @@ class Unreachable(TransientError):
 
 
 # text-embeddings-inference answers 424 when its model fails.
-_PASSING = {
+_TRANSIENT = {
     408: TransientError,
     409: TransientError,
     424: Crashed,
@@ -99,8 +99,8 @@ def explain(status: int, complaint: str, sent: Collection[str], retry_after: str
         if {"prompt", "messages"}.isdisjoint(sent):
             return too_long(answered)
         return Refused(f"{answered}: the text is too long for its model; shorten it", code="prompt_too_long")
-    if status in _PASSING or (status >= 500 and status != 501):
-        return _PASSING.get(status, TransientError)(answered, retry_after=_pause(retry_after))
+    if status in _TRANSIENT or (status >= 500 and status != 501):
+        return _TRANSIENT.get(status, TransientError)(answered, retry_after=_pause(retry_after))
     mentioned = dict.fromkeys(re.findall(r"\w+", complaint))
     blamed = [word for word in mentioned if word in sent and word not in _EVER_PRESENT]
     if blamed:

@@ -82,7 +82,7 @@ class RemoteGenerator:
         answer = RemoteAnswer(sequence, call, progress, self._inbox.put)
         if not answer.can_go_on:
             return Delta(sequence, error=faults.interrupted("a worker stopped"))
-        self._lines[rank][sequence] = item.turn, answer
+        self._lines[rank][sequence] = item.virtual_time, answer
         return None
 
     def abort(self, sequence: int) -> None:
@@ -105,17 +105,17 @@ class RemoteGenerator:
                 line.clear()
         self._fill_slots()
         joined: dict[int, Delta] = {}
-        for news in self._received():
-            if news.sequence not in self._running:
+        for update in self._received():
+            if (sequence := update.sequence) not in self._running:
                 continue
-            if isinstance(news, Postponed):
-                del self._running[news.sequence]
-                step.postponed[news.sequence] = news.outage
+            if isinstance(update, Postponed):
+                del self._running[sequence]
+                step.postponed[sequence] = update.outage
                 continue
-            if news.finish_reason or news.error:
-                del self._running[news.sequence]
-                step.tokens += news.prompt_tokens + news.completion_tokens
-            joined[news.sequence] = join(joined[news.sequence], news) if news.sequence in joined else news
+            if update.finish_reason or update.error:
+                del self._running[sequence]
+                step.tokens += update.prompt_tokens + update.completion_tokens
+            joined[sequence] = join(joined[sequence], update) if sequence in joined else update
         step.deltas += joined.values()
         step.sequences = list(joined.keys() | self._running.keys()) if joined else ()
         step.retries = self._retries - self._retries_reported

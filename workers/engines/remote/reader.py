@@ -114,8 +114,8 @@ class AnswerReader:
 
     def _take_tokens(self, choice: ReplyChoice) -> None:
         delta, logprobs = self._unsent, []
-        if (rivals := self._call.body.logprobs) is not None:
-            logprobs = choice.logprobs.entries(rivals) if choice.logprobs else []
+        if (top := self._call.body.logprobs) is not None:
+            logprobs = choice.logprobs.entries(top) if choice.logprobs else []
             if choice.new_text and not logprobs and not self._chunks:
                 raise faults.unsupported("logprobs", "sends no logprobs")
             delta.logprobs = (delta.logprobs or []) + logprobs

@@ -22,16 +22,16 @@ class Replay:
         self._arguments = [call.arguments for call in sent.tool_calls]
         self._names = {index: call.name for index, call in enumerate(sent.tool_calls)}
 
-    def news(self, delta: Delta) -> Delta:
+    def unsent(self, delta: Delta) -> Delta:
         """What a delta of the new answer adds."""
         repeats = self._is_behind
         self._reasoning, reasoning = _past(self._reasoning, delta.reasoning)
         self._text, text = _past(self._text, delta.text)
-        calls = [call for call in map(self._call_news, delta.tool_calls) if call.id or call.arguments]
+        calls = [call for call in map(self._unsent_call, delta.tool_calls) if call.id or call.arguments]
         token_ids = delta.token_ids[self._tokens :]
         self._tokens -= len(delta.token_ids) - len(token_ids)
-        is_news = bool(reasoning or text or calls)
-        if self._is_behind and (is_news or delta.finish_reason):
+        is_new = bool(reasoning or text or calls)
+        if self._is_behind and (is_new or delta.finish_reason):
             raise faults.diverged()
         logprobs = delta.logprobs
         if logprobs and repeats:
@@ -44,7 +44,7 @@ class Replay:
     def _is_behind(self) -> bool:
         return bool(self._reasoning or self._text or self._names or any(self._arguments))
 
-    def _call_news(self, call: ToolCallDelta) -> ToolCallDelta:
+    def _unsent_call(self, call: ToolCallDelta) -> ToolCallDelta:
         """A call that was begun keeps its id."""
         if call.index >= len(self._arguments):
             return call

@@ -84,16 +84,16 @@ class DetokenizeReply(BaseModel):
     prompt: str
 
 
-class ReplyRival(BaseModel):
+class ReplyTopLogprob(BaseModel):
     token: str
     logprob: Logprob
 
 
-class ReplyToken(ReplyRival):
-    top_logprobs: list[ReplyRival] | None = None
+class ReplyToken(ReplyTopLogprob):
+    top_logprobs: list[ReplyTopLogprob] | None = None
 
-    def entry(self, rivals: int) -> dict[str, Any]:
-        best = sorted(self.top_logprobs or [], key=lambda rival: -rival.logprob)[:rivals]
+    def entry(self, top: int) -> dict[str, Any]:
+        best = sorted(self.top_logprobs or [], key=lambda each: -each.logprob)[:top]
         return {"token": self.token, "logprob": self.logprob, "top_logprobs": [r.model_dump() for r in best]}
 
 
@@ -105,9 +105,9 @@ class ReplyLogprobs(BaseModel):
     token_logprobs: list[Logprob] | None = None
     top_logprobs: list[dict[str, Logprob] | None] | None = None
 
-    def entries(self, rivals: int) -> list[dict[str, Any]]:
+    def entries(self, top: int) -> list[dict[str, Any]]:
         """In the form of `Delta.logprobs`."""
-        return [token.entry(rivals) for token in self.content or self._from_lists()]
+        return [token.entry(top) for token in self.content or self._from_lists()]
 
     def _from_lists(self) -> list[ReplyToken]:
         texts = self.tokens or []
@@ -116,7 +116,7 @@ class ReplyLogprobs(BaseModel):
             ReplyToken(
                 token=text,
                 logprob=logprob,
-                top_logprobs=[ReplyRival(token=rival, logprob=value) for rival, value in (top or {}).items()],
+                top_logprobs=[ReplyTopLogprob(token=t, logprob=value) for t, value in (top or {}).items()],
             )
             for text, logprob, top in rows
         ]

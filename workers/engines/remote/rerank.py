@@ -25,7 +25,7 @@ _FORMS = (
 )
 
 
-class _Wanted(NamedTuple):
+class _Document(NamedTuple):
     text: str
     activation: str | None
 
@@ -46,24 +46,24 @@ class RemoteReranker(RemoteBatchEngine):
             )
             raise InvalidRequest(message, code="unsupported_parameter", param="max_tokens_per_doc")
         query_tokens = estimate_tokens(body.query)
-        wanted = [_Wanted(text, body.activation) for text in body.documents]
+        documents = [_Document(text, body.activation) for text in body.documents]
         return [
             Item(one, query_tokens + estimate_tokens(one.text), truncated=None, key=body.query, identity=one)
-            for one in wanted
+            for one in documents
         ]
 
     async def _probe(self, form: Form) -> None:
         await self._score(form, PROBE_TEXT, [PROBE_TEXT])
 
     async def _call(self, items: Sequence[Item]) -> tuple[list[float], int | None]:
-        wanted: list[_Wanted] = [item.payload for item in items]
-        if self._gives_logits is None and any(one.activation for one in wanted):
+        documents: list[_Document] = [item.payload for item in items]
+        if self._gives_logits is None and any(one.activation for one in documents):
             probed, _ = await self._score(self._form, _SCALE_QUERY, _SCALE_DOCUMENTS)
             self._gives_logits = self._gives_logits or _are_logits(probed)
-        scores, tokens = await self._score(self._form, str(items[0].key), [one.text for one in wanted])
+        scores, tokens = await self._score(self._form, str(items[0].key), [one.text for one in documents])
         if _are_logits(scores):
             self._gives_logits = True
-        activations = (one.activation for one in wanted)
+        activations = (one.activation for one in documents)
         return list(map(self._activated, scores, activations)), tokens
 
     def _activated(self, score: float, activation: str | None) -> float:

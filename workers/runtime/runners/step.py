@@ -79,8 +79,8 @@ class StepRunner(Runner):
                 elif progress := streams.progress(request, index):
                     numbers.append(number := next(self._numbers))
                     self._sequences[number] = request, index
-                    turn = self._turns[claim.lane].add(number, claim.tenant, claim.weight, request.adapter)
-                    placed = replace(item, tenant=claim.cache_salt, turn=turn, adapter=request.adapter)
+                    at = self._turns[claim.lane].add(number, claim.tenant, claim.weight, request.adapter)
+                    placed = replace(item, tenant=claim.cache_salt, virtual_time=at, adapter=request.adapter)
                     orders.append(partial(self._begin, number, placed, claim.lane, progress))
             self._held[claim.lane] += len(numbers)
         oldest = min((request.claim.arrived for request in requests), default=math.inf)

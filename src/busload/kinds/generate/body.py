@@ -115,7 +115,7 @@ class GenerateBody(Body):
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     n: int = Field(1, ge=1, le=128)
-    logprobs: int | None = Field(None, ge=0, le=20, description="Report each token and this many rivals.")
+    logprobs: int | None = Field(None, ge=0, le=20, description="Report each token, and the top so many.")
     ignore_eos: bool = False
     min_p: float | None = Field(
         None, ge=0, le=1, description="Drop tokens below this part of the likeliest's chance."

@@ -25,7 +25,7 @@ _LACKING = frozenset({
     "not", "if", "dependencies", "dependentSchemas", "dependentRequired", "$dynamicRef", "$recursiveRef",
     "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties",
 })  # fmt: skip
-_IDLE: dict[str, tuple[Any, ...]] = {
+_NO_OPS: dict[str, tuple[Any, ...]] = {
     "not": (False,),
     "uniqueItems": (False,),
     **dict.fromkeys(("dependencies", "dependentSchemas", "dependentRequired"), ({},)),
@@ -207,7 +207,7 @@ def _modernised(schema: Json) -> Json:
     node = {
         keyword: value
         for keyword, value in schema.items()
-        if (value is not None or keyword == "const") and value not in _IDLE.get(keyword, ())
+        if (value is not None or keyword == "const") and value not in _NO_OPS.get(keyword, ())
     }
     if node.keys().isdisjoint({"then", "else"}):
         node.pop("if", None)

@@ -193,7 +193,7 @@ def test_no_cuda_graphs_keeps_the_kernels(embedder, replays):
     assert (rung_of(engine), replays) == (OUR_LAYERS, [])
 
 
-def test_out_of_memory_in_a_rehearsal_costs_only_its_graph(embedder, replays, monkeypatch, caplog):
+def test_out_of_memory_in_the_warm_up_costs_only_its_graph(embedder, replays, monkeypatch, caplog):
     failures, call = [torch.OutOfMemoryError()], OurLayers.__call__
 
     def fail_once(*arguments):

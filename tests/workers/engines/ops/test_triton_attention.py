@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from busload.workers.engines.ops.checks import bare, check_attention
+from busload.workers.engines.ops.checks import check_attention, simplified
 from busload.workers.engines.ops.cuda import plan as planning
 from busload.workers.engines.ops.interface import Segment
 from tests.support.interpreter import DEVICE, DTYPES, HAS_GPU, ON_TRITON, triton_ops
@@ -153,4 +153,4 @@ def test_slots_past_two_billion_numbers_are_reached():
 def test_the_check_at_load_passes(cached):
     ops = triton_ops(torch.float16)
     spec = replace(ONE_KEY, heads=1, window=4096, cap=50.0, bias=noise(1, 9), sinks=noise(1))
-    check_attention(ops, bare(placed(spec, ops)), ops.dtype, cached=cached)
+    check_attention(ops, simplified(placed(spec, ops)), ops.dtype, cached=cached)

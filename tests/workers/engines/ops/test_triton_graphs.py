@@ -55,8 +55,8 @@ class Model:
     def run_step(self, size):
         self.run([len(part) for part in np.array_split(range(size), min(size, SEQUENCES))])
 
-    def rehearsed(self, most_tokens=16):
-        self.ops.rehearse(self.run_step, most_tokens)
+    def warmed_up(self, most_tokens=16):
+        self.ops.warm_up(self.run_step, most_tokens)
         return self
 
 
@@ -76,7 +76,7 @@ def test_past_128_tokens_at_most_a_ninth_of_a_step_is_padding():
 
 
 def test_a_replay_equals_the_eager_step_in_its_result_and_in_the_cache(monkeypatch):
-    captured, eager = (Model(graphs=on).rehearsed(32) for on in (True, False))
+    captured, eager = (Model(graphs=on).warmed_up(32) for on in (True, False))
     replayed = note_replays(monkeypatch)
     # A smaller step follows a larger one in the same graph, whose rows it must not inherit.
     steps = [[8, 8, 8, 8], [17], [1, 1, 1, 1], [1, 1, 1], [1, 20, 1], [3, 2], [1]]
@@ -89,7 +89,7 @@ def test_a_replay_equals_the_eager_step_in_its_result_and_in_the_cache(monkeypat
 def test_closing_frees_the_graphs_with_no_collection_which_might_come_during_a_capture():
     gc.disable()
     try:
-        model = Model(graphs=True).rehearsed(2)
+        model = Model(graphs=True).warmed_up(2)
         held = [weakref.ref(graph) for each in model.ops._graphs._buckets.values() for graph in each._graphs]
         model.ops.close()
         assert [graph() for graph in held] == [None, None]
@@ -98,7 +98,7 @@ def test_closing_frees_the_graphs_with_no_collection_which_might_come_during_a_c
 
 
 def test_a_result_outlives_the_next_replay():
-    model = Model(graphs=True).rehearsed(2)
+    model = Model(graphs=True).warmed_up(2)
     first = model.run([1, 1])
     kept = first.clone()
     model.run([1, 1])
@@ -107,7 +107,7 @@ def test_a_result_outlives_the_next_replay():
 
 @pytest.mark.parametrize(("sizes", "room"), [([5], 2**20), ([1], 5)], ids=["tokens", "blocks"])
 def test_a_step_that_no_graph_has_room_for_is_eager(monkeypatch, sizes, room):
-    captured, eager = (Model(graphs=on).rehearsed(4) for on in (True, False))
+    captured, eager = (Model(graphs=on).warmed_up(4) for on in (True, False))
     replayed = note_replays(monkeypatch)
     monkeypatch.setattr(graphs, "_TABLE_ROOM", room)
     assert_close(captured.run(sizes), eager.run(sizes))
@@ -119,14 +119,14 @@ def test_a_graph_that_misses_its_block_table_gives_way_loudly(monkeypatch, caplo
     monkeypatch.setattr(
         graphs, "copy_in", lambda buffer, array: len(array) > BLOCKS and copy_in(buffer, array)
     )
-    assert Model(graphs=True).rehearsed(4).ops.name == "Triton"
+    assert Model(graphs=True).warmed_up(4).ops.name == "Triton"
     assert "CUDA graphs cannot be used, so steps are much slower: a graph differs from" in caplog.text
 
 
 def test_a_step_that_waits_for_the_device_gives_way_loudly(caplog):
     ops, table = triton_ops(graphs=True), noise(5, 3)
     step = ops.capture(lambda ids: table[ids] * ids.sum().item())
-    ops.rehearse(lambda size: step(np.ones(size, np.int64)), 2)
+    ops.warm_up(lambda size: step(np.ones(size, np.int64)), 2)
     assert "CUDA graphs cannot be used" in caplog.text
     assert_close(step(np.array([2])), 2 * table[2:3].float())
 
@@ -139,7 +139,7 @@ def test_sizes_that_do_not_fit_in_memory_cost_only_their_own_graphs(monkeypatch,
             raise torch.OutOfMemoryError
         model.run_step(size)
 
-    model.ops.rehearse(run_step, 8)
+    model.ops.warm_up(run_step, 8)
     replayed = note_replays(monkeypatch)
     model.run([3])
     assert replayed == [3]

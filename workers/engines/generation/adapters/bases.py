@@ -9,8 +9,8 @@ from busload.workers.engines.snapshot import Snapshot, weights_revision
 
 HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _IN_THE_CACHE = re.compile(r"/models--(?P<id>[^/]+)/snapshots/(?P<commit>[^/]+)")
-# QLoRA trains on a rounded copy of the base, and its adapter is served on the original.
-_ROUNDED = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.IGNORECASE)
+# QLoRA trains on a quantised copy of the base, and its adapter is served on the original.
+_QUANTISED = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.IGNORECASE)
 _MIRRORS_DIFFER = re.compile(r"^meta-|-(hf|bf16)$")
 
 
@@ -39,11 +39,11 @@ def other_commit(stated: str, revision: str, base: EngineOptions) -> str | None:
     return None if is_same else commit
 
 
-def unrounded(base: EngineOptions) -> EngineOptions:
+def unquantised(base: EngineOptions) -> EngineOptions:
     """Unsloth publishes each original beside its copy for bitsandbytes, under the shorter name."""
-    original = _ROUNDED.sub("", base.model)
-    is_rounded = original != base.model and "quantization_config" in Snapshot(base).read("config.json")
-    return replace(base, model=original, revision=None) if is_rounded else base
+    original = _QUANTISED.sub("", base.model)
+    is_quantised = original != base.model and "quantization_config" in Snapshot(base).read("config.json")
+    return replace(base, model=original, revision=None) if is_quantised else base
 
 
 def _hub_id(model: str) -> str | None:
@@ -54,4 +54,4 @@ def _hub_id(model: str) -> str | None:
 
 def _name(model: str) -> str:
     """Without the owner, since mirrors keep a model's name."""
-    return _MIRRORS_DIFFER.sub("", _ROUNDED.sub("", Path(model).name).casefold())
+    return _MIRRORS_DIFFER.sub("", _QUANTISED.sub("", Path(model).name).casefold())

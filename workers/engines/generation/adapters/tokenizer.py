@@ -30,7 +30,7 @@ def adapters_tokenizer(adapter: Adapter, base: Any) -> tuple[Any, Any]:
     return tokenizer, template
 
 
-def reading(tokenizer: Any) -> str:
+def tokenizer_key(tokenizer: Any) -> str:
     """Equal for tokenizers that read and end a request alike. Most trainers save a copy of the base's."""
     return fingerprint(
         templates=(tokenizer.chat_template, tokenizer.response_template),

@@ -25,7 +25,7 @@ class Efforts:
     def variables(self, effort: str | None) -> Json:
         return self._variables[effort] if effort else {}
 
-    def past_the_thought(self, prompt: str) -> str:
+    def skip_thinking(self, prompt: str) -> str:
         """What takes a prompt to where the answer begins, if the model would otherwise think first."""
         if thinking := self._thinking:
             if prompt.rstrip().endswith(thinking.opening.rstrip()):

@@ -52,7 +52,7 @@ class ChatFormat:
         if syntax and syntax.tags and not (self._parser and self._parser.reads(syntax)):
             syntax = None
         self._own_syntax = syntax
-        self._unspoken = self._unspoken_tokens()
+        self._skipped = self._skipped_tokens()
 
     @property
     def description(self) -> str:
@@ -75,7 +75,7 @@ class ChatFormat:
             return None
         is_off = variables.get("enable_thinking") is False
         skips_thought = is_off and body.reasoning_effort == "none" and not body.continue_final_message
-        lead = self._efforts.past_the_thought(text) if skips_thought else ""
+        lead = self._efforts.skip_thinking(text) if skips_thought else ""
         shape = self._shape(enforced, syntax, text + lead, is_off)
         escaped = self._escaped(turns, tools, variables)
         if escaped != (turns, tools, variables):
@@ -151,15 +151,15 @@ class ChatFormat:
             may_think = in_thought or not (is_barred or prompt.rstrip().endswith(thinking.closing))
         return replace(shape, thinking=thinking, in_thought=in_thought) if may_think else shape
 
-    def _unspoken_tokens(self) -> frozenset[int]:
+    def _skipped_tokens(self) -> frozenset[int]:
         """The special tokens that are left out of a reply's text: all that its reader does not look for."""
         markup = repr((self._thinking, self._own_syntax, generic.SYNTAX))
         added = self._tokenizer.added_tokens_decoder.items()
         return frozenset(number for number, token in added if token.special and token.content not in markup)
 
     def _decode(self, tokens: list[int]) -> str:
-        spoken = [token for token in tokens if token not in self._unspoken]
-        return str(self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False))
+        kept = [token for token in tokens if token not in self._skipped]
+        return str(self._tokenizer.decode(kept, clean_up_tokenization_spaces=False))
 
 
 def _first_whole(conversations: Iterator[_Conversation], render: Callable[..., str]) -> _Conversation:

@@ -47,15 +47,15 @@ class Reply:
         self.unsent.text += self._stops.flush()
 
     def _read(self, text: str) -> None:
-        self._say(text)
+        self._emit_text(text)
 
     def _release(self, is_cut: bool) -> None:
         """Give up whatever was held back, since nothing more will come."""
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         self.unsent.text += self._stops.feed(text)
 
-    def _think(self, text: str) -> None:
+    def _emit_reasoning(self, text: str) -> None:
         """Add to the reasoning, which is sent without the whitespace around it."""
         text = self._spaces + text if self._has_thought else text.lstrip()
         thought = text.rstrip()
@@ -96,14 +96,14 @@ class MarkedReply(Reply):
             yield from (self._tagged_calls if calling.syntax.tags else self._json_calls)(calling)
             return
         while True:
-            self._say(self._take())
+            self._emit_text(self._take())
             yield
 
     def _thought(self, thinking: Thinking) -> Waits[None]:
-        self._think(self._take_until(thinking.closing))
+        self._emit_reasoning(self._take_until(thinking.closing))
         while not self._held.startswith(thinking.closing):
             yield
-            self._think(self._take_until(thinking.closing))
+            self._emit_reasoning(self._take_until(thinking.closing))
         self._take(len(thinking.closing))
         yield from self._skip(thinking.gap)
         self._drop_if_cut_in(thinking.gap)
@@ -125,7 +125,7 @@ class MarkedReply(Reply):
             calls_begin = self._held.startswith(marker)
             # Whitespace that only sets the calls apart is no text.
             said = text if self._is_over and not calls_begin else text.rstrip()
-            self._say(said)
+            self._emit_text(said)
             if calls_begin:
                 return not self.is_stopped
             self._held = text[len(said) :] + self._held
@@ -142,7 +142,7 @@ class MarkedReply(Reply):
             self._call(ToolCallDelta(index, new_call_id(), name, arguments))
         if not self.has_calls:
             self.is_malformed = True
-            self._say(self._held)
+            self._emit_text(self._held)
 
     def _json_calls(self, calling: Calling) -> Waits[None]:
         index, lead = 0, calling.syntax.opening
@@ -213,7 +213,7 @@ class ParsedReply(Reply):
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], parser: Any) -> None:
         super().__init__(detokenizer, stops)
         self._parser = parser
-        self._has_spoken = False
+        self._has_text = False
 
     def feed(self, token: int) -> None:
         if self._parser is None:
@@ -234,8 +234,8 @@ class ParsedReply(Reply):
         for event in events:
             text = event.get("text", "")
             if event["field"] in ("reasoning_content", "thinking"):
-                self._think(text)
-            elif text := text if self._has_spoken else text.lstrip():
+                self._emit_reasoning(text)
+            elif text := text if self._has_text else text.lstrip():
                 # No tool was offered, so even what looks like a call is text.
-                self._say(text)
-                self._has_spoken = True
+                self._emit_text(text)
+                self._has_text = True

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _KEPT = 64
 _AT_ONCE = 4
 
-Source = str | tuple[str, ...]  # a grammar in Lark, or choices
+GrammarSpec = str | tuple[str, ...]  # a grammar in Lark, or choices
 
 
 class GrammarCompiler:
@@ -38,7 +38,7 @@ class GrammarCompiler:
         except ValueError as error:
             log.warning("%s cannot give structured output or call tools: %s", checkpoint.options.model, error)
 
-    def compile(self, source: Source, *, begins_text: bool, param: str) -> Future[PacedGrammar]:
+    def compile(self, source: GrammarSpec, *, begins_text: bool, param: str) -> Future[PacedGrammar]:
         """Returns at once. The future fails with an `InvalidRequest`, which blames the parameter `param`.
 
         An answer `begins_text` if it is decoded with nothing before it.
@@ -55,7 +55,9 @@ class GrammarCompiler:
         self._submit.cache_clear()
         self._vocabulary = None
 
-    def _paced(self, vocabulary: Vocabulary, source: Source, drops_space: bool, param: str) -> PacedGrammar:
+    def _paced(
+        self, vocabulary: Vocabulary, source: GrammarSpec, drops_space: bool, param: str
+    ) -> PacedGrammar:
         began = time.thread_time()
         grammar = _compiled(vocabulary, source, drops_space, param)
         # A caller's own rules may be ambiguous, and then one mask can take far longer than any before it.
@@ -63,7 +65,7 @@ class GrammarCompiler:
         return PacedGrammar(grammar, self._budget, seconds)
 
 
-def _compiled(vocabulary: Vocabulary, source: Source, drops_space: bool, param: str) -> Grammar:
+def _compiled(vocabulary: Vocabulary, source: GrammarSpec, drops_space: bool, param: str) -> Grammar:
     """With `drops_space`, the model expects an answer to begin with a space, which decoding will drop."""
     if isinstance(source, tuple):
         choices = [f" {choice}" if drops_space else choice for choice in source]

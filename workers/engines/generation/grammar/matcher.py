@@ -48,16 +48,16 @@ class Matcher:
     """Follows one answer. What it allows and forces depends only on that answer's tokens."""
 
     def __init__(
-        self, grammar: Grammar, tokens: Sequence[int], max_tokens: int, *, prolong: bool = False
+        self, grammar: Grammar, tokens: Sequence[int], max_tokens: int, *, ignore_eos: bool = False
     ) -> None:
-        """With `prolong`, it allows an end token only where it allows nothing else."""
+        """With `ignore_eos`, it allows an end token only where it allows nothing else."""
         self.tokens = list(tokens)  # the caller appends those that are sampled, and `advance` those forced
         self.is_complete = False  # whether the answer is valid, and nothing can follow it
         self.has_failed = False
         self.may_force = grammar.may_force
         self._grammar = grammar
         self._max_tokens = max_tokens
-        self._prolong = prolong
+        self._ignore_eos = ignore_eos
         self._state: State | None = None
         self._consumed = 0
         self._mask: bytes | None = None  # what may follow the consumed tokens, once that is known
@@ -115,7 +115,7 @@ class Matcher:
         A mask has one bit for each token, from the lowest up. None if the matcher fails or falls behind.
         """
         assert self._state
-        masks = [self._prolonged(self._allowed(self._state))]
+        masks = [self._without_eos(self._allowed(self._state))]
         if self._state.is_error():
             self._fall_back()
             return None
@@ -129,7 +129,7 @@ class Matcher:
                 bits = state.compute_bitmask()
                 if state.is_error():
                     break
-                masks.append(self._prolonged(bits))
+                masks.append(self._without_eos(bits))
         return masks
 
     def _allowed(self, state: State) -> bytes:
@@ -150,8 +150,8 @@ class Matcher:
     def _is_at_an_end(self, state: State) -> bool:
         return state.is_stopped() or any(token in self._grammar.end_tokens for token in self.tokens[-1:])
 
-    def _prolonged(self, bits: bytes) -> bytes:
-        if not self._prolong:
+    def _without_eos(self, bits: bytes) -> bytes:
+        if not self._ignore_eos:
             return bits
         others = bytearray(bits)
         for token in self._grammar.end_tokens:

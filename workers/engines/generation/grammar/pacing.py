@@ -78,7 +78,7 @@ class PacedMatcher:
         self._matcher.tokens.append(token)
         self._advance()
 
-    def news(self) -> tuple[list[int], bool, bool] | None:
+    def poll(self) -> tuple[list[int], bool, bool] | None:
         """The answer's new tokens, whether it is complete, and whether it has failed. None until known."""
         matcher = self._matcher
         if self._is_busy or matcher.is_behind:

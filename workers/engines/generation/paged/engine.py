@@ -24,8 +24,8 @@ from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.limits import step_limits
 from busload.workers.engines.generation.paged.memory import allocate_cache
 from busload.workers.engines.generation.paged.probe import ResidentProbe
-from busload.workers.engines.generation.paged.rehearsal import rehearse
 from busload.workers.engines.generation.paged.runner import ModelRunner
+from busload.workers.engines.generation.paged.warmup import warm_up
 from busload.workers.engines.generation.reference import StockReference
 from busload.workers.engines.generation.sampling import Sampler, Samples
 from busload.workers.engines.hardware.cores import CoreShare
@@ -57,8 +57,8 @@ class PagedEngine:
         size, tokens, drafts = limits = step_limits(checkpoint)
         self._probe = probe = ResidentProbe(reference, runner)
         self._cache = allocate_cache(checkpoint, runner, limits, probe.blocks)
-        rehearse(checkpoint, runner, limits, self._cache, probe.audit.tokens)
-        probe.move_in(self._cache)
+        warm_up(checkpoint, runner, limits, self._cache, probe.audit.tokens)
+        probe.prefill(self._cache)
         self.audit = probe.audit
         self._pool = BlockPool(self._cache.blocks - probe.blocks, runner.ops.block_size)
         self.capacity = self._pool.count * self._pool.block_size
@@ -79,7 +79,7 @@ class PagedEngine:
             return answer.report()
         prompt = [*answer.prompt.tokens, *self._checkpoint.start_tokens]
         scheduled = SequenceState(sequence, rank, [*prompt, *answer.tokens], prompt_length=len(prompt))
-        scheduled.turn, scheduled.salt = item.turn, item.tenant.encode()
+        scheduled.virtual_time, scheduled.cache_salt = item.virtual_time, item.tenant.encode()
         scheduled.adapter = item.adapter
         scheduled.encoded = len(answer.prompt.tokens) if self._checkpoint.has_encoder else 0
         scheduled.drafter = Drafter(scheduled.tokens, len(prompt), len(prompt) + answer.prompt.max_tokens)
@@ -135,7 +135,7 @@ class PagedEngine:
 
     def _run(self, chunks: list[TokenChunk], step: Step) -> None:
         self._cores.adjust(for_torch=self._runner.needs_torch_threads)
-        run = self._probe.ride if self.audit.requested else self._runner.run
+        run = self._probe.run_beside if self.audit.requested else self._runner.run
         try:
             logits = run(self._cache, chunks)
         except Exception as error:
@@ -187,14 +187,14 @@ class PagedEngine:
             sequence.tokens.pop()
         answer.cached_tokens = min(sequence.cached or 0, len(answer.prompt.tokens))
         if choices[0] is None and chunk.draft:  # a guess's NaN reaches the rows before it, despite their mask
-            self._pool.retract(sequence.blocks[chunk.start // self._pool.block_size :])
+            self._pool.evict(sequence.blocks[chunk.start // self._pool.block_size :])
             sequence.computed, sequence.drafter = chunk.start, None
             return
         if choices[0] is None:
             self._settle(answer.extend(None), step)
             return
         length = len(answer.tokens)
-        accepted = answer.follow(choices, chunk.draft)
+        accepted = answer.verify_draft(choices, chunk.draft)
         if len(answer.tokens) == length and not answer.has_ended:
             # Its constraint was not ready, so it takes this step again.
             sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
@@ -209,10 +209,10 @@ class PagedEngine:
     def _settle(self, delta: Delta, step: Step) -> None:
         step.deltas.append(delta)
         if delta.finish_reason or delta.error:
-            self._remove(delta.sequence, spoiled=delta.error is not None)
+            self._remove(delta.sequence, corrupt=delta.error is not None)
 
-    def _remove(self, number: int, *, spoiled: bool = False) -> None:
-        self._scheduler.remove(self._answers.pop(number)[1], spoiled=spoiled)
+    def _remove(self, number: int, *, corrupt: bool = False) -> None:
+        self._scheduler.remove(self._answers.pop(number)[1], corrupt=corrupt)
         self._sampler.forget(number)
 
     def _recover(self, chunks: list[TokenChunk], error: Exception, step: Step) -> None:

@@ -29,27 +29,27 @@ class ResidentProbe:
         self._long_blocks = runner.blocks_for(reference.audit_length)
         self.blocks = self._long_blocks + runner.blocks_for(short)
         self._short_blocks: list[int] = []
-        self._turns = itertools.count()
+        self._rotation = itertools.count()
         self._end = reference.audit_length
         self._expected = reference.long.logits[self._end]
         self._sequence = reference.long.sequence(())
 
     @torch.inference_mode()
-    def move_in(self, cache: KVCache) -> None:
+    def prefill(self, cache: KVCache) -> None:
         """Fill the cache's last blocks, and leave the result of a first decode step in `audit`."""
         blocks = list(range(cache.blocks - self.blocks, cache.blocks))
         self._sequence.blocks, self._short_blocks = blocks[: self._long_blocks], blocks[self._long_blocks :]
         self._runner.run(cache, [TokenChunk(self._sequence, 0, self._end)])
-        self.ride(cache, [])
+        self.run_beside(cache, [])
 
-    def ride(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
+    def run_beside(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> Tensor:
         """The chunks' logits, from a step with the probe in it. A step that only decodes still does."""
         self.audit.requested = False
         tokens = 1 if all(chunk.is_decode for chunk in chunks) else _PREFILLED
         probes = {TokenChunk(self._sequence, self._end - tokens, self._end): self._expected}
         names = {chunk.sequence.adapter for chunk in chunks if chunk.sequence.adapter or chunk.has_encoded}
         if names:
-            text = self._adapted[sorted(names)[next(self._turns) % len(names)]]
+            text = self._adapted[sorted(names)[next(self._rotation) % len(names)]]
             sequence, end = text.sequence(self._short_blocks), len(text.tokens)
             probes[TokenChunk(sequence, 0, end)] = text.logits[end]
         logits = self._runner.run(cache, [*chunks, *probes])

@@ -43,7 +43,7 @@ class ModelRunner(ABC):
         """Compute the chunks, and return the float32 logits of each one's `outputs` in turn."""
         return self._logits(cache, chunks, self._pack(chunks)).float()
 
-    def rehearse(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> None:
+    def warm_up(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> None:
         self.run(cache, chunks)
 
     def placeholders(self, samples: Tensor) -> range:
@@ -112,7 +112,7 @@ class T5Runner(ModelRunner):
             self._read_prompts(cache, prompts)
         return super().run(cache, [replace(c, start=max(c.start, c.sequence.encoded)) for c in chunks])
 
-    def rehearse(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> None:
+    def warm_up(self, cache: KVCache, chunks: Sequence[TokenChunk]) -> None:
         self._read_prompts(cache, [TokenChunk(chunk.sequence, 0, chunk.size) for chunk in chunks])
         self.run(cache, chunks)
 

@@ -130,8 +130,9 @@ class WindowedEngine:
         return [*answer.prompt.tokens, *(() if self._checkpoint.has_encoder else answer.tokens)]
 
     def _line(self, rank: Rank) -> list[_Entry]:
-        """Places go to tenants by turn. Each puts answers under way first, and then those that pad least."""
-        line = sorted((e for e in self._entries.values() if e.rank == rank), key=lambda e: e.item.turn)
+        """Tenants get places by virtual time. Each puts begun answers first, then those that pad least."""
+        line = [entry for entry in self._entries.values() if entry.rank == rank]
+        line.sort(key=lambda entry: entry.item.virtual_time)
         width = line[0].item.tokens
         own: defaultdict[str, deque[_Entry]] = defaultdict(deque)
         for entry in sorted(line, key=lambda e: (not e.has_begun, abs(e.item.tokens - width))):

@@ -92,7 +92,7 @@ class CpuOps:
     def capture(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return step
 
-    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+    def warm_up(self, run_step: Callable[[int], object], most_tokens: int) -> None:
         """A recording serves steps of every size."""
 
     def close(self) -> None:

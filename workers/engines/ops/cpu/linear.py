@@ -18,12 +18,12 @@ from busload.workers.engines.ops.cpu.target import LANES, TALL
 from busload.workers.engines.ops.cpu.threads import Task
 from busload.workers.engines.ops.interface import LinearSpec
 
-_ROWS_A_TASK = 4 * TALL
-_BYTES_A_TASK = 2**21  # of weights. A thread reads memory fastest in a long stretch
+_ROWS_PER_TASK = 4 * TALL
+_BYTES_PER_TASK = 2**21  # of weights. A thread reads memory fastest in a long stretch
 # A thread's scratch holds each row's step in int8, then its sums, and then its inputs. A row's sums are a
 # vector for a panel and one for its gated twin, and the same from its adapter.
-_SUMS, _SUMS_WIDTH = round_up(_ROWS_A_TASK, LANES), 4 * LANES
-_STAGED = _SUMS + _ROWS_A_TASK * _SUMS_WIDTH
+_SUMS, _SUMS_WIDTH = round_up(_ROWS_PER_TASK, LANES), 4 * LANES
+_STAGED = _SUMS + _ROWS_PER_TASK * _SUMS_WIDTH
 
 
 class _Linear(NamedTuple):
@@ -67,7 +67,7 @@ class CpuLinear:
         bias = None if spec.bias is None else weights.keep(spec.bias.expand(len(weight)))
         # An odd number of cache lines, so that the rows do not all compete for the same few places.
         words = round_up(depth, LANES) | 16
-        self._scratch = _STAGED + _ROWS_A_TASK * words + round_up(inputs, int8.BLOCK)
+        self._scratch = _STAGED + _ROWS_PER_TASK * words + round_up(inputs, int8.BLOCK)
         layer = inputs, outputs, ACTIVATIONS.index(spec.activation), spec.gated, bias, scales, panels, depth
         self._op = _Linear(*layer, stage, staged=torch.empty(0, dtype=staged), stride=words * per_lane)
 
@@ -80,9 +80,9 @@ class CpuLinear:
             op = op._replace(expand=expand, adapted=self._adapters.shrink(rows, adapters))
         if self._onednn and rows.is_large:
             op = op._replace(products=self._onednn(rows), depth=0)
-        columns, splits = ceil_div(op.outputs, LANES), ceil_div(op.panels.nbytes, _BYTES_A_TASK)
+        columns, splits = ceil_div(op.outputs, LANES), ceil_div(op.panels.nbytes, _BYTES_PER_TASK)
         rows.program.need_scratch(self._scratch)
-        rows.program.launch(_linear, op, rows.count, _ROWS_A_TASK, columns, splits)
+        rows.program.launch(_linear, op, rows.count, _ROWS_PER_TASK, columns, splits)
         return op.output
 
 
@@ -91,7 +91,7 @@ def _linear(op: _Linear, task: Task) -> None:
     count, panels = task.end_row - task.first_row, ceil_div(op.outputs, LANES)
     staged, sums = view(task.scratch + _STAGED, op.staged), task.scratch + _SUMS
     if task.has_new_rows and op.depth:
-        spare = view(staged + _ROWS_A_TASK * op.stride, sums)
+        spare = view(staged + _ROWS_PER_TASK * op.stride, sums)
         for row in range(count):
             source = op.rows + (task.first_row + row) * op.inputs
             task.scratch[row] = op.stage(source, op.inputs, staged + row * op.stride, op.scales, spare)

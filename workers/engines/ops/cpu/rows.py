@@ -14,7 +14,7 @@ from busload.workers.engines.ops.cpu.target import LANES
 from busload.workers.engines.ops.cpu.threads import Task
 from busload.workers.engines.ops.interface import NormSpec
 
-_ROWS_A_TASK = 32
+_ROWS_PER_TASK = 32
 
 
 class CpuEmbedding:
@@ -36,7 +36,7 @@ def _look_up_rows(table: Tensor | Rows, width: int, indices: Indices, residual: 
         residual.require_shape(indices.count, width)
     output = indices.program.allocate(indices.count, width, indices.is_large)
     arguments = _LookUp(table, indices, residual, output, width)
-    output.program.launch(_look_up, arguments, output.count, _ROWS_A_TASK)
+    output.program.launch(_look_up, arguments, output.count, _ROWS_PER_TASK)
     return output
 
 
@@ -70,7 +70,7 @@ class CpuNorm:
         rows.require_shape(rows.count, len(self._gain))
         output = rows.like(rows.width)
         arguments = _Norm(rows, output, rows.width, self._gain, self._bias, self._epsilon, self._centred)
-        rows.program.launch(_norm, arguments, rows.count, _ROWS_A_TASK)
+        rows.program.launch(_norm, arguments, rows.count, _ROWS_PER_TASK)
         return output
 
 

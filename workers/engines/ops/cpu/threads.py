@@ -49,7 +49,7 @@ class Header(NamedTuple):
 
     kernel: int  # its address; 0 ends the table
     rows: Any
-    rows_a_task: Any
+    rows_per_task: Any
     columns: Any = 1
     splits: Any = 1  # the least number of tasks to share the columns among
 
@@ -57,34 +57,34 @@ class Header(NamedTuple):
 TASK = types.NamedTuple([types.int64] * 4 + [FLOATS, types.int64], Task)
 TABLE_WIDTH = 32
 
-_TASKS_A_THREAD = 4  # so that threads of unequal speed finish together
+_TASKS_PER_THREAD = 4  # so that threads of unequal speed finish together
 _YIELD_EVERY_NS = 100_000
 _LINGER_NS = 300_000  # for a step that follows at once; waking a thread takes a good part of this
 
 # The words that the threads share. Tasks are numbered from the start of the process, and never again.
 _CLAIMED, _OPENED, _DONE, _OPERATOR, _FIRST_TASK, _SPLITS = range(6)
 _TABLE, _THREADS, _SCRATCH, _SCRATCH_BYTES = range(6, 10)  # the only ones that Python writes
-_KERNEL, _ROWS, _ROWS_A_TASK, _COLUMNS, _LEAST_SPLITS, _ARGUMENTS = range(len(Header._fields) + 1)
+_KERNEL, _ROWS, _ROWS_PER_TASK, _COLUMNS, _LEAST_SPLITS, _ARGUMENTS = range(len(Header._fields) + 1)
 
 
 class ThreadPool:
     def __init__(self, most: int) -> None:
         self._shared = np.zeros(16, np.int64)
         self._work = _native_work(self._shared)
-        self._bells = [threading.Lock() for _ in range(most - 1)]  # each is locked, until it is rung
+        self._wakeups = [threading.Lock() for _ in range(most - 1)]  # released to wake a helper
         closed = threading.Event()
         helpers = []
-        for number, bell in enumerate(self._bells, 1):
-            bell.acquire()
-            serve = functools.partial(_help, self._work, number, bell, closed)
+        for number, wakeup in enumerate(self._wakeups, 1):
+            wakeup.acquire()
+            serve = functools.partial(_helper_loop, self._work, number, wakeup, closed)
             helpers.append(threading.Thread(target=serve, name="busload-kernels", daemon=True))
             helpers[-1].start()
-        self.close = weakref.finalize(self, _dismiss, helpers, self._bells, closed)
+        self.close = weakref.finalize(self, _stop, helpers, self._wakeups, closed)
 
     def run(self, table: int, threads: int, scratch: int, scratch_bytes: int) -> None:
         """`table` and `scratch` are addresses."""
         self._shared[_TABLE : _SCRATCH_BYTES + 1] = table, threads, scratch, scratch_bytes
-        _ring(self._bells[: threads - 1])
+        _wake(self._wakeups[: threads - 1])
         self._work(0)
 
 
@@ -96,20 +96,22 @@ def _native_work(shared: Any) -> Callable[[int], None]:
     return lambda thread: work(address, ctypes.c_int64(thread))
 
 
-def _help(work: Callable[[int], None], number: int, bell: threading.Lock, closed: threading.Event) -> None:
-    while bell.acquire() and not closed.is_set():
+def _helper_loop(
+    work: Callable[[int], None], number: int, wakeup: threading.Lock, closed: threading.Event
+) -> None:
+    while wakeup.acquire() and not closed.is_set():
         work(number)
 
 
-def _ring(bells: list[threading.Lock]) -> None:
-    for bell in bells:
-        if bell.locked():
-            bell.release()
+def _wake(wakeups: list[threading.Lock]) -> None:
+    for wakeup in wakeups:
+        if wakeup.locked():
+            wakeup.release()
 
 
-def _dismiss(helpers: list[threading.Thread], bells: list[threading.Lock], closed: threading.Event) -> None:
+def _stop(helpers: list[threading.Thread], wakeups: list[threading.Lock], closed: threading.Event) -> None:
     closed.set()
-    _ring(bells)
+    _wake(wakeups)
     for helper in helpers:
         if helper is not threading.current_thread():  # the collector may run on any thread
             helper.join()
@@ -125,7 +127,7 @@ def _work(shared: Pointer, thread: int) -> None:
     while True:
         task = _read(shared + _CLAIMED)
         if task < _read(shared + _OPENED) and thread < _read(shared + _THREADS):
-            if not _swap(shared + _CLAIMED, task, task + 1):
+            if not _compare_and_swap(shared + _CLAIMED, task, task + 1):
                 continue
             last_rows = _run(shared, thread, task, last_rows)
             worked_at = _now()
@@ -150,9 +152,9 @@ def _open(shared: Pointer, operator: Pointer) -> None:
     if not operator[_KERNEL]:
         _write(shared + _OPERATOR, 0)
         return
-    blocks = ceil_div(operator[_ROWS], operator[_ROWS_A_TASK])
+    blocks = ceil_div(operator[_ROWS], operator[_ROWS_PER_TASK])
     threads, splits = shared[_THREADS], operator[_LEAST_SPLITS]
-    if blocks < _TASKS_A_THREAD * threads:
+    if blocks < _TASKS_PER_THREAD * threads:
         splits = round_up(splits, threads)
     shared[_SPLITS] = min(splits, operator[_COLUMNS])
     shared[_FIRST_TASK] = shared[_OPENED]
@@ -165,10 +167,10 @@ def _run(shared: Pointer, thread: int, task: int, last_rows: int) -> int:
     """Returns a number for the task's rows. Whoever finishes an operator opens the next."""
     operator, splits, opened = _words_at(shared[_OPERATOR]), shared[_SPLITS], shared[_OPENED]
     block, split = divmod(task - shared[_FIRST_TASK], splits)
-    first_row = block * operator[_ROWS_A_TASK]
+    first_row = block * operator[_ROWS_PER_TASK]
     rectangle = Task(
         first_row,
-        min(first_row + operator[_ROWS_A_TASK], operator[_ROWS]),
+        min(first_row + operator[_ROWS_PER_TASK], operator[_ROWS]),
         operator[_COLUMNS] * split // splits,
         operator[_COLUMNS] * (split + 1) // splits,
         _floats_at(shared[_SCRATCH] + thread * shared[_SCRATCH_BYTES]),
@@ -196,7 +198,7 @@ def _now(builder: Builder) -> Value:
 
 
 @primitive(types.boolean)
-def _swap(builder: Builder, word: Value, old: Value, new: Value) -> Value:
+def _compare_and_swap(builder: Builder, word: Value, old: Value, new: Value) -> Value:
     return builder.extract_value(builder.cmpxchg(word, old, new, "acq_rel", "acquire"), 1)
 
 

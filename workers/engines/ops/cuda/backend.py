@@ -55,8 +55,8 @@ class TritonOps(TorchOps):
     def capture(self, step: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return self._graphs.wrap(step)
 
-    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
-        self._graphs.rehearse(run_step, most_tokens)
+    def warm_up(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+        self._graphs.warm_up(run_step, most_tokens)
 
     def close(self) -> None:
         self._graphs.close()

@@ -132,7 +132,7 @@ class _Buckets:
 
 
 def _finite(result: Tensor) -> Tensor:
-    """A model may ban tokens with minus infinity, or overflow on a rehearsal's random ones."""
+    """A model may ban tokens with minus infinity, or overflow on the warm-up's random ones."""
     return result.float().nan_to_num(0, 0, 0)
 
 
@@ -148,7 +148,7 @@ class Graphs:
         self._device = device
         self._tolerance = _TOLERANCES[dtype]
         self._buckets: dict[Hashable, _Buckets] = {}
-        self._recorder: CudaRecorder | None = None  # during a rehearsal
+        self._recorder: CudaRecorder | None = None  # during the warm-up
 
     def wrap(self, step: Step) -> Step:
         def run(*given: Any) -> Tensor:
@@ -163,7 +163,7 @@ class Graphs:
 
         return run
 
-    def rehearse(self, run_step: Callable[[int], object], most_tokens: int) -> None:
+    def warm_up(self, run_step: Callable[[int], object], most_tokens: int) -> None:
         """Largest first, so that the others fit in the memory that it took."""
         self._start_afresh()
         try:

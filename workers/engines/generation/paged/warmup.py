@@ -14,7 +14,7 @@ _PROBES = 2  # that may ride in an audited step
 
 
 @torch.inference_mode()
-def rehearse(
+def warm_up(
     checkpoint: ModelCheckpoint, runner: ModelRunner, limits: StepLimits, cache: KVCache, audit_tokens: int
 ) -> None:
     """The chunks are all parts of one random text. Where they overlap, they store the same keys."""
@@ -36,6 +36,6 @@ def rehearse(
             chunks = [
                 TokenChunk(text, start, start + size) for start, size in zip(starts, sizes, strict=True)
             ]
-            runner.rehearse(cache, chunks)
+            runner.warm_up(cache, chunks)
 
-    runner.ops.rehearse(run_step, most_tokens)
+    runner.ops.warm_up(run_step, most_tokens)
