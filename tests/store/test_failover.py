@@ -135,9 +135,9 @@ def test_connections_follow_a_name_that_moves_though_the_old_node_still_answers(
     monkeypatch.setattr(primary, "_DNS_POLL_SECONDS", 0.02)
     with closing(Connection(Address.parse(f"redis://localhost:{port}"))) as connection:
         assert connection.info()["tcp_port"] == str(old.port)
-        assert connection.is_unbroken()
+        assert connection.is_connected()
         asyncio.run(subscribe_and_move())
-        wait_until(lambda: not connection.is_unbroken())
+        wait_until(lambda: not connection.is_connected())
         assert connection.info()["tcp_port"] == str(new.port)
 
 

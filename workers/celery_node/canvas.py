@@ -24,7 +24,7 @@ from busload.workers.runtime.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_AT_A_TIME = 16
+_BATCH_SIZE = 16
 
 
 class Canvas:
@@ -51,12 +51,12 @@ class Canvas:
 
     def _send_due(self) -> None:
         sent: list[str] = []
-        while callbacks := self._lease.callbacks(sent, _AT_A_TIME):
-            sent = [callback.id for callback in callbacks if self._try(callback)]
-            if not self._lease.connection.is_unbroken():
+        while callbacks := self._lease.callbacks(sent, _BATCH_SIZE):
+            sent = [callback.id for callback in callbacks if self._try_send(callback)]
+            if not self._lease.connection.is_connected():
                 sent = []  # they may have gone to a primary that is gone, so they must come due again
 
-    def _try(self, callback: Callback) -> bool:
+    def _try_send(self, callback: Callback) -> bool:
         """False if it is worth trying again."""
         try:
             self._send(callback)

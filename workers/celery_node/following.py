@@ -21,7 +21,7 @@ _RECONNECT_PAUSES = {"interval_start": 0.5, "interval_step": 0.5, "interval_max"
 
 def follow_primary(app: Celery, address: Address) -> None:
     # Any of them may wait in silence, since neither library sets a timeout.
-    options = {"address": address, "listens": True}
+    options = {"address": address, "is_subscriber": True}
 
     class Channel(transport.Channel):  # type: ignore[misc]
         connection_class = connection_class_ssl = blocking_class(address)

@@ -207,18 +207,18 @@ class RequestStore:
 
     def release(self, request_id: str) -> None:
         """Drop a delivered result, with the next call to Redis. If that fails, the result just expires."""
-        self.connection.tell(scripts.RELEASE, request_id)
+        self.connection.call_and_forget(scripts.RELEASE, request_id)
 
     def release_brief(self, request_id: str) -> None:
         """`release`, at a fraction of the cost, for a brief request that has ended and has no events."""
-        self.connection.tell(scripts.UNLINK, keys.RESULT + request_id)
+        self.connection.call_and_forget(scripts.UNLINK, keys.RESULT + request_id)
 
     def abandon(self, request_id: str) -> None:
         """Cancel and release a request that nobody waits for any more, without waiting either."""
         # Its admission may still be on its way over the other connection, and must not be overtaken.
         for connection in (self.connection, self._large) if self._large.busy else (self.connection,):
-            connection.tell(scripts.CANCEL, {"id": request_id})
-            connection.tell(scripts.RELEASE, request_id)
+            connection.call_and_forget(scripts.CANCEL, {"id": request_id})
+            connection.call_and_forget(scripts.RELEASE, request_id)
 
     async def close(self) -> None:
         await self.inbox.close()
@@ -245,7 +245,7 @@ class RequestStore:
             return await connection.call(scripts.ADMIT, in_pieces, encode_stub(entry["id"]))
         except asyncio.CancelledError:
             # No limit counts these bytes, so callers who hang up could fill Redis before they expire.
-            connection.tell(scripts.UNLINK, keys.PIECES + name)
+            connection.call_and_forget(scripts.UNLINK, keys.PIECES + name)
             raise
 
     async def _read(self, query: dict[str, Any]) -> Any:
@@ -256,7 +256,7 @@ class RequestStore:
     async def _is_known(self, request_id: str) -> bool:
         """Asked every few seconds during a wait."""
         # With no worker at all, nobody else would end a wait for a version that is gone.
-        self.connection.tell(scripts.GIVE_UP, 0)
+        self.connection.call_and_forget(scripts.GIVE_UP, 0)
         return bool(await self._read({"id": request_id}))
 
     async def _download(self, request_id: str, size: int) -> bytes | None:

@@ -161,7 +161,7 @@ def test_what_a_user_may_not_do_is_named_and_the_password_is_not(diagnosed, shar
 def test_a_redis_that_is_away_or_too_old_is_broken(diagnosed):
     status, report = diagnosed("--redis-url", f"redis://127.0.0.1:{free_port()}")
     assert (status, redis_outcomes(report)) == (1, {"connection": "failed"})
-    assert fitness._version({"redis_version": "6.2.14"}).outcome == "failed"
+    assert fitness._version({"redis_version": "6.2.14"})[0] == "failed"
 
 
 def test_the_permissions_that_are_checked_cover_every_command_in_the_scripts():

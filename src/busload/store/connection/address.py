@@ -64,7 +64,7 @@ class Address:
         try:
             return cls._parse_sentinel(url) if is_sentinel else cls._parse(url)
         except (ValueError, KeyError):
-            # Neither the URL nor the parser's complaint is shown: either can hold part of a password.
+            # Neither the URL nor the parser's describe_problems is shown: either can hold part of a password.
             raise ConfigurationError(
                 f"the Redis URL cannot be read; {_SENTINEL_FORM if is_sentinel else _FORMS}"
             ) from None

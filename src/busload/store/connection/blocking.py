@@ -12,7 +12,12 @@ from busload.store import scripts
 from busload.store.connection.address import Address
 from busload.store.connection.diagnosis import REDIS_ERRORS, diagnose, is_read_only
 from busload.store.connection.primary import watch_of
-from busload.store.connection.replicas import TooFewReplicas, replicas_needed, shortage, wait_commands
+from busload.store.connection.replicas import (
+    TooFewReplicas,
+    describe_shortage,
+    replicas_needed,
+    wait_commands,
+)
 from busload.store.connection.sockets import blocking_socket
 from busload.store.scripts import Script
 
@@ -39,7 +44,8 @@ class Connection:
                 reply = self._call(*command)
             waits = script in scripts.REPLICATED and replicas_needed(self.address)
             if waits and (replicas := self._wait_for_replicas()) < replicas_needed(self.address):
-                raise TooFewReplicas(f"{shortage(self.address, replicas)}, so a failover could undo this")
+                cause = describe_shortage(self.address, replicas)
+                raise TooFewReplicas(f"{cause}, so a failover could undo this")
             return reply
 
     def count_replicas(self) -> int:
@@ -47,7 +53,7 @@ class Connection:
         with self._diagnosed():
             return self._wait_for_replicas()
 
-    def is_unbroken(self) -> bool:
+    def is_connected(self) -> bool:
         """Whether the next call will reach the same Redis as the last, with nothing lost between them."""
         with self._diagnosed():
             return self._open
@@ -70,7 +76,7 @@ class Connection:
 
     def listen(self, channels: Iterable[str]) -> Iterator[tuple[str, bytes]]:
         """Yield each message with its channel, and b"" once subscribed to it, until the connection fails."""
-        self._connection.listens = True
+        self._connection.is_subscriber = True
         with self._diagnosed():
             reply = self._call("SUBSCRIBE", *channels)
             while True:
@@ -114,5 +120,5 @@ class Connection:
             except REDIS_ERRORS as error:
                 self.close()
                 if is_read_only(error) or isinstance(error, redis.TimeoutError):
-                    watch_of(self.address).doubt()
+                    watch_of(self.address).suspect_failover()
                 raise diagnose(error, self.address) from None

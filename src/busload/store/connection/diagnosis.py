@@ -7,7 +7,7 @@ from busload.store.connection.address import Address
 
 REDIS_ERRORS = (exceptions.RedisError, OSError)
 
-_PASSING = ("BUSY", "LOADING", "MISCONF", "MASTERDOWN", "NOREPLICAS")
+_TRANSIENT = ("BUSY", "LOADING", "MISCONF", "MASTERDOWN", "NOREPLICAS")
 
 
 class NoPrimary(exceptions.ConnectionError):
@@ -56,8 +56,8 @@ def diagnose(error: BaseException, address: Address) -> BusloadError:
         return RedisUnavailable(f"Redis at {address} is a read-only replica; busload needs the primary")
     if isinstance(error, exceptions.OutOfMemoryError):
         return Overloaded(out_of_memory(address))
-    passing = text.startswith(_PASSING) or isinstance(error, exceptions.MasterDownError)
-    if isinstance(error, exceptions.ResponseError) and not passing:
+    is_transient = text.startswith(_TRANSIENT) or isinstance(error, exceptions.MasterDownError)
+    if isinstance(error, exceptions.ResponseError) and not is_transient:
         return ConfigurationError(f"Redis at {address} refused a command: {text}")
     hint = "start one with `busload up`, or set" if address.is_started_by_up else "check"
     return RedisUnavailable(f"cannot reach Redis at {address} ({text}); {hint} BUSLOAD_REDIS_URL")

@@ -1,7 +1,7 @@
 """Whether a Redis is fit for busload: its version, persistence, eviction and permissions."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from typing import Literal
 
@@ -12,7 +12,7 @@ from busload.store import keys, scripts
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.connection.diagnosis import NoPrimary
-from busload.store.connection.replicas import shortage
+from busload.store.connection.replicas import describe_shortage
 from busload.store.connection.replication import Replication
 from busload.store.connection.sentinels import Sentinels
 from busload.wire.models import queue_name
@@ -53,9 +53,15 @@ _NAMES = (
 )
 
 
+Outcome = Literal["passed", "unknown", "unsafe", "failed"]  # an unsafe Redis works, but can lose requests
+Finding = tuple[Outcome, str]
+
+_UNKNOWN: Finding = "unknown", "INFO does not say, or this user lacks +info"
+
+
 class RedisCheck(BaseModel):
     name: str
-    outcome: Literal["passed", "unknown", "unsafe", "failed"]  # an unsafe Redis works, but can lose requests
+    outcome: Outcome
     detail: str
 
 
@@ -65,116 +71,99 @@ def inspect_redis(connection: Connection) -> list[RedisCheck]:
         info = connection.info()
     except BusloadError as error:
         return [RedisCheck(name="connection", outcome="failed", detail=error.message)]
-    return [_version(info), *_durability(info), _permissions(connection, info), *_failover(connection, info)]
+    findings = {"version": _version(info), **_durability(info), "permissions": _permissions(connection, info)}
+    if replication := Replication.of(connection.address, info):
+        if replication.sentinels:
+            findings["sentinels"] = _sentinels(connection.address, replication.primary)
+        findings["replicas"] = _replicas(connection, replication)
+    return [RedisCheck(name=name, outcome=outcome, detail=why) for name, (outcome, why) in findings.items()]
 
 
 def require_durability(info: Mapping[str, str], *, allow_eviction: bool) -> None:
     """Refuse a Redis that may evict, going by the fields of INFO, and warn of whatever else could be lost."""
-    for check in _durability(info):
+    for name, (outcome, detail) in _durability(info).items():
         # Some managed ones have a limit, and do not show it.
-        evicts = check.name == "eviction" and check.outcome == "unsafe" and info.get("maxmemory") != "0"
+        evicts = name == "eviction" and outcome == "unsafe" and info.get("maxmemory") != "0"
         if evicts and not allow_eviction:
-            raise ConfigurationError(f"{check.detail}, or pass --allow-eviction")
-        if check.outcome == "unsafe":
-            log.warning("%s", check.detail)
-        elif check.outcome == "unknown":
-            log.warning("cannot check Redis's %s: %s", check.name, check.detail)
+            raise ConfigurationError(f"{detail}, or pass --allow-eviction")
+        if outcome == "unsafe":
+            log.warning("%s", detail)
+        elif outcome == "unknown":
+            log.warning("cannot check Redis's %s: %s", name, detail)
 
 
-def _durability(info: Mapping[str, str]) -> Iterator[RedisCheck]:
-    """Whether it keeps what it has accepted, going by the fields of INFO."""
-    match info.get("aof_enabled"):
-        case None:
-            yield _unknown("persistence")
-        case "0":
-            detail = "Redis has appendonly off: a restart loses what was accepted since its last snapshot"
-            yield RedisCheck(name="persistence", outcome="unsafe", detail=detail)
-        case _ if info.get("aof_last_write_status", "ok") != "ok":
-            detail = "Redis could not write its append-only file; check its disk"
-            yield RedisCheck(name="persistence", outcome="unsafe", detail=detail)
-        case _:
-            yield RedisCheck(name="persistence", outcome="passed", detail="appendonly is on")
-    match info.get("maxmemory_policy"):
-        case None:
-            yield _unknown("eviction")
-        case "noeviction":
-            yield RedisCheck(name="eviction", outcome="passed", detail="noeviction")
-        case str(policy):
-            lost = "whole queues" if "allkeys" in policy else "results and the records that stop repeats"
-            detail = f"Redis's maxmemory-policy is {policy}: when it is full, it can evict {lost}"
-            yield RedisCheck(name="eviction", outcome="unsafe", detail=f"{detail}. Set it to noeviction")
+def _durability(info: Mapping[str, str]) -> dict[str, Finding]:
+    return {"persistence": _persistence(info), "eviction": _eviction(info)}
 
 
-def _version(info: Mapping[str, str]) -> RedisCheck:
+def _persistence(info: Mapping[str, str]) -> Finding:
+    if "aof_enabled" not in info:
+        return _UNKNOWN
+    if info["aof_enabled"] == "0":
+        return "unsafe", "Redis has appendonly off: a restart loses what was accepted since its last snapshot"
+    if info.get("aof_last_write_status", "ok") != "ok":
+        return "unsafe", "Redis could not write its append-only file; check its disk"
+    return "passed", "appendonly is on"
+
+
+def _eviction(info: Mapping[str, str]) -> Finding:
+    if (policy := info.get("maxmemory_policy")) is None:
+        return _UNKNOWN
+    if policy == "noeviction":
+        return "passed", policy
+    lost = "whole queues" if "allkeys" in policy else "results and the records that stop repeats"
+    danger = f"Redis's maxmemory-policy is {policy}: when it is full, it can evict {lost}"
+    return "unsafe", f"{danger}. Set it to noeviction"
+
+
+def _version(info: Mapping[str, str]) -> Finding:
     if not (version := info.get("valkey_version") or info.get("redis_version")):
-        return _unknown("version")
+        return _UNKNOWN
     major = version.partition(".")[0]
     if major.isdigit() and int(major) < _OLDEST_VERSION:
-        detail = f"{version}; busload needs version {_OLDEST_VERSION} or later"
-        return RedisCheck(name="version", outcome="failed", detail=detail)
-    return RedisCheck(name="version", outcome="passed", detail=version)
+        return "failed", f"{version}; busload needs version {_OLDEST_VERSION} or later"
+    return "passed", version
 
 
-def _permissions(connection: Connection, info: Mapping[str, str]) -> RedisCheck:
-    def failed(detail: str) -> RedisCheck:
-        return RedisCheck(name="permissions", outcome="failed", detail=detail)
-
+def _permissions(connection: Connection, info: Mapping[str, str]) -> Finding:
     if info.get("role", "master") != "master":
-        return failed("this is a replica; give busload its primary")
+        return "failed", "this is a replica; give busload its primary"
     keyed = [(name, keys.RECORD, *"0" * n) for n, names in KEYED_COMMANDS.items() for name in names.split()]
     commands = [*keyed, *_OTHER_COMMANDS, *_NAMES]
     try:
         denied = [commands[position] for position in connection.run(scripts.PERMISSIONS, commands)]
     except BusloadError as error:
-        return failed(error.message)
+        return "failed", error.message
     if not denied:
-        return RedisCheck(name="permissions", outcome="passed", detail="every command, key and channel")
+        return "passed", "every command, key and channel"
     calls = [f"{command[0]} on {command[1]}*" if command in _NAMES else command[0] for command in denied]
-    return failed(f"this user may not run {', '.join(calls)}; it needs `{_ACL}`")
+    return "failed", f"this user may not run {', '.join(calls)}; it needs `{_ACL}`"
 
 
-def _failover(connection: Connection, info: Mapping[str, str]) -> Iterator[RedisCheck]:
-    if replication := Replication.of(connection.address, info):
-        if replication.sentinels:
-            yield _sentinels(connection.address, replication.primary)
-        yield _replicas(connection, replication)
-
-
-def _sentinels(address: Address, primary: str) -> RedisCheck:
+def _sentinels(address: Address, primary: str) -> Finding:
     with closing(Sentinels(address)) as sentinels, suppress(NoPrimary):
         sentinels.find_primary()
         if cause := sentinels.why_no_failover():
-            return RedisCheck(name="sentinels", outcome="unsafe", detail=f"no failover can happen: {cause}")
+            return "unsafe", f"no failover can happen: {cause}"
     if sentinels.problems:
-        detail = f"not every Sentinel answers ({sentinels.complaint()})"
-        return RedisCheck(name="sentinels", outcome="unsafe", detail=detail)
-    detail = f"all {len(address.sentinels)} answer and can reach a quorum; the primary is {primary}"
-    return RedisCheck(name="sentinels", outcome="passed", detail=detail)
+        return "unsafe", f"not every Sentinel answers ({sentinels.describe_problems()})"
+    return "passed", f"all {len(address.sentinels)} answer and can reach a quorum; the primary is {primary}"
 
 
-def _replicas(connection: Connection, replication: Replication) -> RedisCheck:
+def _replicas(connection: Connection, replication: Replication) -> Finding:
     needed = replication.min_replicas
     try:
         count = connection.count_replicas() if needed else replication.replicas
     except BusloadError as error:
-        return RedisCheck(name="replicas", outcome="failed", detail=error.message)
+        return "failed", error.message
     if count is None:
-        return _unknown("replicas")
+        return _UNKNOWN
     if count < needed:
-        detail = f"{shortage(connection.address, count)}, so new requests are refused"
-        return RedisCheck(name="replicas", outcome="failed", detail=detail)
+        return "failed", f"{describe_shortage(connection.address, count)}, so new requests are refused"
     if count == 0:
-        return RedisCheck(name="replicas", outcome="unsafe", detail="no replica is online to take over")
+        return "unsafe", "no replica is online to take over"
+    policy = f"min_replicas is {needed}"
     if replication.replicas == connection.address.min_replicas:
-        detail = f"{needed} online, and min_replicas is {needed}: if any node fails, new requests are refused"
-        return RedisCheck(name="replicas", outcome="unsafe", detail=detail)
-    policy = (
-        f"min_replicas is {needed}" if needed else "min_replicas is 0, so a failover can lose the last writes"
-    )
-    return RedisCheck(
-        name="replicas", outcome="passed", detail=f"{replication.replicas or count} online; {policy}"
-    )
-
-
-def _unknown(name: str) -> RedisCheck:
-    return RedisCheck(name=name, outcome="unknown", detail="INFO does not say, or this user lacks +info")
+        return "unsafe", f"{needed} online, and {policy}: if any node fails, new requests are refused"
+    risk = "" if needed else ", so a failover can lose the last writes"
+    return "passed", f"{replication.replicas or count} online; {policy}{risk}"

@@ -13,15 +13,15 @@ from busload.store.connection.address import Address
 from busload.store.connection.diagnosis import REDIS_ERRORS
 from busload.store.connection.sockets import async_socket
 
-_QUIET_SECONDS = 3.0
-_LOSS_CHECK_SECONDS = 2.0
+_PING_SECONDS = 3.0
+_FLUSH_CHECK_SECONDS = 2.0
 _MAX_PARKED = 2048
 
 
 class Waiter:
     """One caller's wait for a request to change. Being woken is only a hint to read the request again."""
 
-    __slots__ = ("_inbox", "_request_id", "_sleeper", "_woken", "kind", "on_events", "result_size")
+    __slots__ = ("_future", "_inbox", "_request_id", "_woken", "kind", "on_events", "result_size")
 
     def __init__(self, inbox: "Inbox", request_id: str, on_events: bool) -> None:
         self.on_events = on_events
@@ -29,7 +29,7 @@ class Waiter:
         self.result_size: int | None = None  # if the last notice told of a small, successful result
         self._inbox, self._request_id = inbox, request_id
         self._woken = False
-        self._sleeper: asyncio.Future[None] | None = None
+        self._future: asyncio.Future[None] | None = None
 
     def __enter__(self) -> "Waiter":
         self._inbox.waiters.setdefault(self._request_id, []).append(self)
@@ -42,22 +42,22 @@ class Waiter:
             del self._inbox.waiters[self._request_id]
 
     @property
-    def asleep(self) -> bool:
-        return self._sleeper is not None and not self._sleeper.done()
+    def is_waiting(self) -> bool:
+        return self._future is not None and not self._future.done()
 
     def wake(self) -> None:
         self._woken = True
-        if self._sleeper is not None and not self._sleeper.done():
-            self._sleeper.set_result(None)
+        if self._future is not None and not self._future.done():
+            self._future.set_result(None)
 
     async def wait(self, at_most: float | None) -> None:
         """Return once it has been woken since the last wait, or after `at_most` seconds."""
         if not (self._woken or self._inbox.closed):
             loop = asyncio.get_running_loop()
-            self._sleeper = loop.create_future()
+            self._future = loop.create_future()
             timer = None if at_most is None else loop.call_later(at_most, self.wake)
             try:
-                await self._sleeper
+                await self._future
             finally:
                 if timer is not None:
                     timer.cancel()
@@ -74,14 +74,14 @@ class Inbox:
         self.waiters: dict[str, list[Waiter]] = {}
         self.closed = False
         self._parked: dict[str, Waiter] = {}  # oldest first
-        self._connection = async_socket(address, listens=True)
+        self._connection = async_socket(address, is_subscriber=True)
         self._is_known = is_known
         self._tasks: list[asyncio.Task[None]] = []
 
     def waiter(self, request_id: str, *, on_events: bool = False) -> Waiter:
         """Enter the waiter before reading the request: a change may land between the two."""
         if not self._tasks:
-            self._tasks = [asyncio.create_task(duty()) for duty in (self._listen, self._watch_for_loss)]
+            self._tasks = [asyncio.create_task(duty()) for duty in (self._listen, self._watch_for_flush)]
         return Waiter(self, request_id, on_events)
 
     @property
@@ -117,7 +117,7 @@ class Inbox:
                 pause = 0.0
                 self._wake_all()  # whatever was published before now is lost
                 while True:
-                    reply = await self._connection.read_response(timeout=_QUIET_SECONDS)
+                    reply = await self._connection.read_response(timeout=_PING_SECONDS)
                     self._deliver(reply or await self._send("PING"))
             except REDIS_ERRORS:
                 self._wake_all()
@@ -126,27 +126,27 @@ class Inbox:
             await asyncio.sleep(pause)
             pause = min(1.0, pause * 2 + 0.05)
 
-    async def _watch_for_loss(self) -> None:
+    async def _watch_for_flush(self) -> None:
         """A Redis that is flushed sends no notice. But it forgets every request, so one tells for all."""
         while True:
-            await asyncio.sleep(_LOSS_CHECK_SECONDS)
-            awaited = (key for key, waiters in self.waiters.items() if any(w.asleep for w in waiters))
+            await asyncio.sleep(_FLUSH_CHECK_SECONDS)
+            awaited = (key for key, waiters in self.waiters.items() if any(w.is_waiting for w in waiters))
             with suppress(BusloadError):
                 if (oldest := next(awaited, None)) and not await self._is_known(oldest):
                     self._wake_all()
 
     async def _send(self, *command: str) -> list[bytes]:
-        async with asyncio.timeout(_QUIET_SECONDS):
+        async with asyncio.timeout(_PING_SECONDS):
             await self._connection.send_command(*command)
             reply: list[bytes] = await self._connection.read_response()
             return reply
 
     def _deliver(self, reply: list[bytes]) -> None:
         if reply[0] == b"message":
-            for request_id, news in orjson.loads(reply[2]).items():
+            for request_id, update in orjson.loads(reply[2]).items():
                 for waiter in self.waiters.get(request_id, ()):
-                    waiter.result_size = news if isinstance(news, int) else None
-                    if waiter.on_events or news != "running":
+                    waiter.result_size = update if isinstance(update, int) else None
+                    if waiter.on_events or update != "running":
                         waiter.wake()
 
     def _wake_all(self) -> None:

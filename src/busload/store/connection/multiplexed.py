@@ -17,7 +17,7 @@ from busload.store.connection.diagnosis import REDIS_ERRORS, diagnose, is_read_o
 from busload.store.connection.outages import OutageLog
 from busload.store.connection.primary import watch_of
 from busload.store.connection.replicas import WAIT_SECONDS, Replicas
-from busload.store.connection.sockets import async_socket
+from busload.store.connection.sockets import async_socket, pipeline
 from busload.store.scripts import KeyCommand, Script
 
 # Redis does nothing else during a script, so each stays short.
@@ -39,16 +39,18 @@ class _Call:
     failures: int = 0
     sent: bool = False  # noted only with `min_replicas`
 
+    def resolve(self, reply: Any) -> None:
+        if not self.reply.done():
+            self.reply.set_result(reply)
 
-def _answer(call: _Call, reply: Any) -> None:
-    if not call.reply.done():
-        call.reply.set_result(reply)
+    def reject(self, error: Exception) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error)
 
-
-def _will_repeat(call: _Call, patience: float) -> bool:
-    """Count a failure. One proves little: the connection may have gone stale, or this loop been blocked."""
-    call.failures += 1
-    return call.failures < 2 or time.monotonic() - call.began < patience
+    def should_retry(self, seconds: float) -> bool:
+        """Count a failure. One proves little: the socket may have gone stale, or this loop been blocked."""
+        self.failures += 1
+        return self.failures < 2 or time.monotonic() - self.began < seconds
 
 
 class MultiplexedConnection:
@@ -93,8 +95,7 @@ class MultiplexedConnection:
             self._sender = asyncio.create_task(self._send_all())
         return reply
 
-    def tell(self, script: Script | KeyCommand, entry: Any) -> None:
-        """Make a call whose reply, or failure, nobody needs."""
+    def call_and_forget(self, script: Script | KeyCommand, entry: Any) -> None:
         self.call(script, entry).add_done_callback(asyncio.Future.exception)
 
     async def close(self) -> None:
@@ -112,22 +113,21 @@ class MultiplexedConnection:
                     await self._send_replicated(calls, self._replicas, size)
                 else:
                     async with asyncio.timeout(self._patience / 2 + size / _MIN_BYTES_PER_SECOND):
-                        await self._send(calls, _answer)
+                        await self._send(calls, _Call.resolve)
                 self.has_connected = True
                 if self._outage:
                     self._outage.note_success()
             except REDIS_ERRORS as error:
                 await self._connection.disconnect(nowait=True)
                 if is_read_only(error) or isinstance(error, RedisConnectionError):
-                    watch_of(self._address).doubt()
+                    watch_of(self._address).suspect_failover()
                 self._retry_or_fail(calls, diagnose(error, self._address))
                 await asyncio.sleep(0.05 if calls[0].failures > 1 else 0)
             except Exception as error:
                 # Nobody awaits this task, so a bug here must reach the callers or they would hang.
                 await self._connection.disconnect(nowait=True)
                 for call in calls:
-                    if not call.reply.done():
-                        call.reply.set_exception(error)
+                    call.reject(error)
         self._bytes_in_flight = 0
 
     def _next_calls(self) -> list[_Call]:
@@ -150,7 +150,7 @@ class MultiplexedConnection:
             if call.script is scripts.GET or call.script in scripts.REPLICATED:
                 held.append((call, reply))
             else:
-                _answer(call, reply)
+                call.resolve(reply)
 
         async with asyncio.timeout(self._patience / 2 + 2 * (WAIT_SECONDS + transfer)):
             # An admission cannot be taken back, so none is sent while replicas are known to be missing.
@@ -165,13 +165,13 @@ class MultiplexedConnection:
                 unconfirmed += [call for call, _ in held]
                 held.clear()
         for call, reply in held:
-            _answer(call, reply)
+            call.resolve(reply)
         for call in reversed(unconfirmed):
-            if _will_repeat(call, self._patience):
+            if call.should_retry(self._patience):
                 self._calls.appendleft(call)
             elif not call.reply.done():
                 request_id = call.entry["id"] if call.script is scripts.ADMIT else None
-                call.reply.set_exception(replicas.refusal(request_id, sent=call.sent))
+                call.reject(replicas.refusal(request_id, sent=call.sent))
 
     async def _send(self, calls: list[_Call], answer: Callable[[_Call, Any], None]) -> None:
         # In the order of a request's life, so that no call overtakes an earlier one about the same request.
@@ -192,7 +192,7 @@ class MultiplexedConnection:
     async def _run(self, script: Script | KeyCommand, entries: list[Any], values: list[bytes]) -> Any:
         if isinstance(script, KeyCommand):
             if not script.takes_many:
-                return await self._pipeline([script.command(entry, values) for entry in entries])
+                return await pipeline(self._connection, [script.command(each, values) for each in entries])
             reply = await self._command(*script.command(entries, values))
             return reply if isinstance(reply, list) else [reply] * len(entries)
         try:
@@ -206,12 +206,8 @@ class MultiplexedConnection:
             return await self._run(scripts.WHEN_FULL[script], entries, [])
 
     async def _command(self, *command: Any) -> Any:
-        await self._connection.send_command(*command)
-        return await self._connection.read_response()
-
-    async def _pipeline(self, commands: list[tuple[Any, ...]]) -> list[Any]:
-        await self._connection.send_packed_command(self._connection.pack_commands(commands))
-        return [await self._connection.read_response() for _ in commands]
+        (reply,) = await pipeline(self._connection, [command])
+        return reply
 
     def _retry_or_fail(self, calls: list[_Call], error: BusloadError) -> None:
         # A Redis that has never answered is more likely a wrong URL than a restart.
@@ -219,9 +215,9 @@ class MultiplexedConnection:
         waiting = [call for call in (*calls, *self._calls) if not call.reply.done()]
         self._calls.clear()
         for call in waiting:
-            if isinstance(error, RedisUnavailable) and _will_repeat(call, patience):
+            if isinstance(error, RedisUnavailable) and call.should_retry(patience):
                 self._calls.append(call)
             else:
-                call.reply.set_exception(type(error)(error.message))
+                call.reject(type(error)(error.message))
                 if self._outage:
                     self._outage.note_failure(error.message)

@@ -13,21 +13,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ASK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 # A Redis at its limit is full one moment and has room the next.
-_FULL_CALM_SECONDS = 3.0
+_FULL_DEBOUNCE_SECONDS = 3.0
 
 
 class OutageLog:
-    """One kind of trouble: a warning when it begins, and a line once it has been gone for `calm` seconds."""
+    """Warns when one kind of trouble begins, and says so once it has been gone for `debounce` seconds."""
 
-    def __init__(self, recovery: str, calm: float = 0.0) -> None:
-        self._recovery, self._calm = recovery, calm
+    def __init__(self, recovery: str, debounce: float = 0.0) -> None:
+        self._recovery, self._debounce = recovery, debounce
         self._last_seen: float | None = None
 
     @classmethod
     def of_memory(cls) -> "OutageLog":
-        return cls("Redis has room again", _FULL_CALM_SECONDS)
+        return cls("Redis has room again", _FULL_DEBOUNCE_SECONDS)
 
     def note_failure(self, message: str) -> None:
         if self._last_seen is None:
@@ -35,7 +35,7 @@ class OutageLog:
         self._last_seen = time.monotonic()
 
     def note_success(self) -> None:
-        if self._last_seen is not None and time.monotonic() - self._last_seen >= self._calm:
+        if self._last_seen is not None and time.monotonic() - self._last_seen >= self._debounce:
             log.info("%s", self._recovery)
             self._last_seen = None
 
@@ -52,7 +52,7 @@ class MemoryWatch:
     def check(self) -> None:
         if (now := time.monotonic()) < self._next:
             return
-        self._next = now + _ASK_SECONDS
+        self._next = now + _POLL_SECONDS
         with suppress(BusloadError):  # the drain loop reports any other trouble
             self.limit = int(self._connection.info().get("maxmemory", 0))
             try:

@@ -1,8 +1,8 @@
-"""Follows the primary as it moves, and cuts the connections that it leaves behind.
+"""Follows the primary as it moves, and aborts the connections that it leaves behind.
 
-Everything in busload recovers from a cut connection. What nothing would notice is an old primary that stays
-connected: frozen, or deposed without knowing it, or just silent to a subscriber. So one thread in each
-process turns a move into a cut.
+Everything in busload recovers from a broken connection. What nothing would notice is an old primary that
+stays connected: frozen, or deposed without knowing it, or just silent to a subscriber. So one thread in each
+process turns a move into a broken connection.
 """
 
 import ipaddress
@@ -21,13 +21,13 @@ from busload.store.connection.sentinels import Sentinels
 
 _SENTINEL_POLL_SECONDS = 0.5
 _DNS_POLL_SECONDS = 2.0
-# Trouble counts as over after this long. A cut before then might only lead back to the same node.
-_CALM_SECONDS = 1.0
+# Trouble counts as over after this long. Reconnecting before then might only lead back to the same node.
+_SETTLE_SECONDS = 1.0
 _LINGER_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Place:
+class Endpoint:
     """Where to connect. A move to the same name makes a new one too, so compare them with `is`."""
 
     host: str
@@ -35,13 +35,13 @@ class Place:
 
 
 @dataclass(eq=False)
-class Link:
-    """An open connection, as the watch knows it. Its connection holds the only strong reference."""
+class OpenSocket:
+    """The watch refers to it weakly, so it goes when its connection drops it."""
 
-    place: Place
-    cut: Callable[[], object]  # from any thread
-    listens: bool  # it waits for messages, so it learns nothing from errors
-    opened: float
+    endpoint: Endpoint
+    abort: Callable[[], object]  # from any thread
+    is_subscriber: bool  # it waits for messages, so it learns nothing from errors
+    opened_at: float
 
 
 class PrimaryWatch:
@@ -51,46 +51,50 @@ class PrimaryWatch:
         self.silent_sentinels = 0
         self.has_replica = True  # a healthy one, until the Sentinels say otherwise
         self._sentinels = Sentinels(address) if address.sentinels else None
-        self._is_named = not (address.sentinels or _is_numeric(address.host))
-        self._place = Place(address.host, address.port)
+        self._has_hostname = not (address.sentinels or _is_numeric(address.host))
+        self._can_move = bool(address.sentinels) or self._has_hostname
+        self._endpoint = Endpoint(address.host, address.port)
         self._failure: NoPrimary | None = None
         self._resolved: set[object] = set()
-        self._links: WeakSet[Link] = WeakSet()
+        self._sockets: WeakSet[OpenSocket] = WeakSet()
         self._lock = threading.Lock()
         self._running = False
-        self._known = threading.Event()
+        self._answered = threading.Event()
         self._needed_at = 0.0
-        self._doubted_at: float | None = None
+        self._suspected_at: float | None = None
 
     @property
     def location(self) -> str:
-        return Address(self._place.host, self._place.port).location
+        return Address(self._endpoint.host, self._endpoint.port).location
 
-    def knows(self) -> bool:
-        """Whether `place` would return at once."""
-        if self._sentinels or self._is_named:
-            self._keep_running()
-        return not self._sentinels or self._known.is_set()
+    def has_endpoint(self) -> bool:
+        """Whether `endpoint` would return at once."""
+        self._poll_if_it_can_move()
+        return not self._sentinels or self._answered.is_set()
 
-    def place(self) -> Place:
+    def endpoint(self) -> Endpoint:
         """Raises `NoPrimary`."""
-        if not self.knows():
-            self._known.wait()
+        if not self.has_endpoint():
+            self._answered.wait()
         if failure := self._failure:
             raise NoPrimary(str(failure), misconfigured=failure.misconfigured)
-        return self._place
+        return self._endpoint
 
-    def track(self, place: Place, cut: Callable[[], object], *, listens: bool) -> Link:
-        link = Link(place, cut, listens, time.monotonic())
+    def track(self, endpoint: Endpoint, abort: Callable[[], object], *, is_subscriber: bool) -> OpenSocket:
+        opened = OpenSocket(endpoint, abort, is_subscriber, time.monotonic())
         with self._lock:
-            self._links.add(link)
-        self.knows()
-        return link
+            self._sockets.add(opened)
+        self._poll_if_it_can_move()
+        return opened
 
-    def doubt(self) -> None:
+    def suspect_failover(self) -> None:
         """The node is silent, read-only or gone. Behind a proxy, that is the only sign of a failover."""
         if not self._sentinels:
-            self._doubted_at = time.monotonic()
+            self._suspected_at = time.monotonic()
+            self._keep_running()
+
+    def _poll_if_it_can_move(self) -> None:
+        if self._can_move:
             self._keep_running()
 
     def _keep_running(self) -> None:
@@ -109,18 +113,18 @@ class PrimaryWatch:
         while self._is_needed():
             if self._sentinels:
                 self._ask(self._sentinels)
-            elif self._is_named:
+            elif self._has_hostname:
                 self._resolve()
-            self._cut_strays()
-            time.sleep(_DNS_POLL_SECONDS if self._is_named else _SENTINEL_POLL_SECONDS)
+            self._abort_stale_sockets()
+            time.sleep(_DNS_POLL_SECONDS if self._has_hostname else _SENTINEL_POLL_SECONDS)
 
     def _is_needed(self) -> bool:
         with self._lock:
-            has_work = self._doubted_at or (self._links and (self._sentinels or self._is_named))
+            has_work = self._suspected_at or (self._sockets and self._can_move)
             if has_work or time.monotonic() - self._needed_at < _LINGER_SECONDS:
                 return True
             self._running = False
-            self._known.clear()
+            self._answered.clear()
             if self._sentinels:
                 self._sentinels.close()
             return False
@@ -128,8 +132,8 @@ class PrimaryWatch:
     def _ask(self, sentinels: Sentinels) -> None:
         try:
             primary = sentinels.find_primary()
-            if (place := Place(primary.host, primary.port)) != self._place:
-                self._place = place
+            if (endpoint := Endpoint(primary.host, primary.port)) != self._endpoint:
+                self._endpoint = endpoint
             self.has_replica, self._failure = primary.has_replica, None
         except NoPrimary as failure:
             self._failure = failure
@@ -137,29 +141,30 @@ class PrimaryWatch:
             sentinels.close()
             self._failure = NoPrimary(f"a reply cannot be read ({type(error).__name__})", misconfigured=True)
         self.silent_sentinels = len(sentinels.problems)
-        self._known.set()
+        self._answered.set()
 
     def _resolve(self) -> None:
-        host, port = self._place.host, self._place.port
+        host, port = self._endpoint.host, self._endpoint.port
         with suppress(OSError):
             resolved: set[object] = {
                 at[:2] for *_, at in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
             }
             # A balancer's name gives a changing few of its addresses, and that is no move.
             if self._resolved and self._resolved.isdisjoint(resolved):
-                self._place = Place(host, port)
+                self._endpoint = Endpoint(host, port)
             self._resolved = resolved
 
-    def _cut_strays(self) -> None:
+    def _abort_stale_sockets(self) -> None:
         with self._lock:
-            strays = {link for link in self._links if link.place is not self._place}
-            if (doubted_at := self._doubted_at) and time.monotonic() - doubted_at > _CALM_SECONDS:
-                strays |= {link for link in self._links if link.listens and link.opened < doubted_at}
-                self._doubted_at = None
-            self._links -= strays
-        for link in strays:
+            stale = {each for each in self._sockets if each.endpoint is not self._endpoint}
+            if (suspected_at := self._suspected_at) and time.monotonic() - suspected_at > _SETTLE_SECONDS:
+                subscribers = (each for each in self._sockets if each.is_subscriber)
+                stale |= {each for each in subscribers if each.opened_at < suspected_at}
+                self._suspected_at = None
+            self._sockets -= stale
+        for each in stale:
             with suppress(OSError, RuntimeError):  # its socket or its event loop is closed already
-                link.cut()
+                each.abort()
 
 
 _watches: dict[tuple[object, ...], PrimaryWatch] = {}

@@ -13,6 +13,7 @@ from busload.store import keys
 from busload.store.connection.address import Address
 from busload.store.connection.outages import OutageLog
 from busload.store.connection.primary import watch_of
+from busload.store.connection.sockets import pipeline
 from busload.wire.tenants import own_id
 
 # How long one attempt waits, besides the time that large values take.
@@ -37,7 +38,7 @@ def wait_commands(address: Address, seconds: float) -> list[tuple[Any, ...]]:
     return [("PUBLISH", keys.REPLICATED, ""), ("WAIT", replicas_needed(address), round(seconds * 1000))]
 
 
-def shortage(address: Address, replicas: int) -> str:
+def describe_shortage(address: Address, replicas: int) -> str:
     needed = address.min_replicas or 1
     return f"Redis at {address} has too few replicas: {replicas} kept up, and min_replicas is {needed}"
 
@@ -61,9 +62,7 @@ class Replicas:
         if not self._connection.is_connected:
             await self._connection.connect()  # by when the Sentinels have answered
         if replicas_needed(self._address):
-            commands = wait_commands(self._address, seconds)
-            await self._connection.send_packed_command(self._connection.pack_commands(commands))
-            *_, self._count = [await self._connection.read_response() for _ in commands]
+            *_, self._count = await pipeline(self._connection, wait_commands(self._address, seconds))
             if self._count < replicas_needed(self._address):
                 return False
             self._kept_up_at = time.monotonic()
@@ -73,7 +72,7 @@ class Replicas:
 
     def refusal(self, admitted_id: str | None, *, sent: bool) -> BusloadError:
         """For a call that has waited long enough: an admission, if it has an id."""
-        cause = shortage(self._address, self._count)
+        cause = describe_shortage(self._address, self._count)
         if self._outage:
             self._outage.note_failure(cause)
         if admitted_id is None:

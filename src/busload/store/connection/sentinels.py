@@ -43,26 +43,26 @@ class Sentinels:
 
     def find_primary(self) -> Primary:
         """If none answers, the last that they named. Raises `NoPrimary` if they have never named one."""
-        answers, refused = [], False
+        answers, misconfigured = [], False
         self.problems = {}
         for place, connection in self._connections.items():
             try:
                 answers.append(self._ask(connection))
             except REDIS_ERRORS as error:
                 connection.disconnect()
-                refusal = self._refusal(error)
-                refused |= refusal is not None
-                self.problems[place] = refusal or describe(error, self._address)
+                advice = self._misconfiguration(error)
+                misconfigured |= advice is not None
+                self.problems[place] = advice or describe(error, self._address)
         if answers:
             newest, now = max(answers), time.monotonic()
             is_older = self._latest and newest.epoch < self._latest.epoch
             if not is_older or now - self._named_at > _EPOCH_MEMORY_SECONDS:
                 self._latest, self._named_at = newest, now
         if self._latest is None:
-            raise NoPrimary(self.complaint(), misconfigured=refused)
+            raise NoPrimary(self.describe_problems(), misconfigured=misconfigured)
         return self._latest
 
-    def complaint(self) -> str:
+    def describe_problems(self) -> str:
         places: dict[str, list[str]] = {}
         for place, problem in self.problems.items():
             places.setdefault(problem, []).append(place)
@@ -94,7 +94,7 @@ class Sentinels:
         has_replica = any(_is_healthy(_by_name(replica), master, place) for replica in replicas)
         return Primary(int(master["config-epoch"]), place[0], int(place[1]), has_replica)
 
-    def _refusal(self, error: Exception) -> str | None:
+    def _misconfiguration(self, error: Exception) -> str | None:
         """What to mend, if the error is one that waiting does not end."""
         text = describe(error, self._address)
         if isinstance(error, redis.AuthenticationError):

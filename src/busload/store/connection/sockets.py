@@ -1,42 +1,44 @@
-"""redis-py's connections, made to dial the current primary and to be cut when it moves."""
+"""redis-py's connections, made to connect to the current primary and to be aborted when it moves."""
 
 import asyncio
 import socket
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import hiredis
 import redis
 import redis.asyncio
 
 from busload.store.connection.address import Address
-from busload.store.connection.primary import Link, Place, watch_of
+from busload.store.connection.primary import Endpoint, OpenSocket, watch_of
 
 _CONNECT_SECONDS = 3.0  # unless the connection has a limit of its own
-_READ_BYTES = 2**20  # a large result then takes a few turns of the event loop, not dozens
+_READ_BYTES = 2**20  # a large result then takes a few iterations of the event loop, not dozens
 
 
-class _Following:
-    """Mixed into a TCP connection. `listens` says that it may wait for messages, and send nothing."""
+class _FollowsPrimary:
+    """Mixed into a TCP connection. A subscriber may wait for messages, and send nothing."""
 
-    _link: Link | None = None
+    _tracked: OpenSocket | None = None
 
-    def __init__(self, *, address: Address, listens: bool = False, **options: Any) -> None:
-        self.address, self.listens = address, listens
+    def __init__(self, *, address: Address, is_subscriber: bool = False, **options: Any) -> None:
+        self.address, self.is_subscriber = address, is_subscriber
         super().__init__(**options)
 
     def disconnect(self, *args: Any, **kwargs: Any) -> Any:
-        self._link = None
+        self._tracked = None
         return super().disconnect(*args, **kwargs)  # type: ignore[misc]
 
 
-class _Blocking(_Following):
+class _Blocking(_FollowsPrimary):
     socket_timeout: float | None
     socket_connect_timeout: float | None
 
     def _connect(self) -> socket.socket:
         watch = watch_of(self.address)
-        place = watch.place()
-        self.host, self.port = place.host, place.port
+        endpoint = watch.endpoint()
+        self.host, self.port = endpoint.host, endpoint.port
         # A frozen server still accepts, and redis-py gives the TLS handshake only the timeout of a read.
         timeout = self.socket_timeout
         self.socket_timeout = self.socket_connect_timeout = timeout or _CONNECT_SECONDS
@@ -46,36 +48,36 @@ class _Blocking(_Following):
             self.socket_timeout = timeout
         opened.settimeout(timeout)
         # Not a TLS socket's own `shutdown`, which takes its state away from under the thread that reads it.
-        cut = partial(socket.socket.shutdown, opened, socket.SHUT_RDWR)
-        self._link = watch.track(place, cut, listens=self.listens)
+        abort = partial(socket.socket.shutdown, opened, socket.SHUT_RDWR)
+        self._tracked = watch.track(endpoint, abort, is_subscriber=self.is_subscriber)
         return opened
 
 
-class _Async(_Following):
+class _Async(_FollowsPrimary):
     _writer: Any
     _has_executor = True
 
     async def _connect(self) -> None:
         watch = watch_of(self.address)
         try:
-            place = watch.place() if watch.knows() else await asyncio.to_thread(watch.place)
-            await self._dial(place)
+            endpoint = watch.endpoint() if watch.has_endpoint() else await asyncio.to_thread(watch.endpoint)
+            await self._connect_to(endpoint)
         except RuntimeError:  # no executor takes work once the main thread has ended, as in an atexit hook
             self._has_executor = False
-            await self._dial(place := watch.place())
-        loop, abort = asyncio.get_running_loop(), self._writer.transport.abort
-        self._link = watch.track(place, partial(loop.call_soon_threadsafe, abort), listens=self.listens)
+            await self._connect_to(endpoint := watch.endpoint())
+        abort = partial(asyncio.get_running_loop().call_soon_threadsafe, self._writer.transport.abort)
+        self._tracked = watch.track(endpoint, abort, is_subscriber=self.is_subscriber)
 
-    async def _dial(self, place: Place) -> None:
-        self.host, self.port = place.host, place.port
+    async def _connect_to(self, endpoint: Endpoint) -> None:
+        self.host, self.port = endpoint.host, endpoint.port
         await super()._connect()  # type: ignore[misc]
 
     def _connection_arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = super()._connection_arguments()  # type: ignore[misc]
         arguments["limit"] = _READ_BYTES
         if not self._has_executor:  # on which asyncio would look the name up
-            place = arguments.pop("host"), arguments.pop("port")
-            arguments["sock"] = socket.create_connection(place, _CONNECT_SECONDS)
+            endpoint = arguments.pop("host"), arguments.pop("port")
+            arguments["sock"] = socket.create_connection(endpoint, _CONNECT_SECONDS)
             arguments["server_hostname"] = self.host if self.address.tls else None
         return arguments
 
@@ -111,11 +113,18 @@ def blocking_socket(address: Address, timeout: float) -> Any:
     return blocking_class(address)(address=address, socket_keepalive=True, **options)
 
 
-def async_socket(address: Address, *, listens: bool = False) -> Any:
+def async_socket(address: Address, *, is_subscriber: bool = False) -> Any:
     """An unopened `redis.asyncio.Connection`, with no timeouts."""
     options = address.options | {"socket_timeout": None, "socket_connect_timeout": None}
     options["socket_read_size"] = _READ_BYTES
     if address.path:
         return redis.asyncio.UnixDomainSocketConnection(path=address.path, **options)
     kind = _AsyncTls if address.tls else _AsyncTcp
-    return kind(address=address, listens=listens, socket_keepalive=True, **options)
+    return kind(address=address, is_subscriber=is_subscriber, socket_keepalive=True, **options)
+
+
+async def pipeline(connection: Any, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    """Send commands on an `async_socket`, and read their replies."""
+    # redis.asyncio packs in Python, which takes three to nine times as long.
+    await connection.send_packed_command([hiredis.pack_command(command) for command in commands])
+    return [await connection.read_response() for _ in commands]
