@@ -109,15 +109,15 @@ class TenantShares:
                 return
 
 
-class Turns:
+class VirtualClock:
     """An order among answers that each hold a place in a batch, in which tenants alternate by weight.
 
-    A tenant's adapters alternate within its share. A turn never changes, and lower ones go first. A newcomer
-    starts level with the first answer there is.
+    A tenant's adapters alternate within its share. An answer's virtual time never changes, and lower ones go
+    first. A newcomer starts level with the first answer there is.
     """
 
     def __init__(self) -> None:
-        # Each answer's turn, by tenant and adapter. They are in order, and none is empty.
+        # Each answer's virtual time, by tenant and adapter. They are in order, and none is empty.
         self._lines: dict[str, dict[str, dict[int, float]]] = {}
 
     @property
@@ -129,10 +129,10 @@ class Turns:
 
     def add(self, answer: int, tenant: str, weight: float, adapter: str = "") -> float:
         firsts = (next(iter(own.values())) for lines in self._lines.values() for own in lines.values())
-        turn = min(firsts, default=0.0)
+        now = min(firsts, default=0.0)
         lines = self._lines.setdefault(tenant, {})
         own = lines.setdefault(adapter, {})
-        own[answer] = next(reversed(own.values())) + len(lines) / weight if own else turn
+        own[answer] = next(reversed(own.values())) + len(lines) / weight if own else now
         return own[answer]
 
     def remove(self, answer: int, tenant: str, adapter: str = "") -> None:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from busload.batching.fairness import FairShare, TenantShares, Turns
+from busload.batching.fairness import FairShare, TenantShares, VirtualClock
 from busload.wire.tenants import CONTENDERS, HEAD_START_TOKENS
 
 
@@ -152,7 +152,7 @@ def test_a_tenant_that_is_passed_over_falls_behind_by_a_head_start_and_no_more(c
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.booleans()), max_size=60))
 def test_a_tenants_answers_keep_their_order_and_a_newcomers_is_level_with_the_first(steps):
-    turns, live = Turns(), {}
+    turns, live = VirtualClock(), {}
     for number, (tenant, ends) in enumerate(steps):
         own = [turn for (owner, _), turn in live.items() if owner == tenant]
         turn = turns.add(number, tenant, 1)

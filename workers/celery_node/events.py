@@ -24,7 +24,7 @@ from busload.workers.runtime.request import Request
 
 log = logging.getLogger(__name__)
 
-OURS = "busload"  # a field of every event here, so that Flower knows it to hold no text
+MARKER = "busload"  # a field of every event here, so that Flower knows it to hold no text
 
 _FLUSH_SECONDS = 0.25
 _EVENTS_PER_MESSAGE = 1000
@@ -35,8 +35,8 @@ _MAX_BUFFERED = 50_000
 class Events(Observer):
     def __init__(self, app: Celery, identity: Identity, detail: Literal["full", "final", "off"]) -> None:
         self._app, self._detail = app, detail
-        self._common = {"hostname": identity.node, "pid": os.getpid(), "utcoffset": utcoffset(), OURS: 1}
-        self._about = {adapter: _about(queue) for adapter, queue in identity.queues.items()}
+        self._common = {"hostname": identity.node, "pid": os.getpid(), "utcoffset": utcoffset(), MARKER: 1}
+        self._task_fields = {adapter: _task_fields(queue) for adapter, queue in identity.queues.items()}
         self._kind = KINDS[kind_of_queue(identity.queue)]
         self._buffer: deque[dict[str, Any]] = deque(maxlen=_MAX_BUFFERED)
         self._closed = threading.Event()
@@ -48,7 +48,7 @@ class Events(Observer):
             common = self._event("task-received")
             epoch = _monotonic_epoch()
             self._buffer.extend(
-                {**common, **self._about[r.adapter], "uuid": r.id, "sent": epoch + r.claim.arrived}
+                {**common, **self._task_fields[r.adapter], "uuid": r.id, "sent": epoch + r.claim.arrived}
                 for r in requests
             )
 
@@ -65,7 +65,7 @@ class Events(Observer):
         for request, verdict in outcomes:
             event = {**common, "uuid": request.id, "sent": epoch + request.claim.arrived}
             if self._detail == "final":
-                event.update(self._about[request.adapter])
+                event.update(self._task_fields[request.adapter])
             if request.batch_size:  # it reached the model
                 event["runtime"] = request.compute
                 event["result"] = f"{{'items': {len(request.items)}, 'batch_size': {request.batch_size}}}"
@@ -84,7 +84,7 @@ class Events(Observer):
             return
         for request in requests:
             # The workers that held it may have died before they told Flower anything about it.
-            event = self._event("task-failed") | _about(request.queue)
+            event = self._event("task-failed") | _task_fields(request.queue)
             result = repr({"reason": POISON, "queue_ms": round((time.time() - request.arrived) * 1000)})
             event.update(uuid=request.id, sent=request.arrived, exception="poison", result=result)
             self._buffer.append(event)
@@ -131,7 +131,7 @@ class Events(Observer):
                 )
 
 
-def _about(queue: str) -> dict[str, Any]:
+def _task_fields(queue: str) -> dict[str, Any]:
     """What a queue's requests have in common. Flower has no field for a model, so it shows as a kwarg."""
     model = name_of_queue(queue)
     task = task_name(kind_of_queue(queue), model)

@@ -37,10 +37,10 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_ASK_AGAIN_SECONDS = 5
+_REINSPECT_SECONDS = 5
 _FORGET_WORKERS_SECONDS = 300
 _MAX_EVENT_BACKLOG = 50_000
-_WITNESS_SECONDS = 2
+_PROBE_SECONDS = 2
 
 
 def serve(
@@ -50,7 +50,7 @@ def serve(
     # These warn of every 404, and eight times of a worker that leaves while it is inspected.
     for name in ("tornado.access", "flower.inspector"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    _ask(address, partial(check_redis, allow_eviction=True))  # it stores nothing that could be evicted
+    _with_connection(address, partial(check_redis, allow_eviction=True))  # Flower stores nothing
 
     # Flower's views read the global options, so a copy would not do.
     options.address, options.port, options.max_tasks = host, port, max_tasks
@@ -72,18 +72,18 @@ async def _run(address: Address, guard: Guard | None) -> None:
     stopped = asyncio.Event()
     for signum in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signum, stopped.set)
-    witness = Connection(address, timeout=_WITNESS_SECONDS)
-    _notice_failover(witness)  # first, so that it is on the same node as the events
-    await flower.follow_keys()
+    probe = Connection(address, timeout=_PROBE_SECONDS)
+    _probe_for_failover(probe)  # first, so that it is on the same node as the events
+    await flower.refresh_keys()
     flower.events.start()
-    PeriodicCallback(flower.follow_keys, 1000).start()
-    PeriodicCallback(flower.follow_workers, 500).start()
-    PeriodicCallback(lambda: asyncio.to_thread(_notice_failover, witness), _WITNESS_SECONDS * 1000).start()
+    PeriodicCallback(flower.refresh_keys, 1000).start()
+    PeriodicCallback(flower.refresh_workers, 500).start()
+    PeriodicCallback(lambda: asyncio.to_thread(_probe_for_failover, probe), _PROBE_SECONDS * 1000).start()
     log.info("Flower is at http://%s:%d", options.address, port)
     await stopped.wait()
 
 
-def _notice_failover(connection: Connection) -> None:
+def _probe_for_failover(connection: Connection) -> None:
     """Flower only listens. A call is what shows that its node has frozen or turned read-only."""
     with suppress(BusloadError):
         connection.run(scripts.HAS_ROOM, 0)
@@ -99,41 +99,41 @@ class _Flower(Flower):  # type: ignore[misc]
         super().__init__(options=options, capp=app, events=events, io_loop=loop, **settings)
         self.guard = events.guard = guard
         self.queues = _Queues(address)
-        self._asked: dict[str, float] = {}
+        self._inspected_at: dict[str, float] = {}
 
     def get_handler_delegate(self, request: Any, target_class: type, *args: Any, **kwargs: Any) -> Any:
         return super().get_handler_delegate(request, _adapted(target_class), *args, **kwargs)
 
-    async def follow_keys(self) -> None:
+    async def refresh_keys(self) -> None:
         """Once keys exist, only a login sees tenants' names, which requests' stored ids hold."""
         if not self.guard:
             return
         with suppress(BusloadError):
             await asyncio.to_thread(self.guard.look_for_keys)
         if self.guard.has_keys:
-            self._forget_names()
+            self._hide_tenant_names()
 
-    def _forget_names(self) -> None:
+    def _hide_tenant_names(self) -> None:
         state, inspector = self.events.state, self.inspector
         if inspector.inspect_methods != (plain := inspector.methods_to_inspect(None)):
             inspector.inspect_methods = plain  # without the lists of a worker's requests
             self.workers.clear()
-            self._asked.clear()
+            self._inspected_at.clear()
             if any(own_id(task_id) != task_id for task_id in list(state.tasks)):
                 state.clear_tasks(ready=False)
 
-    def follow_workers(self) -> None:
+    def refresh_workers(self) -> None:
         """Stock Flower inspects only the workers that it finds at its start, and never forgets one."""
         state, now = self.events.state, time.time()
         self.purge_offline_worker_metrics()
         for name, worker in list(state.workers.items()):
             if worker.alive:
                 inspected = {"stats", "active_queues"} <= self.workers.get(name, {}).keys()
-                if not inspected and now - self._asked.get(name, 0) > _ASK_AGAIN_SECONDS:
-                    self._asked[name] = now
+                if not inspected and now - self._inspected_at.get(name, 0) > _REINSPECT_SECONDS:
+                    self._inspected_at[name] = now
                     self.update_workers(name)
             elif now - _last_seen(worker) > _FORGET_WORKERS_SECONDS:
-                for known in (state.workers, state.counter, self.workers, self._asked):
+                for known in (state.workers, state.counter, self.workers, self._inspected_at):
                     known.pop(name, None)
 
 
@@ -148,19 +148,19 @@ class _Control(Control):  # type: ignore[misc]
 
     def broadcast(self, *args: Any, **kwargs: Any) -> Any:
         """kombu would wait for Redis for ever. A button must fail instead, not act long after the click."""
-        _ask(self._address, Connection.ping)
+        _with_connection(self._address, Connection.ping)
         return super().broadcast(*args, **kwargs)
 
     def revoke(self, task_id: str, **options: Any) -> Any:
         """Celery's revoke is only a broadcast, which is lost while every model is scaled to zero."""
-        _ask(self._address, lambda connection: connection.run(scripts.CANCEL, [{"id": task_id}]))
+        _with_connection(self._address, lambda connection: connection.run(scripts.CANCEL, [{"id": task_id}]))
         return super().revoke(task_id, **options)
 
 
-def _ask(address: Address, question: Callable[[Connection], T]) -> T:
+def _with_connection(address: Address, action: Callable[[Connection], T]) -> T:
     """On a connection of its own: Flower asks seldom, and one kept from before a restart would fail."""
     with closing(Connection(address)) as connection:
-        return question(connection)
+        return action(connection)
 
 
 class _BoundedEvents(Events):  # type: ignore[misc]
@@ -191,7 +191,7 @@ class _Queues:
 
     async def queues(self, _: Iterable[str]) -> list[dict[str, Any]]:
         try:
-            seen = await asyncio.to_thread(_ask, self._address, survey)
+            seen = await asyncio.to_thread(_with_connection, self._address, survey)
         except BusloadError as error:
             raise HTTPError(503, "%s", error.message) from None
         rows = []

@@ -18,7 +18,7 @@ from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.wire.hosts import AllowedHosts
 from busload.wire.tenants import own_id
-from busload.workers.celery_node.events import OURS
+from busload.workers.celery_node.events import MARKER
 
 # Any other handler is refused, and so is one that a later Flower adds. These show only what events say.
 _VIEWS = (
@@ -74,7 +74,7 @@ class Guard:
 
     def masked(self, event: dict[str, Any]) -> dict[str, Any]:
         """An event with no caller's text, and once keys exist, with a pseudonym for its tenant."""
-        if OURS not in event:
+        if MARKER not in event:
             event = {field: value for field, value in event.items() if field not in _TEXTS}
         stored_id = str(event.get("uuid", ""))
         if not self.has_keys or (request_id := own_id(stored_id)) == stored_id:

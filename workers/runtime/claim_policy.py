@@ -32,8 +32,10 @@ class ClaimPolicy:
     So one tenant's next batch, or its huge request, keeps no other waiting.
     """
 
-    def __init__(self, batch_size: int, sated: Callable[[int], set[str]], queues: int = 1) -> None:
-        self._batch_size, self._sated, self._queues = batch_size, sated, queues
+    def __init__(
+        self, batch_size: int, saturated_tenants: Callable[[int], set[str]], queues: int = 1
+    ) -> None:
+        self._batch_size, self._saturated_tenants, self._queues = batch_size, saturated_tenants, queues
         self._shared = False
         self._passed: dict[int, set[str]] = {}
         self.next_poll = 0.0
@@ -93,5 +95,5 @@ class ClaimPolicy:
 
     def _to_pass(self, room: list[int]) -> dict[int, set[str]]:
         """For each lane with no room, the tenants that fill it, unless they are many already."""
-        sated = {lane: self._sated(lane) for lane in LANES if self._shared and not room[lane]}
-        return {lane: tenants for lane, tenants in sated.items() if 0 < len(tenants) < CONTENDERS}
+        saturated = {lane: self._saturated_tenants(lane) for lane in LANES if self._shared and not room[lane]}
+        return {lane: tenants for lane, tenants in saturated.items() if 0 < len(tenants) < CONTENDERS}

@@ -55,7 +55,7 @@ class Drain:
         self._outage = outage
         self._suspects: list[str] = []  # to be handed back with the blame for an outage
         self._cut_short: dict[Request, Update] = {}  # what cancelled and expired requests had used
-        self._sources = Sources(models, leases, self._sated)
+        self._sources = Sources(models, leases, self._saturated_tenants)
         self._with_deadline: set[Request] = set()
         self._notices: deque[tuple[str, str]] = deque()
         self._next_reconcile = 0.0
@@ -116,8 +116,8 @@ class Drain:
         room = self.replies.room(self.preparer.room(self._runner.room()))
         return self._sources.next_order(room, self.held.values(), now)
 
-    def _sated(self, lane: int) -> set[str]:
-        return self._runner.sated(lane) | self.preparer.tenants(lane)
+    def _saturated_tenants(self, lane: int) -> set[str]:
+        return self._runner.saturated_tenants(lane) | self.preparer.tenants(lane)
 
     def _claim(self, now: float) -> None:
         """Up to one claim for each queue, so that requests which came together share their first step."""

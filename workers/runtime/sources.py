@@ -34,11 +34,16 @@ class Source:
 
 class Sources:
     def __init__(
-        self, models: Mapping[str, ModelInfo], leases: Mapping[str, Lease], sated: Callable[[int], set[str]]
+        self,
+        models: Mapping[str, ModelInfo],
+        leases: Mapping[str, Lease],
+        saturated_tenants: Callable[[int], set[str]],
     ) -> None:
         self._batch_size = size = models[""].max_batch_size or 1
         self._by_adapter = {
-            adapter: Source(adapter, model, leases[adapter], ClaimPolicy(size, sated, len(models)))
+            adapter: Source(
+                adapter, model, leases[adapter], ClaimPolicy(size, saturated_tenants, len(models))
+            )
             for adapter, model in models.items()
         }
 

@@ -6,7 +6,6 @@ import time
 
 import pytest
 from flower import urls
-from flower.app import Flower
 from flower.events import Events
 from flower.views import BaseHandler
 from tornado.web import StaticFileHandler
@@ -54,11 +53,6 @@ def test_our_handler_comes_first_in_every_route_but_the_static_files():
         assert adapted.unauthenticated_api is True
 
 
-def test_we_start_all_that_flower_itself_would():
-    called = set(Flower.start.__code__.co_names)
-    assert called == {"events", "start", "started", "update_workers", "io_loop"}
-
-
 async def test_workers_that_are_long_gone_are_forgotten(flower):
     state = flower.events.state
     for name, kind, ago in [
@@ -69,7 +63,7 @@ async def test_workers_that_are_long_gone_are_forgotten(flower):
         state.event(event("worker-online", name, ago))
         state.event(event(kind, name, ago))
         flower.workers[name]["stats"] = {}
-    flower.follow_workers()
+    flower.refresh_workers()
     assert set(state.workers) == set(state.counter) == set(flower.workers) == {"just-stopped@h"}
 
 

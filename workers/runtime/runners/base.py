@@ -30,7 +30,7 @@ class Runner(ABC):
         """How many items are worth claiming from each lane."""
 
     @abstractmethod
-    def sated(self, lane: int) -> set[str]:
+    def saturated_tenants(self, lane: int) -> set[str]:
         """The tenants that have enough in hand in a lane, so that any further claim should be for others."""
 
     @abstractmethod

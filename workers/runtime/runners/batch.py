@@ -43,7 +43,7 @@ class BatchRunner(Runner):
         with self._changed:
             return self._window.room(time.monotonic())
 
-    def sated(self, lane: int) -> set[str]:
+    def saturated_tenants(self, lane: int) -> set[str]:
         with self._changed:
             return set(self._window.tenants(lane))
 
@@ -76,7 +76,7 @@ class BatchRunner(Runner):
         while batch := self._next_batch():
             began = time.monotonic()
             rows = [row for span in batch.spans for row in span.ticket.request[span.start : span.stop]]
-            self._answer(rows, closed_by=batch.reason)
+            self._run_or_split(rows, closed_by=batch.reason)
             now = time.monotonic()
             with self._changed:
                 self._pace.ran(now, batch.size, batch.tokens, now - began, batch.oldest)
@@ -93,7 +93,7 @@ class BatchRunner(Runner):
                 self._changed.wait(None if due == math.inf else max(due - now, 0.0))
         return None
 
-    def _answer(self, rows: list[RequestItem], failures: int = 0, closed_by: str | None = None) -> bool:
+    def _run_or_split(self, rows: list[RequestItem], failures: int = 0, closed_by: str | None = None) -> bool:
         """Give every row a value. False if one of them made the model raise even when alone."""
         now = time.monotonic()
         wanted = {request for request in _requests(rows) if request.wanted(now)}
@@ -118,15 +118,15 @@ class BatchRunner(Runner):
                 self._wake_drain()
                 time.sleep(delay)
                 if len(rows) == 1 or failures < _RETRIES_BEFORE_SPLIT:
-                    return self._answer(rows, failures)
+                    return self._run_or_split(rows, failures)
         if len(rows) == 1:
             self._store(rows, [raised])
             return False
         half = len(rows) // 2
-        all_passed = all([self._answer(rows[:half], failures), self._answer(rows[half:], failures)])
-        if all_passed and _cause(raised) == "out_of_memory":
+        passed = [self._run_or_split(part, failures) for part in (rows[:half], rows[half:])]
+        if all(passed) and _cause(raised) == "out_of_memory":
             self._shrink(len(rows) - half, sum(item.tokens for _, _, item in rows) // 2)
-        return all_passed
+        return all(passed)
 
     def _call(self, rows: list[RequestItem], closed_by: str | None, *, retry: bool) -> Sequence[Any]:
         items, places = _distinct(rows)
