@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
@@ -28,21 +28,33 @@ class Part(NamedTuple):
     time: float
 
 
+@dataclass
+class Reply:
+    status: int = 0
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    parts: list[Part] = field(default_factory=list)
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(part.data for part in self.parts)
+
+
 @dataclass(frozen=True)
 class Endpoint:
     url: str
     body: Callable[[Any], dict[str, Any]]  # the JSON to post for one request
+    key: str | None = None
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Send[Any, bytes]]:
         async def send(request: Any) -> bytes:
-            return b"".join(part.data for part in await send_timed(request))
+            return (await send_in_full(request)).body
 
-        async with self.connect_timed() as send_timed:
+        async with self.connect_in_full() as send_in_full:
             yield send
 
     @asynccontextmanager
-    async def connect_timed(self) -> AsyncIterator[Send[Any, list[Part]]]:
+    async def connect_in_full(self) -> AsyncIterator[Send[Any, Reply]]:
         """Keeps connections alive, and opens another whenever all are busy."""
         url = urlsplit(self.url)
         secure = url.scheme == "https"
@@ -50,6 +62,8 @@ class Endpoint:
         head = (
             f"POST {url.path} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n".encode()
         )
+        if self.key:
+            head += f"Authorization: Bearer {self.key}\r\n".encode()
         opened: list[_Connection] = []
         idle: list[_Connection] = []
 
@@ -61,14 +75,14 @@ class Endpoint:
             opened.append(made)
             return made
 
-        async def send(request: Any) -> list[Part]:
+        async def send(request: Any) -> Reply:
             body, line = orjson.dumps(self.body(request)), await connection()
-            status, parts = await line.ask(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
+            reply = await line.ask(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
             idle.append(line)
-            if status != 200:
-                reply = b"".join(part.data for part in parts)
-                raise Refused(f"{self.url} answered {status}: {reply[:300].decode(errors='replace')}")
-            return parts
+            if reply.status != 200:
+                text = reply.body[:300].decode(errors="replace")
+                raise Refused(f"{self.url} answered {reply.status}: {text}")
+            return reply
 
         try:
             yield send
@@ -89,10 +103,11 @@ def accepts(endpoint: Endpoint, request: Any) -> bool:
     return True
 
 
-def embeddings(base_url: str, model: str) -> Endpoint:
-    return Endpoint(
-        f"{base_url}/embeddings", lambda text: {"model": model, "input": text, "encoding_format": "base64"}
-    )
+def embeddings(base_url: str, model: str, key: str | None = None) -> Endpoint:
+    def body(text: str) -> dict[str, Any]:
+        return {"model": model, "input": text, "encoding_format": "base64"}
+
+    return Endpoint(f"{base_url}/embeddings", body, key)
 
 
 def vector_in(reply: bytes) -> Vector:
@@ -107,11 +122,11 @@ def vectors_in(measured: Round[str, bytes]) -> list[tuple[str, Vector]]:
 class _Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
-        self._parts: list[Part] = []
-        self._reply: asyncio.Future[tuple[int, list[Part]]] | None = None
+        self._so_far = Reply()
+        self._reply: asyncio.Future[Reply] | None = None
 
-    def ask(self, message: bytes) -> asyncio.Future[tuple[int, list[Part]]]:
-        self._parts, self._reply = [], asyncio.get_running_loop().create_future()
+    def ask(self, message: bytes) -> asyncio.Future[Reply]:
+        self._so_far, self._reply = Reply(), asyncio.get_running_loop().create_future()
         self.transport.write(message)
         return self._reply
 
@@ -121,14 +136,18 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._so_far.headers[name.lower()] = value
+
     def on_body(self, part: bytes) -> None:
-        self._parts.append(Part(part, time.perf_counter()))
+        self._so_far.parts.append(Part(part, time.perf_counter()))
 
     def on_message_complete(self) -> None:
         if not self._parser.should_keep_alive():
             self.transport.close()
         if self._reply and not self._reply.done():
-            self._reply.set_result((self._parser.get_status_code(), self._parts))
+            self._so_far.status = self._parser.get_status_code()
+            self._reply.set_result(self._so_far)
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._reply and not self._reply.done():

@@ -16,8 +16,9 @@ from benchmarks.load import Round, closed_loop
 from benchmarks.machine import cpu_seconds
 from benchmarks.ours import FULL_SIZE_VECTORS, start_gateway, wait_for_http
 from benchmarks.plan import Plan
-from tests.compatibility.releases import RELEASES, ReleasedStack, Tree
+from benchmarks.versions import RELEASE, running
 from tests.support.processes import Process, Stack
+from tests.support.scrapes import Scrape
 from tests.support.waiting import free_port
 
 CLIENTS = 64
@@ -32,15 +33,13 @@ UVICORN_FLAGS = (
 )
 
 OURS, BARE, TYPED = "busload's gateway", "bare FastAPI route", "FastAPI route with a pydantic body"
-RELEASE = "the first release's gateway"
+RELEASED = f"{RELEASE}'s gateway"
 
 
 def run(plan: Plan) -> list[Table]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * max(WAITING), most_files))
-    (folder := plan.folder / "release").mkdir()
-    with Stack(plan.folder) as stack, Stack(folder) as other:
-        release = ReleasedStack(Tree.of_commit(RELEASES[0], folder), other)
+    with Stack(plan.folder) as stack, running(RELEASE, plan.folder / RELEASE) as release:
         for each in (stack, release):
             each.cheap(env=FULL_SIZE_VECTORS)
         gateway, url = start_gateway(stack)
@@ -81,23 +80,23 @@ def _cpu(plan: Plan, stack: Stack, release: Stack, gateway: Process, url: str) -
 
     sides = {
         OURS: partial(microseconds, gateway, url, check_ours),
-        RELEASE: partial(microseconds, *start_gateway(release), check_ours),
+        RELEASED: partial(microseconds, *start_gateway(release), check_ours),
         BARE: partial(microseconds, bare, f"http://127.0.0.1:{port}/bare", check_bare),
         TYPED: partial(microseconds, bare, f"http://127.0.0.1:{port}/typed", check_bare),
     }
     for warm_up in sides.values():
         warm_up(0)
-    samples = plan.alternate({name: partial(side, plan.seconds(2)) for name, side in sides.items()})
+    samples = plan.alternate({name: partial(side, plan.seconds(1.5)) for name, side in sides.items()})
     note = f"{CLIENTS} clients and an engine that costs nothing. Every side returns 384 dimensions in base64."
     table = Table.of("Gateway CPU per request", "µs", samples, note)
     table.compare(OURS, BARE, 2, at_most=True)
-    table.compare(OURS, RELEASE, 1.1, at_most=True)
+    table.compare(RELEASED, OURS, 1.5)
     return table
 
 
 def _connections(stack: Stack, gateway: Process, url: str) -> Table:
-    def held() -> int:
-        return sum(lane.items for queue in stack.survey().queues.values() for lane in queue.lanes)
+    def held() -> float:
+        return Scrape(url.removesuffix("/v1"))("queue_items") or 0
 
     def while_waiting(callers: int) -> float:
         gated = (f"!gate {callers} caller {number}" for number in range(callers))

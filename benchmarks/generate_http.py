@@ -7,13 +7,14 @@ from typing import Any
 
 import orjson
 
+from benchmarks.callers import Queue
 from benchmarks.ceilings import THROUGH_THE_QUEUE, lone_step
 from benchmarks.checks import WrongAnswer
 from benchmarks.endpoint import Endpoint, accepts
 from benchmarks.figures import Table
 from benchmarks.greedy import Answer, check_greedy
 from benchmarks.load import closed_loop
-from benchmarks.ours import Queue, start_gateway, start_workers
+from benchmarks.ours import start_gateway, start_workers
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompt, Prompts, check_lengths, repeated_share
 from benchmarks.texts import GENERATOR, LICENCES, MANUAL, tokenizer

@@ -51,8 +51,9 @@ def run(plan: Plan) -> list[Table]:
 
 
 def _ask(side: str, endpoint: Endpoint, prompt: Prompt) -> Turn:
-    measured = closed_loop(endpoint.connect_timed, iter([prompt]), clients=1)
-    ((_, parts),) = measured.answers
-    answer = read_stream(side, prompt, b"".join(part.data for part in parts))
+    measured = closed_loop(endpoint.connect_in_full, iter([prompt]), clients=1)
+    ((_, reply),) = measured.answers
+    parts = reply.parts
+    answer = read_stream(side, prompt, reply.body)
     first = next(part.time for part in parts if text_in(part.data))
     return Turn(first - measured.starts[0], parts[-1].time - first, answer)

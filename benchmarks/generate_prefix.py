@@ -2,10 +2,11 @@
 
 from statistics import median
 
+from benchmarks.callers import Queue
 from benchmarks.checks import WrongAnswer
 from benchmarks.figures import Table
 from benchmarks.load import closed_loop
-from benchmarks.ours import Queue, start_worker
+from benchmarks.ours import start_worker
 from benchmarks.plan import Plan
 from benchmarks.prompts import Prompt, Prompts, check_lengths
 from benchmarks.texts import GENERATOR

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import texts
+from benchmarks.callers import Queue
 from benchmarks.checks import Vector, WrongAnswer, check_vectors
 from benchmarks.figures import Table
 from benchmarks.in_process import passages_per_second
 from benchmarks.load import Round, open_loop, percentile_ms
 from benchmarks.machine import DEVICE, fast_float
-from benchmarks.ours import Queue, start_worker
+from benchmarks.ours import start_worker
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
 from busload import embed_file

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks import texts
+from benchmarks.callers import Queue
 from benchmarks.checks import WrongAnswer, check_vectors
 from benchmarks.figures import Table, Target
 from benchmarks.load import open_loop, percentile_ms
 from benchmarks.machine import fast_float
-from benchmarks.ours import Queue, start_worker
+from benchmarks.ours import start_worker
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
 from busload import Client

@@ -3,10 +3,11 @@
 from functools import partial
 
 from benchmarks import texts
+from benchmarks.callers import Queue
 from benchmarks.checks import check_cheap
 from benchmarks.figures import Table
 from benchmarks.load import closed_loop, percentile_ms
-from benchmarks.ours import FULL_SIZE_VECTORS, Queue
+from benchmarks.ours import FULL_SIZE_VECTORS
 from benchmarks.plan import Plan
 from tests.support.sentinel import SentinelStack
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from benchmarks import texts
+from benchmarks.callers import Queue
 from benchmarks.checks import check_cheap
 from benchmarks.figures import Table, Target
-from benchmarks.ours import FULL_SIZE_VECTORS, Queue
+from benchmarks.ours import FULL_SIZE_VECTORS
 from benchmarks.plan import Plan
 from tests.support.processes import Stack
 
@@ -42,7 +43,8 @@ def _side(stack: Stack, count: int, batches_each: int) -> Callable[[], float]:
         stack.ready(worker)
 
     def side() -> float:
-        measured = queue.drain(workers, texts.take(stream, count * batches_each * BATCH_SIZE))
+        backlog = texts.take(stream, count * batches_each * BATCH_SIZE)
+        measured = queue.drain([worker.pid for worker in workers], backlog)
         check_cheap("busload", measured.answers)
         return measured.rate
 

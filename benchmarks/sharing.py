@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack
 import uvloop
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from benchmarks.callers import Queue
 from benchmarks.figures import Table, Target
 from benchmarks.machine import cpu_seconds
-from benchmarks.ours import Queue
 from benchmarks.plan import Plan
 from benchmarks.prompts import AT_A_TIME, Prompts, check_lengths
 from benchmarks.texts import GENERATOR

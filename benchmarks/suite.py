@@ -31,7 +31,9 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "scaling": ("Throughput with 1 to 8 workers", ()),
     "redis-limit": ("The request rate at which one Redis becomes the limit", ()),
     "replicas": ("What waiting for a replica costs", ()),
-    "backlog": ("The cost of a script in Redis, with 100 and 100,000 queued", ()),
+    "backlog": ("A request's cost among 1,000 models, 1,000 tenants and 1,000,000 queued", ()),
+    "distant-redis": ("How busy a worker stays, 20 ms from Redis", ()),
+    "lone-query": ("A lone query's time outside the model, over HTTP", ()),
     "gateway": ("The gateway's CPU per request, and its Redis connections", ()),
     "redis-memory": ("Redis's memory under steady synchronous load", ()),
     "job": ("A file job, alone and beside live queries", ()),
@@ -41,7 +43,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "job-memory": ("A file job's memory, and Redis's, as the file grows", ()),
     "long-texts": ("Urgent queries beside texts of a million characters", ()),
     "light-tenant": ("A light tenant's queries, beside another's backlog in the same lane", ()),
-    "weights": ("Tenants' shares of a model by weight, and a claim's cost among 1,000 of them", ()),
+    "weights": ("Tenants' shares of a model by weight", ()),
     "window": ("The self-tuning window against fixed ones, on a simulated clock", ()),
 }
 # These are about the CPU's kernels and cores, or about the host's own time.

@@ -1,22 +1,21 @@
-"""Tenants get tokens by their weights, whatever their texts' lengths; and a claim's cost among many."""
+"""Tenants get tokens by their weights, whatever their texts' lengths."""
 
-import math
 import time
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import replace
+from datetime import date, timedelta
 from functools import partial
 from itertools import cycle
 
 from benchmarks import texts
+from benchmarks.callers import Queue, paused
 from benchmarks.checks import WrongAnswer
 from benchmarks.figures import Table, Target
-from benchmarks.ours import Queue, paused, redis_busy_seconds, start_worker, tokens_served
+from benchmarks.ours import start_worker
 from benchmarks.plan import Plan
 from benchmarks.texts import EMBEDDER
 from busload.store.usage import read_usage
 from busload.wire.tenants import HEAD_START_TOKENS
-from tests.support.line import Line, line_on
 from tests.support.processes import Stack
 from tests.support.tenants import connect, set_tenant
 
@@ -26,12 +25,10 @@ TOKENS = 32 * HEAD_START_TOKENS
 SETTLING_TOKENS = 4000  # for what the worker claimed under the earlier weights
 TOLERANCE = 0.1
 LONG_TOKENS = 150
-CLAIM_SIZE = 64
-FEW, MANY = 10, 1000
 
 
 def run(plan: Plan) -> list[Table]:
-    return [_shares(replace(plan, rounds=1)), _claims(plan)]
+    return [_shares(replace(plan, rounds=1))]
 
 
 def _shares(plan: Plan) -> Table:
@@ -67,7 +64,7 @@ def _shares(plan: Plan) -> Table:
             served = serve(plan.size(TOKENS, 4000))
             return served[heavier] / max(served[lighter], 1)
 
-        with paused([worker]):
+        with paused(worker.pid):
             for tenant, backlog in backlogs.items():
                 Queue(stack.url, EMBEDDER, tenant).fill(backlog)
         samples = plan.alternate(
@@ -91,29 +88,10 @@ def _shares(plan: Plan) -> Table:
     return table
 
 
-def _claims(plan: Plan) -> Table:
-    claims = plan.size(50, 20)
-
-    def mean_cost(stack: Stack, line: Line) -> float:
-        before = redis_busy_seconds(stack)
-        for _ in range(claims):
-            if len(line.lease.claim([CLAIM_SIZE, 0, 0, 0]).claims) != CLAIM_SIZE:
-                raise WrongAnswer("a claim came back short")
-        return (redis_busy_seconds(stack) - before) / claims * 1e6
-
-    sides = {}
-    with ExitStack() as running:
-        for tenants in (FEW, MANY):
-            stack = running.enter_context(Stack(plan.folder / str(tenants)))
-            line = running.enter_context(line_on(stack))
-            # Thrice what is claimed, so that every tenant has work waiting throughout.
-            each = math.ceil(3 * plan.rounds * claims * CLAIM_SIZE / tenants)
-            for number in range(tenants):
-                line.admit(each, tenant=f"team-{number}", tokens=10)
-            sides[f"{tenants:,} tenants"] = partial(mean_cost, stack, line)
-        samples = plan.alternate(sides)
-    note = f"Redis's CPU time; the mean of {claims}. Every tenant has work waiting."
-    table = Table.of(f"A claim of {CLAIM_SIZE} requests", "µs", samples, note)
-    few, many = sides
-    table.compare(many, few, 1.1, at_most=True)
-    return table
+def tokens_served(stack: Stack) -> Counter[str]:
+    """By tenant, so far."""
+    tokens: Counter[str] = Counter()
+    with connect(stack) as connection:
+        for row in read_usage(connection, since=date.today() - timedelta(2)):
+            tokens[row.tenant] += row.prompt_tokens
+    return tokens

@@ -8,12 +8,13 @@ import numpy as np
 import orjson
 
 from benchmarks import texts
+from benchmarks.callers import Queue, paused
 from benchmarks.checks import check_cheap
 from benchmarks.figures import Table
 from benchmarks.machine import cpu_seconds
-from benchmarks.ours import Queue, paused
 from benchmarks.peers.plain_celery import create_app
 from benchmarks.plan import Plan, sweep
+from benchmarks.versions import RELEASE, TODAY, Version, both_versions
 from tests.support.processes import Process, Stack
 
 DIMENSIONS = 8
@@ -27,12 +28,14 @@ LEAN = (
 )
 
 OURS, OURS_DEFAULTS = "busload, events off", "busload, defaults"
+RELEASE_DEFAULTS = f"{RELEASE}, defaults"
 CELERY, CELERY_DEFAULTS = "Celery task, tuned, events off", "Celery task, defaults"
 
 
 def run(plan: Plan) -> list[Table]:
     many, few = plan.size((10_000, 1000), (2000, 100))
-    with Stack(plan.folder) as stack:
+    with both_versions(plan.folder) as versions:
+        stack = versions[TODAY]
         pools = {pool: PlainWorker(stack, pool, f"--pool={pool}", *LEAN) for pool in POOLS}
         stock = PlainWorker(stack, "defaults")
         for worker in (*pools.values(), stock):
@@ -48,6 +51,7 @@ def run(plan: Plan) -> list[Table]:
                 OURS: _ours(stack, "quiet", many, events="off"),
                 CELERY: partial(pools[best].microseconds, few),
                 OURS_DEFAULTS: _ours(stack, "defaults", many),
+                RELEASE_DEFAULTS: _ours(versions[RELEASE], "defaults", many),
                 CELERY_DEFAULTS: partial(stock.microseconds, few),
             }
         )
@@ -58,15 +62,16 @@ def run(plan: Plan) -> list[Table]:
     table[CELERY].note, table[CELERY_DEFAULTS].note = f"{best} pool", "prefork pool, events off"
     table[OURS_DEFAULTS].note = "every event sent for Flower"
     table.compare(OURS, CELERY, 0.1, at_most=True)
+    table.compare(RELEASE_DEFAULTS, OURS_DEFAULTS, 1.5)
     return [table]
 
 
-def _ours(stack: Stack, name: str, count: int, **settings: str) -> Callable[[], float]:
+def _ours(stack: Version, name: str, count: int, **settings: str) -> Callable[[], float]:
     worker, queue, stream = stack.cheap(name=name, **settings), Queue(stack.url, name), texts.numbered()
 
     def microseconds(count: int) -> float:
         before = cpu_seconds(worker.pid)
-        measured = queue.drain([worker], texts.take(stream, count))
+        measured = stack.as_client(queue.drain, [worker.pid], texts.take(stream, count))
         spent = cpu_seconds(worker.pid) - before
         check_cheap("busload", measured.answers, DIMENSIONS)
         return 1e6 * spent / count
@@ -96,7 +101,7 @@ class PlainWorker:
     def microseconds(self, count: int) -> float:
         batch, backend = texts.take(self._texts, count), self._app.backend
         before = cpu_seconds(self.process.pid)
-        with paused([self.process]):
+        with paused(self.process.pid):
             sent = [self._app.send_task("embed", (text,)) for text in batch]
         keys = [backend.get_key_for_task(result.id) for result in sent]
         self.process.wait_for(

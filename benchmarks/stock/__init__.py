@@ -2,10 +2,11 @@
 
 from functools import partial
 
+from benchmarks.callers import Queue
 from benchmarks.ceilings import THROUGH_THE_QUEUE, lone_step
 from benchmarks.figures import Table
 from benchmarks.kinds import KINDS, Kind
-from benchmarks.ours import Queue, start_gateway, start_worker
+from benchmarks.ours import start_gateway, start_worker
 from benchmarks.plan import Plan, progress
 from benchmarks.shapes import SHAPES, write_shape
 from benchmarks.side_by_side import STOCK, compare

@@ -9,11 +9,12 @@ import pytest
 
 from benchmarks import report, texts
 from benchmarks.__main__ import labelled_url
+from benchmarks.callers import Queue
 from benchmarks.charts import draw, publish
 from benchmarks.checks import WrongAnswer, check_cheap, lowest_cosine
 from benchmarks.figures import Result, Results, Table
 from benchmarks.load import closed_loop, open_loop
-from benchmarks.ours import FULL_SIZE_VECTORS, Queue
+from benchmarks.ours import FULL_SIZE_VECTORS
 from benchmarks.plan import Plan
 from benchmarks.prompts import Prompts, repeated_share
 
