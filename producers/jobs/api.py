@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,23 +10,18 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from busload.errors import JobError
-from busload.producers.jobs.file_job import FileJob
-from busload.producers.jobs.options import Schema, answer_form, listed, template_text
-from busload.producers.jobs.progress import progress_for
-from busload.producers.jobs.spec import JobSpec, JobSummary
+from busload.producers.jobs.file_job import FileJob, JobSummary
+from busload.producers.jobs.options import AnyPath, JobSpec, Schema, answer_form
+from busload.producers.jobs.progress import JobProgress
 from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.work.classify import ClassifyWork
 from busload.producers.jobs.work.embed import EmbedWork
 from busload.producers.jobs.work.generate import GenerateWork
 from busload.store.connection.address import Address
 
-log = logging.getLogger(__name__)
-
-AnyPath = str | os.PathLike[str]
-
 
 class JobOptions(TypedDict, total=False):
-    """What every kind of job takes. Each is the flag of the same name."""
+    """What every kind of job takes. All but the last two are the flags of the same names."""
 
     model: str | None
     column: str | None
@@ -39,10 +33,27 @@ class JobOptions(TypedDict, total=False):
     delimiter: str | None
     header_line: int | None
     quotes: bool | None
+    reuse: AnyPath | None
     overwrite: bool
     restart: bool
     max_in_flight: int | None
     tenant: str | None
+    url: str | None  # of Redis
+    progress: bool
+
+
+class GenerateOptions(JobOptions, total=False):
+    chat: bool | None
+    system: str | None
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
 
 
 def embed_file(
@@ -54,9 +65,6 @@ def embed_file(
     truncate: bool | None = None,
     chunk_tokens: int | None = None,
     chunk_overlap: int | None = None,
-    reuse: AnyPath | None = None,
-    url: str | None = None,
-    progress: bool = False,
     **options: Unpack[JobOptions],
 ) -> JobSummary:
     """Embed every row of a file, a folder or a glob, or go on where the same call stopped.
@@ -64,10 +72,7 @@ def embed_file(
     A bad row raises nothing: see the summary's `failed` and `errors`. `JobError` stops the whole job.
     """
     work = EmbedWork({"dimensions": dimensions, "prompt_name": prompt_name, "truncate": truncate})
-    spec = spec_of(
-        input, output, work, reuse, chunk_tokens=chunk_tokens, chunk_overlap=chunk_overlap, **options
-    )
-    return run(spec, nullcontext(url), progress)
+    return run(input, output, work, chunk_tokens=chunk_tokens, chunk_overlap=chunk_overlap, **options)
 
 
 def generate_file(
@@ -76,42 +81,17 @@ def generate_file(
     *,
     choices: str | Sequence[str] | None = None,
     schema: Schema | None = None,
-    chat: bool | None = None,
-    system: str | None = None,
-    max_tokens: int | None = None,
-    temperature: float | None = None,
-    top_p: float | None = None,
-    top_k: int | None = None,
-    seed: int | None = None,
-    stop: str | Sequence[str] | None = None,
-    presence_penalty: float | None = None,
-    frequency_penalty: float | None = None,
-    repetition_penalty: float | None = None,
-    reuse: AnyPath | None = None,
-    url: str | None = None,
-    progress: bool = False,
-    **options: Unpack[JobOptions],
+    **options: Unpack[GenerateOptions],
 ) -> JobSummary:
     """Answer every row of a file, as `embed_file` embeds them.
 
     A row is a user's message if the model has a chat template, and else a plain prompt; `chat` forces either.
     `choices` makes each answer a label. `schema`, a file, a dictionary or a pydantic model, makes it columns.
     """
-    asked = {
-        "chat": chat,
-        "system": system,
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "seed": seed,
-        "stop": [stop] if isinstance(stop, str) else list(stop or ()) or None,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "repetition_penalty": repetition_penalty,
-    }
-    work = GenerateWork(asked, answer_form(choices, schema))
-    return run(spec_of(input, output, work, reuse, **options), nullcontext(url), progress)
+    given: dict[str, Any] = dict(options)
+    own = [name for name in GenerateOptions.__annotations__ if name not in JobOptions.__annotations__]
+    work = GenerateWork({name: given.pop(name, None) for name in own}, answer_form(choices, schema))
+    return run(input, output, work, **given)
 
 
 def classify_file(
@@ -120,31 +100,29 @@ def classify_file(
     *,
     top_n: int | None = None,
     truncate: bool | None = None,
-    reuse: AnyPath | None = None,
-    url: str | None = None,
-    progress: bool = False,
     **options: Unpack[JobOptions],
 ) -> JobSummary:
     """Run a classifier over every row of a file, as `embed_file` embeds them."""
-    work = ClassifyWork({"top_n": top_n, "truncate": truncate})
-    return run(spec_of(input, output, work, reuse, **options), nullcontext(url), progress)
+    return run(input, output, ClassifyWork({"top_n": top_n, "truncate": truncate}), **options)
 
 
-def spec_of(input: AnyPath, output: AnyPath, work: Work, reuse: AnyPath | None, **options: Any) -> JobSpec:
-    """A job, from its options as the command line or a caller gave them."""
-    options["template"] = template_text(options.get("template"))
-    options["keep"] = listed(options.get("keep"), "--keep")
-    return JobSpec(os.fspath(input), Path(output), work, None if reuse is None else Path(reuse), **options)
-
-
-def run(spec: JobSpec, stack: AbstractContextManager[str | None], show_progress: bool) -> JobSummary:
-    """Run a job. `stack` gives the Redis URL, which may be slow, so the job is checked first."""
+def run(
+    input: AnyPath,
+    output: AnyPath,
+    work: Work,
+    *,
+    url: str | None = None,
+    stack: AbstractContextManager[str | None] | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> JobSummary:
+    """Run a job. A `stack` gives the URL in place of `url`; it may be slow, so the job is checked first."""
+    spec = JobSpec(os.fspath(input), Path(output), work, **options)
     try:
-        with ExitStack() as cleanup:
-            progress = cleanup.enter_context(closing(progress_for(show_progress)))
-            job = FileJob(spec, progress, cleanup)
-            with stack as url:
-                summary = _run_in_thread(job, Address.parse(url))
+        with closing(JobProgress(shown=progress)) as display, ExitStack() as cleanup:
+            job = FileJob(spec, display, cleanup)
+            with stack or nullcontext(url) as redis_url:
+                return _run_in_thread(job, Address.parse(redis_url))
     except ConnectionError:
         raise
     except OSError as error:
@@ -152,10 +130,6 @@ def run(spec: JobSpec, stack: AbstractContextManager[str | None], show_progress:
         advice = f"{'make room' if is_full else 'put that right'}, and the same command goes on"
         cause = f"{error.strerror or error}" + (f" ({error.filename})" if error.filename else "")
         raise JobError(f"cannot write {spec.output}: {cause}; {advice}") from None
-    if summary.truncated and spec.work.gives_vectors:
-        cut = f"{summary.truncated:,} of {summary.rows:,} texts"
-        log.warning("the model's limit cut %s short; to embed all of each, pass --chunk-tokens", cut)
-    return summary
 
 
 def _run_in_thread(job: FileJob, address: Address) -> JobSummary:

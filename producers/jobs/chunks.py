@@ -3,44 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Self
 
 from busload.batching.chunking import Splitter
 from busload.errors import JobError
 from busload.producers.jobs.columns import Column, to_json
 from busload.producers.jobs.journal import ChunkPlace
-from busload.producers.jobs.readers.rows import InputRow, ParsedInput
+from busload.producers.jobs.options import JobSpec
+from busload.producers.jobs.readers.inputs import Input
+from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.tokenizer import ServedTokenizer
 from busload.wire.models import ModelInfo
 
-_PLACE_COLUMNS = (Column("chunk", int), Column("start", int), Column("end", int))
 
-
-@dataclass(frozen=True)
-class ChunkSize:
-    """In the model's tokens. `tokens` includes those that the model adds to a text."""
-
-    tokens: int
-    overlap: int
-
-    @classmethod
-    def of(cls, tokens: int | None, overlap: int | None) -> Self | None:
-        """From a job's options; None if they ask for no chunks."""
-        if tokens is None:
-            if overlap:
-                raise JobError("--chunk-overlap needs --chunk-tokens")
-            return None
-        if not (isinstance(tokens, int) and tokens > 0):
-            raise JobError("--chunk-tokens must be a whole number, 1 or more")
-        if not (overlap is None or (isinstance(overlap, int) and 0 <= overlap < tokens)):
-            raise JobError("--chunk-overlap must be a whole number, from 0 to less than --chunk-tokens")
-        return cls(tokens, overlap or 0)
-
-
-def chunk_columns(parsed: ParsedInput) -> list[Column]:
+def chunk_columns(input: Input) -> list[Column]:
     """The columns that chunks carry to the output. The text's own, if it is kept, holds the chunk's text."""
-    kept = [Column(c.name, str) if c.name == parsed.kept_text else c for c in parsed.columns]
-    return [*kept, *_PLACE_COLUMNS]
+    kept = [Column(column.name, str) if column.name == input.kept_text else column for column in input.kept]
+    return [*kept, Column("chunk", int), Column("start", int), Column("end", int)]
 
 
 @dataclass(frozen=True)
@@ -58,40 +36,36 @@ class ModelCounter:
 
 
 class Chunker:
-    """Splits rows for one model. `place` is that of the latest row that it gave."""
+    """Splits rows for one model. `place` is that of the latest chunk that it gave."""
 
     def __init__(
-        self, size: ChunkSize, model: ModelInfo, counter: ModelCounter, *, by_headings: bool
+        self, spec: JobSpec, model: ModelInfo, tokenizer: ServedTokenizer, by_headings: bool
     ) -> None:
-        if size.tokens > (model.max_tokens or size.tokens):
+        tokens, overlap = spec.chunk_tokens or 0, spec.chunk_overlap or 0
+        if tokens > (model.max_tokens or tokens):
             raise JobError(f"--chunk-tokens: {model.name!r} takes at most {model.max_tokens}")
-        self._splitter = Splitter(counter, size.tokens, size.overlap, by_headings=by_headings)
-        if self._splitter.room <= size.overlap:
-            added = self._splitter.added
-            raise JobError(
-                f"--chunk-tokens must be over {added + size.overlap}, since {model.name!r} adds {added} "
-                f"tokens to each chunk and the overlap is {size.overlap}"
-            )
+        counter = ModelCounter(tokenizer, tokenizer.prompt(spec.work.options.get("prompt_name")))
+        self._splitter = Splitter(counter, tokens, overlap, by_headings=by_headings)
+        if tokens <= (added := self._splitter.added) + overlap:
+            why = f"{model.name!r} adds {added} tokens to each chunk and the overlap is {overlap}"
+            raise JobError(f"--chunk-tokens must be over {added + overlap}, since {why}")
         self.place = ChunkPlace()
 
-    def split(self, parsed: ParsedInput, rows_before: int) -> Iterator[InputRow]:
+    def split(self, rows: Iterator[InputRow], rows_before: int, kept_text: str | None) -> Iterator[InputRow]:
         """The chunks of the rows that are left, with each bad row as it is."""
-        for index, row in enumerate(parsed.rows, rows_before):
-            for count, chunk in enumerate([row] if row.error else self._chunks(row, parsed.kept_text), 1):
+        for index, row in enumerate(rows, rows_before):
+            for count, chunk in enumerate([row] if row.error else self._chunks(row, kept_text), 1):
                 self.place = ChunkPlace(index, count, 0 if row.error else chunk.kept["end"])
                 yield chunk
 
     def _chunks(self, row: InputRow, kept_text: str | None) -> Iterator[InputRow]:
-        kept = row.kept | ({kept_text: None} if kept_text else {})
-        kept_size = len(to_json(kept))
+        kept_size = len(to_json([cell for name, cell in row.kept.items() if name != kept_text]))
         line, start, text = row.line, 0, ""
         for number, chunk in enumerate(self._splitter.split(chain([row.text], row.rest or ()))):
             if row.rest:  # it is a file of its own, whose lines are the text's
                 line += text.count("\n", 0, chunk.start - start)
             start, end, text = chunk
-            cells = (
-                kept
-                | ({kept_text: text} if kept_text else {})
-                | {"chunk": number, "start": start, "end": end}
-            )
+            cells = row.kept | {"chunk": number, "start": start, "end": end}
+            if kept_text:
+                cells[kept_text] = text
             yield replace(row, line=line, text=text, rest=None, kept=cells, kept_size=kept_size)

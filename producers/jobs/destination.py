@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,9 +24,9 @@ def beside(output: Path, name: str) -> Path:
     return output.with_name(f"{output.name}.{name}")
 
 
-def files_of(*outputs: Path | None) -> Callable[[Path], bool]:
+def files_of(*outputs: str | os.PathLike[str] | None) -> Callable[[Path], bool]:
     """A test for the files that jobs have made for these outputs."""
-    known = [output.parent.resolve() / output.name for output in outputs if output]
+    known = [output.parent.resolve() / output.name for output in map(Path, filter(None, outputs))]
     # Without its meta.json, a file of an output's name is the user's own, and must be seen as an input.
     made = [output for output in known if beside(output, META).exists()]
     paths = {*made, *(beside(output, name) for output in known for name in SIDE_FILES)}
@@ -66,7 +67,7 @@ class OutputMeta(BaseModel):
 class Destination:
     """An output and its working folder. Entering locks the folder; leaving removes it if it has no rows."""
 
-    def __init__(self, output: Path, *, overwrite: bool) -> None:
+    def __init__(self, output: Path, overwrite: bool) -> None:
         self.output = output
         self.folder = beside(output, PARTIAL)
         self._overwrite = overwrite
@@ -95,12 +96,12 @@ class Destination:
         if not self._overwrite and os.path.lexists(self.output):
             raise JobError(f"{self.output} exists; pass --overwrite to replace it")
 
-    def check_apart_from(self, sources: Iterable[Path]) -> None:
+    def check_apart_from(self, inputs: Iterable[str]) -> None:
         ours = [self.output, *(beside(self.output, name) for name in SIDE_FILES)]
         existing = [path for path in ours if path.exists()]
-        for source, path in ((source, path) for source in sources for path in existing):
+        for input, path in product(inputs if existing else (), existing):
             with suppress(OSError):
-                if path.samefile(source):
+                if path.samefile(input):
                     raise JobError(f"the job would write over its input, {path}; choose another output")
 
     def clear(self) -> None:

@@ -12,71 +12,46 @@ _STALL_SECONDS = 30.0
 
 
 class JobProgress:
-    """Where a job reports. This one shows nothing, for a quiet job."""
+    def __init__(self, *, shown: bool) -> None:
+        self._is_shown = shown
+        self._samples: deque[tuple[float, int, float]] = deque(maxlen=_RATE_SAMPLES)  # time, rows and share
+        self._printed_at = self._moved_at = time.monotonic()
+        self._bar = None
+        if shown and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+            columns = BarColumn(30), TaskProgressColumn(), "{task.description}"
+            self._bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+            self._task = self._bar.add_task("", total=1)
 
     def note(self, text: str) -> None:
-        pass
+        if self._is_shown:
+            print(text, file=sys.stderr, flush=True)
 
     def update(self, counts: Counter[str], share: float) -> None:
         """Report the counts so far, and the `share` of the input that is done, from 0 to 1."""
-
-    def close(self) -> None:
-        pass
-
-
-class ProgressLines(JobProgress):
-    def __init__(self) -> None:
-        self._samples: deque[tuple[float, int, float]] = deque(maxlen=_RATE_SAMPLES)
-        self._shown = self._moved = time.monotonic()
-
-    def note(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
-
-    def update(self, counts: Counter[str], share: float) -> None:
-        now = time.monotonic()
-        rows = counts["rows"]
+        now, rows = time.monotonic(), counts["rows"]
         if self._samples and now - self._samples[-1][0] < _SAMPLE_SECONDS:
             return
         if not self._samples or rows != self._samples[-1][1]:
-            self._moved = now
+            self._moved_at = now
         self._samples.append((now, rows, share))
         began, rows_then, share_then = self._samples[0]
-        facts = [f"{rows:,} rows"] + ([f"{counts['failed']:,} failed"] if counts["failed"] else [])
-        if now - self._moved > _STALL_SECONDS:
-            facts.append(f"none for {now - self._moved:.0f} s (`busload status` shows Redis and the workers)")
+        facts = f"{rows:,} rows" + (f", {counts['failed']:,} failed" if counts["failed"] else "")
+        if now - self._moved_at > _STALL_SECONDS:
+            facts += f", none for {now - self._moved_at:.0f} s (`busload status` shows Redis and the workers)"
         elif share > share_then:
             rate = (rows - rows_then) / (now - began)
             left = (1 - share) * (now - began) / (share - share_then)
-            facts += [f"{rate:,.{0 if rate >= 10 else 1}f} rows/s", f"{timedelta(seconds=round(left))} left"]
-        self._show(share, ", ".join(facts))
-
-    def _show(self, share: float, facts: str) -> None:
-        if time.monotonic() - self._shown >= _LINE_SECONDS:
-            self._shown = time.monotonic()
+            facts += f", {rate:,.{0 if rate >= 10 else 1}f} rows/s, {timedelta(seconds=round(left))} left"
+        if self._bar:
+            self._bar.start()
+            self._bar.update(self._task, completed=share, description=facts, refresh=True)
+        elif now - self._printed_at >= _LINE_SECONDS:
+            self._printed_at = now
             self.note(f"{share:.0%}: {facts}")
 
-
-class ProgressBar(ProgressLines):
-    def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        super().__init__()
-        columns = progress.BarColumn(30), progress.TaskProgressColumn(), "{task.description}"
-        console = Console(stderr=True)
-        self._bar = progress.Progress(*columns, console=console, auto_refresh=False, transient=True)
-        self._task = self._bar.add_task("", total=1)
-
     def close(self) -> None:
-        if self._bar.live.is_started:
+        if self._bar and self._bar.live.is_started:
             self._bar.stop()
-
-    def _show(self, share: float, facts: str) -> None:
-        self._bar.start()
-        self._bar.update(self._task, completed=share, description=facts, refresh=True)
-
-
-def progress_for(shown: bool) -> JobProgress:
-    if not shown:
-        return JobProgress()
-    return ProgressBar() if sys.stderr.isatty() else ProgressLines()

@@ -37,14 +37,14 @@ if TYPE_CHECKING:
     from busload.producers.client.asynchronous import AsyncClient, AsyncHandle
     from busload.producers.client.blocking import Client, Handle
     from busload.producers.jobs.api import classify_file, embed_file, generate_file
-    from busload.producers.jobs.spec import JobSummary
+    from busload.producers.jobs.file_job import JobSummary
 
 # Imported on first use, so that `busload --help` does not wait for numpy and redis.
 _LAZY = {
     "busload.producers.client.asynchronous": ("AsyncClient", "AsyncHandle"),
     "busload.producers.client.blocking": ("Client", "Handle"),
     "busload.producers.jobs.api": ("classify_file", "embed_file", "generate_file"),
-    "busload.producers.jobs.spec": ("JobSummary",),
+    "busload.producers.jobs.file_job": ("JobSummary",),
     "busload.kinds.classify": ("ClassifyResult",),
     "busload.kinds.embed": ("EmbedResult",),
     "busload.kinds.generate": ("Chunk", "GenerateResult", "ToolCall", "ToolCallDelta"),

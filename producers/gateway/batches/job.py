@@ -17,7 +17,7 @@ from busload.producers.gateway.batches.tenant_folder import TenantFolder
 from busload.producers.gateway.endpoints import ENDPOINTS
 from busload.producers.gateway.http.endpoint import ApiCall
 from busload.producers.jobs.journal import USUAL_ITEMS_IN_FLIGHT, Journal, JournalEntry, Segment
-from busload.producers.jobs.readers.source import Source, UnreadableInput
+from busload.producers.jobs.readers.file import InputFile, UnreadableInput
 from busload.producers.jobs.sender import BulkSender
 from busload.store.connection.address import Address
 from busload.wire.models import ModelInfo
@@ -64,7 +64,7 @@ class BatchJob:
             self._journal.open(OUTPUT, ERRORS)
             try:
                 with self._failing_if_unreadable():
-                    source = Source(str(self._folder / records.INPUT), None, cleanup, None)
+                    source = InputFile(str(self._folder / records.INPUT), None, cleanup, None)
                     if self._batch.status == "validating":
                         self._validate(source)
                 await self._answer_all(source, address)
@@ -85,7 +85,7 @@ class BatchJob:
             message = f"{fault}: {error.problem}"
             raise _EndedEarly("failed", BatchError(code="invalid_file", message=message)) from None
 
-    def _validate(self, source: Source) -> None:
+    def _validate(self, source: InputFile) -> None:
         total = bad = 0
         listed = []
         for line in read_lines(source, self._batch.endpoint):
@@ -103,7 +103,7 @@ class BatchJob:
         self._batch.enter("in_progress")
         self._data.batches.put(self._batch)
 
-    async def _answer_all(self, source: Source, address: Address) -> None:
+    async def _answer_all(self, source: InputFile, address: Address) -> None:
         fingerprints = self._journal.checkpoint.fingerprints
         if not self._journal.has_answers:
             fingerprints.clear()
@@ -115,7 +115,7 @@ class BatchJob:
         except JobError as error:
             raise _EndedEarly("failed", BatchError(**error.as_dict())) from None
 
-    async def _answer_rest(self, source: Source, sender: BulkSender) -> None:
+    async def _answer_rest(self, source: InputFile, sender: BulkSender) -> None:
         lines = without_repeats(read_lines(source, self._batch.endpoint), self._journal.folder / "ids.sqlite")
         with closing(lines):
             for _ in islice(lines, self._journal.counts["rows"]):
@@ -139,7 +139,7 @@ class BatchJob:
         if time.time() > self._batch.expires_at:
             raise _EndedEarly("expired")
         # Only what is committed is shown, so that a count never goes back.
-        counts = self._journal.checkpoint.counts
+        counts = self._journal.committed_counts
         shown = self._batch.request_counts
         if counts.get("rows", 0) != shown.completed + shown.failed:
             self._batch.count(counts)
@@ -192,7 +192,7 @@ class BatchJob:
                     checkpoint.aliases[asked] = name
         return name, fingerprints[name]
 
-    def _list_the_rest(self, source: Source, ending: Ending) -> None:
+    def _list_the_rest(self, source: InputFile, ending: Ending) -> None:
         error = BusloadError(f"the batch ended as {ending} before this line was done", code=f"batch_{ending}")
         rest = islice(read_lines(source, self._batch.endpoint), self._journal.counts["rows"], None)
         for line in rest:

@@ -13,8 +13,7 @@ import orjson
 from busload.errors import BusloadError, InvalidRequest, RequestTooLarge
 from busload.producers.gateway.http.errors import describe, status_of
 from busload.producers.jobs.journal import JournalEntry
-from busload.producers.jobs.readers.lines import filled_lines
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source, decoded
+from busload.producers.jobs.readers.file import MAX_LINE_CHARS, InputFile, decoded
 from busload.wire.json_reader import read_json
 from busload.wire.json_writer import one_line
 from busload.wire.results import Json, Usage
@@ -53,8 +52,8 @@ class BatchLine:
         return JournalEntry({ERRORS if error else OUTPUT: encoded}, counts + Counter(rows=1), self.number)
 
 
-def read_lines(source: Source, endpoint: str) -> Iterator[BatchLine]:
-    for number, text in filled_lines(source):
+def read_lines(source: InputFile, endpoint: str) -> Iterator[BatchLine]:
+    for number, text in source.filled_lines():
         custom_id = None
         try:
             fields = _fields(text)

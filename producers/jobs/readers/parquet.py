@@ -4,6 +4,7 @@ import base64
 from collections.abc import Iterator
 from datetime import date, time, timedelta
 from decimal import Decimal
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from busload.errors import JobError
-from busload.producers.jobs.columns import ArrowCell
-from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput, fold
-from busload.producers.jobs.readers.selection import MESSAGES, Selection
-from busload.producers.jobs.readers.source import Source
+from busload.producers.jobs.columns import ArrowCell, Column
+from busload.producers.jobs.readers.file import InputFile
+from busload.producers.jobs.readers.rows import InputOptions, InputRow, fold
+from busload.producers.jobs.readers.selection import MESSAGES, ParsedFile, Selection
 
 _READ_ROWS = 1024
 _READ_BYTES = 8 * 2**20  # fewer rows are read at once if they are long documents
@@ -25,16 +26,18 @@ _TEXT_TYPES = (*_STRING_TYPES, pa.binary(), pa.large_binary(), pa.binary_view())
 _UNSHARED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def read_parquet(source: Source, options: InputOptions) -> ParsedInput:
-    file = open_parquet(source.stream())
-    types = {field.name: field.type for field in file.schema_arrow}
-    samples = {name: _samples(file, name, unshared(types[name]), options) for name in types}
-    selection = Selection(file.schema_arrow.names, samples, options)
+def read_parquet(file: InputFile, options: InputOptions) -> ParsedFile:
+    parquet = open_parquet(file.stream())
+    types = {field.name: field.type for field in parquet.schema_arrow}
+    samples = {name: _samples(parquet, name, unshared(types[name]), options) for name in types}
+    selection = Selection(parquet.schema_arrow.names, samples, options)
     column = selection.text_columns[0]
-    if not (selection.template or samples[column]):
+    if not (options.template or samples[column]):
         raise JobError(f"the column {column!r} holds {types[column]}; pass --column")
-    source.length = file.metadata.num_rows
-    return selection.parsed_input(_rows(file, selection), types)
+    parsed = selection.parsed_file(lambda: _rows(parquet, selection))
+    parsed.kept = [Column(name, arrow_type=types[column]) for name, column in selection.kept.items()]
+    parsed.length = parquet.metadata.num_rows
+    return parsed
 
 
 def open_parquet(file: Any) -> Any:
@@ -78,48 +81,32 @@ def _texts(array: Any) -> list[bytes]:
 
 
 def _rows(file: Any, selection: Selection) -> Iterator[InputRow]:
-    id_column, text_column = selection.id_column, selection.text_columns[0]
+    id_column = selection.id_column
     names = [name for name in selection.columns if name in file.schema_arrow.names]
-    number = 0
-    for batch in record_batches(file, list({*names, id_column or text_column})):
-        ids = batch.column(id_column) if id_column else [None] * len(batch)
+    lines = count(1)
+    for batch in record_batches(file, list({*names, id_column or names[0]})):
         arrays = {name: batch.column(name).cast(unshared(batch.column(name).type)) for name in names}
         # Older writers store text as plain bytes, so bytes that go into the prompt are read as text.
         texts = {n: _texts(arrays[n]) for n in selection.text_columns if arrays[n].type in _TEXT_TYPES}
         arrays = {n: array for n, array in arrays.items() if n not in texts or n in selection.kept.values()}
-        for index, given_id in enumerate(ids):
-            number += 1
-            yield _row(selection, number, given_id, texts, arrays, index)
+        for index, id_cell in enumerate(batch.column(id_column) if id_column else [None] * len(batch)):
+            line, row_id = next(lines), None
+            raw = " ".join(column[index].decode(errors="replace") for column in texts.values())
+            try:
+                row_id = None if id_cell is None else _id(id_cell)
+                yield selection.row(line, row_id, _cells(texts, arrays, index), raw)
+            except UnicodeDecodeError:
+                yield InputRow.bad(line, row_id, raw, "it is not UTF-8", "bad_encoding")
+            except (ValueError, OverflowError, pa.ArrowException) as error:
+                yield InputRow.bad(line, row_id, raw, f"one of its cells cannot be read: {error}")
 
 
-def _row(
-    selection: Selection,
-    number: int,
-    given_id: Any,
-    texts: dict[str, list[bytes]],
-    arrays: dict[str, Any],
-    index: int,
-) -> InputRow:
-    raw = " ".join(column[index].decode(errors="replace") for column in texts.values())
-    try:
-        row_id = None if given_id is None else _id(given_id.as_py())
-    except (ValueError, OverflowError):
-        return InputRow.bad(number, None, raw, "its id is not UTF-8, or is a date out of range")
-    try:
-        cells: dict[str, Any] = {
-            n: ArrowCell(_value(array[index]), array, index) for n, array in arrays.items()
-        }
-        for name, column in texts.items():
-            text = column[index].decode()
-            if name not in cells:
-                cells[name] = text
-            elif cells[name].value is not None:
-                cells[name].value = text
-    except UnicodeDecodeError:
-        return InputRow.bad(number, row_id, raw, "it is not UTF-8", "bad_encoding")
-    except (ValueError, OverflowError, pa.ArrowException) as error:
-        return InputRow.bad(number, row_id, raw, f"one of its cells cannot be read: {error}")
-    return selection.row(number, row_id, cells, raw)
+def _cells(texts: dict[str, list[bytes]], arrays: dict[str, Any], index: int) -> dict[str, Any]:
+    cells: dict[str, Any] = {name: column[index].decode() for name, column in texts.items()}
+    for name, array in arrays.items():
+        is_text = name in texts and array[index].is_valid
+        cells[name] = ArrowCell(cells[name] if is_text else _value(array[index]), array, index)
+    return cells
 
 
 def _value(scalar: Any) -> Any:
@@ -156,7 +143,11 @@ def _as_json(value: Any) -> Any:
     return str(value)
 
 
-def _id(value: Any) -> str | int:
+def _id(scalar: Any) -> str | int:
+    try:
+        value = scalar.as_py()
+    except UnicodeDecodeError:
+        raise ValueError("its id is not UTF-8") from None
     if type(value) is int and abs(value) < 2**63:
         return value
     if isinstance(value, bytes):

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self
 
-from busload.errors import ItemError
-from busload.producers.jobs.columns import ID, Column
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS
-from busload.producers.jobs.readers.template import Template
-from busload.wire.limits import MAX_TEXT_CHARS
+from busload.errors import ItemError, JobError
+from busload.producers.jobs.formats import READERS
+from busload.producers.jobs.readers.file import MAX_LINE_CHARS
 from busload.wire.text import mend
 
 RowId = str | int
 
+# In a template: a column's name in braces, or else a plain brace, which may be doubled.
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 _RAW_CHARS = 1000
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class InputOptions:
     """How to read an input. Whatever is None is detected."""
 
@@ -31,22 +31,32 @@ class InputOptions:
     delimiter: str | None = None
     header_line: int | None = None
     quotes: bool | None = None
+    takes_chats: bool = False  # a row may hold `messages` in place of a text
+    takes_long_texts: bool = False  # a text may be over a request's limit, because it will be split
 
-    @property
-    def takes_chats(self) -> bool:
-        """Whether a row may hold `messages` in place of a text."""
-        return False
-
-    @property
-    def takes_long_texts(self) -> bool:
-        """Whether a text may be over a request's limit, because it will be split."""
-        return False
+    def __post_init__(self) -> None:
+        if self.input_format not in (None, *READERS):
+            raise JobError(f"--input-format must be one of {', '.join(READERS)}")
+        if self.template is not None and self.column is not None:
+            raise JobError("--template names the text's columns itself; drop --column")
+        if self.template is not None and not self.text_columns:
+            raise JobError("--template names no column; write one in braces, as in 'Review: {text}'")
+        if (self.header_line or 0) < 0:
+            raise JobError("--header-line counts from 1, and 0 means that there is no header")
+        if self.delimiter in ("tab", "\\t"):
+            self.delimiter = "\t"
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise JobError("--delimiter must be one character, or `tab`")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise JobError(f"--encoding: {self.encoding!r} is not a text encoding; try cp1252") from None
 
     @property
     def text_columns(self) -> list[str]:
         """The columns that the text was said to come from."""
         if self.template is not None:
-            return Template(self.template).names
+            return [name for name in PLACEHOLDER.findall(self.template) if name]
         return [] if self.column is None else [self.column]
 
     @property
@@ -62,20 +72,11 @@ class InputRow:
     id: RowId | None
     text: str  # of a row that could not be read, how it begins
     error: ItemError | None = None
-    kept: dict[str, Any] = field(default_factory=dict)  # its cells in the input's `columns`, by name
+    kept: dict[str, Any] = field(default_factory=dict)  # the cells that it carries to the output, by column
     kept_size: int = 0  # in bytes, roughly
     messages: list[Any] | None = None  # if it is a chat; `text` is then their JSON
     rest: Iterator[str] | None = None  # of a document that `text` only begins; read it before the next row
     file: str | None = None  # the one that it is from, if the input has many
-
-    @classmethod
-    def parsed(cls, line: int, row_id: RowId | None, text: str) -> Self:
-        """A row that was parsed. It is bad all the same if its text or its id is empty."""
-        if not text:
-            return cls.bad(line, row_id, "", "the text is empty", "empty_input")
-        if row_id == "":
-            return cls.bad(line, None, text, "the id is empty")
-        return cls(line, row_id, text)
 
     @classmethod
     def bad(cls, line: int, row_id: RowId | None, raw: str, reason: str, code: str = "bad_row") -> Self:
@@ -92,30 +93,6 @@ class InputRow:
     def undecodable(cls, line: int, row_id: RowId | None, raw: str) -> Self:
         reason = "it has bytes that the file's encoding does not; mend them, or check --encoding"
         return cls.bad(line, row_id, raw, reason, "bad_encoding")
-
-    def within_limit(self) -> Self:
-        """This row, which is bad if its text is too long for a request."""
-        if len(self.text) > MAX_TEXT_CHARS:
-            reason = f"the text is over the limit of {MAX_TEXT_CHARS:,} characters"
-            self.error = ItemError(f"{reason}; to embed it, pass --chunk-tokens", code="request_too_large")
-            self.text = self.text[:_RAW_CHARS]
-        return self
-
-
-@dataclass(frozen=True)
-class ParsedInput:
-    """An input whose layout has been settled."""
-
-    rows: Iterator[InputRow]
-    layout: dict[str, object]  # all that decides which rows these are; a resumed job must find the same
-    notes: list[str] = field(default_factory=list)  # what was guessed, for the user to check
-    columns: list[Column] = field(default_factory=list)  # those that rows carry through to the output
-    kept_text: str | None = None  # the one among them that holds the text, if any does
-
-    @classmethod
-    def empty(cls, options: InputOptions) -> Self:
-        """An input with nothing in it, not even a header."""
-        return cls(iter(()), {}, [], [Column(name) for name in options.keep if fold(name) != ID.name])
 
 
 @lru_cache(1024)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from busload.errors import JobError
-from busload.producers.jobs.formats import input_format_of
+from busload.producers.jobs.formats import suffix_of
+from busload.producers.jobs.readers.file import MAX_LINE_CHARS, InputFile, decoded
 from busload.producers.jobs.readers.records import NO_DELIMITER, CsvRecord, check_quotes_are_clear, records
-from busload.producers.jobs.readers.rows import InputOptions, InputRow, ParsedInput, fold
-from busload.producers.jobs.readers.selection import Selection
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS, Source, decoded
+from busload.producers.jobs.readers.rows import InputOptions, InputRow, fold
+from busload.producers.jobs.readers.selection import ParsedFile, Selection
 
 _DELIMITERS = (",", ";", "\t", "|")
 _TITLE_ROWS = 30
@@ -28,15 +28,15 @@ class TableLayout:
     names: list[str]
 
 
-def read_table(source: Source, options: InputOptions) -> ParsedInput:
+def read_table(file: InputFile, options: InputOptions) -> ParsedFile:
     if options.takes_long_texts:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
-    lines = sample(source, options.header_line or 0)
+    lines = _first_lines(file, options.header_line or 0)
     if not any(map(str.strip, lines)):
-        return ParsedInput.empty(options)
+        return ParsedFile()
     layout = _find_layout(lines, options)
     if options.quotes is None:
-        _check_quotes(source, layout, options, lines[layout.header_line - 1] if layout.header_line else "")
+        _check_quotes(file, layout, options, lines[layout.header_line - 1] if layout.header_line else "")
     names = [name.strip().strip('"') for name in layout.names]
     below = [record.cells or [] for record in _below_header(iter(lines), layout, options.quotes)]
     whole = [cells for cells in below if len(cells) == len(names)]
@@ -44,9 +44,12 @@ def read_table(source: Source, options: InputOptions) -> ParsedInput:
     samples = {name: [row[at] for row in whole if _LETTER.search(row[at])] for at, name in enumerate(names)}
     selection = Selection(names, samples, options)
     places = {name: names.index(name) for name in (selection.id_column, *selection.columns) if name in names}
-    table = _below_header(source.lines(), layout, options.quotes)
-    rows = (_row(record, len(names), places, selection) for record in table)
-    parsed = selection.parsed_input(rows, delimiter=layout.delimiter, header_line=layout.header_line)
+
+    def rows() -> Iterator[InputRow]:
+        for record in _below_header(file.lines(), layout, options.quotes):
+            yield _row(record, len(names), places, selection)
+
+    parsed = selection.parsed_file(rows, delimiter=layout.delimiter, header_line=layout.header_line)
     if options.quotes is False:
         parsed.layout["quotes"] = False
     if any(map(str.strip, lines[: max(layout.header_line - 1, 0)])):
@@ -54,11 +57,11 @@ def read_table(source: Source, options: InputOptions) -> ParsedInput:
     return parsed
 
 
-def sample(source: Source, after: int = 0) -> list[str]:
+def _first_lines(file: InputFile, after: int = 0) -> list[str]:
     """The first lines, from which a layout is judged."""
     lines = []
     chars = 0
-    for line in source.lines():
+    for line in file.lines():
         lines.append(line)
         chars += len(line)
         if len(lines) >= after + (_SAMPLE_LINES if chars < _SAMPLE_CHARS else 5):
@@ -66,13 +69,12 @@ def sample(source: Source, after: int = 0) -> list[str]:
     return lines
 
 
-def _check_quotes(source: Source, layout: TableLayout, options: InputOptions, header: str) -> None:
+def _check_quotes(file: InputFile, layout: TableLayout, options: InputOptions, header: str) -> None:
     """CSV has a standard, which says that quotes wrap cells. Other tables have none."""
-    if layout.delimiter in ",;" or not any('"' in piece for piece in source.pieces()):
+    if layout.delimiter in ",;" or not any('"' in piece for piece in file.pieces()):
         return
-    is_tsv = (options.input_format or input_format_of(source.suffix)) == "tsv"
-    table = _below_header(source.lines(), layout, None)
-    is_quoted = header.startswith('"') or (layout.delimiter == NO_DELIMITER and not is_tsv)
+    table = _below_header(file.lines(), layout, None)
+    is_quoted = header.startswith('"') or (layout.delimiter == NO_DELIMITER and options.input_format != "tsv")
     check_quotes_are_clear(table, layout.delimiter, len(layout.names), is_quoted=is_quoted)
 
 
@@ -127,8 +129,11 @@ def _find_layout(sample: list[str], options: InputOptions) -> TableLayout:
     return _by_shape(table, delimiter)
 
 
-def looks_like_table(sample: list[str]) -> bool:
+def looks_like_table(file: InputFile) -> bool:
     """Whether lines of no known format have a header, rather than being sentences with commas in them."""
+    sample = _first_lines(file)
+    if sample and fold(sample[0].strip('"\n')) == "text" and suffix_of(file.name) != ".txt":
+        return True
     for delimiter in _DELIMITERS:
         table = [record for record in records(sample, delimiter, None) if record.cells]
         if len(table) < 2 or _regularity(table, delimiter) <= 0.5:

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from busload.errors import InvalidRequest, ItemError, JobError, RequestFailed
+from busload.kinds import KINDS
 from busload.producers.jobs.columns import Column
 from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.sender import BulkSender
 from busload.producers.jobs.writers.base import OutputRow
-from busload.wire.bodies import Body
 from busload.wire.models import ModelInfo
+from busload.wire.results import Result
 
 SAMPLE = InputRow(0, None, "a text")  # for checking a job's options before its first row
 
@@ -20,30 +21,42 @@ class Work:
 
     kind: ClassVar[str]
     gives_vectors: ClassVar[bool] = False
-    takes_chats: ClassVar[bool] = False
-    max_rows_in_request: ClassVar[int]
+    max_rows_in_request: ClassVar[int] = 256
+    defaults: ClassVar[dict[str, Any]] = {}  # for the fields that `options` leaves out
     columns: Sequence[Column]  # those of the output that the model fills
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = {name: value for name, value in options.items() if value is not None}
         self.width: int | None = None  # of a vector
-        self._fingerprint: str | None = None
-        self._body([SAMPLE])
+        self._parse = KINDS[self.kind].body.parse
+        self._parse(self._fields([SAMPLE]))
 
-    def can_reuse(self, earlier: dict[str, Any]) -> bool:
-        """Whether a whole answer that was made with the `earlier` options would be the same with these."""
-        return earlier | {"truncate": None} == self.options | {"truncate": None}
+    def reusable(self, earlier: dict[str, Any]) -> set[bool | None]:
+        """Which results of the `earlier` options would be the same with these, by their `truncated`."""
+        changed = self._changed_since(earlier)
+        if changed - {"truncate", "dimensions"}:  # the job compares the vectors' widths
+            return set()
+        if self.options.get("truncate"):
+            return {False, None, True}
+        return {False} if "truncate" in changed else {False, None}  # some backends never tell
 
-    def can_reuse_truncated(self, earlier: dict[str, Any]) -> bool:
-        """Whether that also holds for an answer that was cut, or may have been."""
-        return bool(self.options.get("truncate"))
+    def _changed_since(self, earlier: dict[str, Any]) -> set[str]:
+        return {name for name in earlier | self.options if earlier.get(name) != self.options.get(name)}
 
     async def begin(self, sender: BulkSender, model: ModelInfo) -> None:
-        self._sender, self._model, self._fingerprint = sender, model.name, model.fingerprint
+        self._sender, self._model = sender, model
+
+    async def ask_one(self, fields: dict[str, Any]) -> Any:
+        """The result of a request of one item. Raises `InvalidRequest` or `RequestFailed`."""
+        return (await self._ask(fields))._values()[0]
+
+    async def _ask(self, fields: dict[str, Any], *, as_stored: bool = False) -> Result[Any]:
+        body = self._parse(fields | {"fingerprint": self._model.fingerprint})
+        return await self._sender.result_of(body, self._model.name, as_stored=as_stored)
 
     async def answer(self, rows: Sequence[InputRow]) -> list[OutputRow | ItemError]:
         try:
-            result = await self._sender.result_of(self._body(rows), self._model, as_stored=self.gives_vectors)
+            result = await self._ask(self._fields(rows), as_stored=self.gives_vectors)
         except (InvalidRequest, RequestFailed) as failure:
             if isinstance(failure, RequestFailed) and len(failure.items) == len(rows):
                 return list(failure.items)
@@ -66,9 +79,8 @@ class Work:
             for task in alone:
                 task.cancel()
 
-    def _body(self, rows: Sequence[InputRow]) -> Body:
-        raise NotImplementedError
+    def _fields(self, rows: Sequence[InputRow]) -> dict[str, Any]:
+        return self.defaults | self.options | {"input": [row.text for row in rows]}
 
     def _read(self, row: InputRow, item: Any) -> OutputRow | ItemError:
-        """A vector comes as it was stored, since it goes to its file as bytes."""
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import orjson
@@ -15,8 +15,9 @@ from busload.producers.jobs.work.schema import AnswerSchema
 
 # A small model can repeat itself inside a string until its context is full.
 _SCHEMA_MAX_TOKENS = 1024
-_TRAILING_SPACE_TOKENS = 24  # llama.cpp's grammars allow whitespace after a value
+_SPACE_TOKENS = 24  # llama.cpp's grammars allow whitespace after a value
 _NO_THINKING: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}
+_to_json = partial(json.dumps, ensure_ascii=False)
 
 
 class AnswerForm:
@@ -25,28 +26,23 @@ class AnswerForm:
     columns: Sequence[Column] = (Column("text", str), TRUNCATED)
     instruction: str | None = None
     is_short = False
-    extras: Mapping[str, Any] = {}  # fields of the body that are dropped if the model refuses them
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        """Of the request's body. The job's own options go over them."""
-        return {}
+    fields: Mapping[str, Any] = {}  # of the request's body; the job's own options go over them
+    extras: Mapping[str, Any] = {}  # more of those, which are dropped if the model refuses them
+    substitute: "AnswerForm | None" = None  # with the same columns, for a server that ignores this constraint
 
     def cells(self, answer: Completion) -> dict[str, Any]:
         """Raises `ItemError` if the answer is not of this form."""
         return {"text": answer.text}
 
-    def substitute(self) -> "AnswerForm | None":
-        """A form with the same columns, for a server that does not enforce this one's constraint."""
-        return None
-
 
 class LabelForm(AnswerForm):
+    """A `quoted` label is a JSON string: llama.cpp ignores a list of choices, but enforces a schema."""
+
     columns = (Column("label", str), Column("probability", float))
     is_short = True
     extras = _NO_THINKING | {"logprobs": RIVALS}
 
-    def __init__(self, choices: Sequence[str]) -> None:
+    def __init__(self, choices: Sequence[str], *, quoted: bool = False) -> None:
         if not all(isinstance(choice, str) and choice.strip() for choice in choices):
             raise JobError("--choices: each label must be a text that is not empty")
         labels = list(dict.fromkeys(choices))
@@ -56,47 +52,29 @@ class LabelForm(AnswerForm):
         listing = f"{separator.join(labels[:-1])} or {labels[-1]}"
         self.instruction = f"You label texts. Reply with only the label: {listing}."
         # A model wants to begin with a capital. Denied that, it picks among tokens that it finds unlikely.
-        self._labels = {label: label for label in labels}
+        spellings = {label: label for label in labels}
         for label in labels:
-            self._labels.setdefault(label[0].upper() + label[1:], label)
-
-    @property
-    def fields(self) -> dict[str, Any]:
+            spellings.setdefault(label[0].upper() + label[1:], label)
+        self._is_quoted = quoted
+        self._labels = {_to_json(text) if quoted else text: label for text, label in spellings.items()}
         # A token has at least a byte. A server may also count a leading space and the end token.
         most = max(len(text.encode(errors="replace")) for text in self._labels) + 2
-        return {"structured_outputs": {"choice": list(self._labels)}, "temperature": 0, "max_tokens": most}
+        if quoted:
+            schema = {"type": "string", "enum": list(spellings)}
+            self.fields = {"structured_outputs": {"json": schema}, "max_tokens": most + _SPACE_TOKENS}
+        else:
+            choice = {"choice": list(spellings)}
+            self.fields = {"structured_outputs": choice, "temperature": 0, "max_tokens": most}
+            self.substitute = LabelForm(labels, quoted=True)
 
     def cells(self, answer: Completion) -> dict[str, Any]:
         _check_whole(answer)
-        if answer.text not in self._labels:
+        if (text := answer.text.strip() if self._is_quoted else answer.text) not in self._labels:
             raise _off_form("is none of the choices")
         probability = None
         if answer.logprobs and not answer.reasoning:  # or else they begin with those of its thinking
-            probability = probability_of(answer.text, self._labels, answer.logprobs)
-        return {"label": self._labels[answer.text], "probability": probability}
-
-    def substitute(self) -> AnswerForm | None:
-        return QuotedLabelForm(list(self._labels.values()))
-
-
-class QuotedLabelForm(LabelForm):
-    """A label as a JSON string. llama.cpp ignores a list of choices, but enforces a schema."""
-
-    def __init__(self, choices: Sequence[str]) -> None:
-        super().__init__(choices)
-        self._schema = {"type": "string", "enum": list(self._labels)}
-        self._labels = {json.dumps(text, ensure_ascii=False): label for text, label in self._labels.items()}
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        most = super().fields["max_tokens"] + _TRAILING_SPACE_TOKENS
-        return {"structured_outputs": {"json": self._schema}, "max_tokens": most}
-
-    def cells(self, answer: Completion) -> dict[str, Any]:
-        return super().cells(replace(answer, text=answer.text.strip()))
-
-    def substitute(self) -> None:
-        return None
+            probability = probability_of(text, self._labels, answer.logprobs)
+        return {"label": self._labels[text], "probability": probability}
 
 
 class SchemaForm(AnswerForm):
@@ -105,12 +83,9 @@ class SchemaForm(AnswerForm):
     def __init__(self, schema: dict[str, Any]) -> None:
         self._schema = AnswerSchema(schema)
         self.columns = [Column(name, column_type) for name, column_type in self._schema.types.items()]
-        self.instruction = f"Answer with JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
-
-    @property
-    def fields(self) -> dict[str, Any]:
+        self.instruction = f"Answer with JSON that fits this schema: {_to_json(schema)}"
         wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": self._schema.closed}}
-        return {"response_format": wanted, "temperature": 0, "max_tokens": _SCHEMA_MAX_TOKENS}
+        self.fields = {"response_format": wanted, "temperature": 0, "max_tokens": _SCHEMA_MAX_TOKENS}
 
     def cells(self, answer: Completion) -> dict[str, Any]:
         _check_whole(answer)
@@ -119,10 +94,8 @@ class SchemaForm(AnswerForm):
         except orjson.JSONDecodeError:
             raise _off_form("is not JSON") from None
         except OverflowError:
-            advice = "give the schema's integers a minimum and a maximum"
-            raise ItemError(
-                f"the answer has an integer of over 64 bits; {advice}", code="bad_answer"
-            ) from None
+            message = "the answer has an integer of over 64 bits; give the schema's a minimum and a maximum"
+            raise ItemError(message, code="bad_answer") from None
         except ValueError as error:
             raise _off_form(str(error)) from None
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from busload.errors import BusloadError, InvalidRequest, ItemError, JobError, RequestFailed
-from busload.kinds.generate import Completion, GenerateBody
+from busload.kinds.generate import Completion
 from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.sender import BulkSender
 from busload.producers.jobs.work.base import SAMPLE, Work
 from busload.producers.jobs.work.forms import AnswerForm
 from busload.producers.jobs.writers.base import OutputRow
-from busload.wire.bodies import Body
 from busload.wire.models import ModelInfo
 
 _OFF_FORM = {"answer_cut", "bad_answer", "constraint_ignored"}
@@ -25,7 +24,6 @@ class GenerateWork(Work):
     """
 
     kind = "generate"
-    takes_chats = True
     max_rows_in_request = 1  # a chat is a request of its own
 
     def __init__(self, options: dict[str, Any], form: AnswerForm) -> None:
@@ -36,16 +34,17 @@ class GenerateWork(Work):
         self._overrides: dict[str, Any] = {}
         self._instruction_role = "system"
         self.columns = form.columns
+        stop = options.get("stop")
+        options["stop"] = [stop] if isinstance(stop, str) else list(stop or ()) or None
         given = {name: value for name, value in options.items() if value is not None}
-        super().__init__(form.fields | given | {"instruction": form.instruction})
+        super().__init__({**form.fields, **given, "instruction": form.instruction})
 
-    def can_reuse(self, earlier: dict[str, Any]) -> bool:
+    def reusable(self, earlier: dict[str, Any]) -> set[bool | None]:
         """A higher `max_tokens` changes no answer that had ended by itself."""
+        if not (changed := self._changed_since(earlier)):
+            return {False, True}
         has_room = self.options.get("max_tokens", math.inf) >= earlier.get("max_tokens", math.inf)
-        return has_room and earlier | {"max_tokens": None} == self.options | {"max_tokens": None}
-
-    def can_reuse_truncated(self, earlier: dict[str, Any]) -> bool:
-        return earlier == self.options
+        return {False} if changed == {"max_tokens"} and has_room else set()
 
     async def begin(self, sender: BulkSender, model: ModelInfo) -> None:
         """Try a row, and give up what the model refuses for as long as the job can do without it."""
@@ -53,8 +52,9 @@ class GenerateWork(Work):
         usual = self._form
         while failure := await self._try_a_row():
             is_off_form = failure.code in _OFF_FORM
-            if (is_off_form or failure.param == "structured_outputs") and (other := self._form.substitute()):
-                self._form, self._overrides = other, other.fields
+            if (is_off_form or failure.param == "structured_outputs") and self._form.substitute:
+                self._form = self._form.substitute
+                self._overrides = dict(self._form.fields)
             elif is_off_form:  # in either form, so something else is at fault, and each row will say what
                 self._form, self._overrides = usual, {}
                 break
@@ -78,31 +78,31 @@ class GenerateWork(Work):
 
     async def _try_a_row(self) -> BusloadError | None:
         """An answer that may be long is tried for only one token."""
-        limit = {} if self._form.is_short else {"max_tokens": 1}
         try:
-            result = await self._sender.result_of(self._body([SAMPLE]).model_copy(update=limit), self._model)
             if self._form.is_short:
-                self._form.cells(result._values()[0])
+                self._form.cells(await self.ask_one(self._fields([SAMPLE])))
+            else:
+                await self.ask_one(self._fields([SAMPLE]) | {"max_tokens": 1})
         except RequestFailed as failure:
             return failure.items[0] if failure.items else failure
         except (InvalidRequest, ItemError) as refusal:
             return refusal
         return None
 
-    def _body(self, rows: Sequence[InputRow]) -> Body:
+    def _fields(self, rows: Sequence[InputRow]) -> dict[str, Any]:
         (row,) = rows
-        fields = self.options | self._extras | self._overrides | {"fingerprint": self._fingerprint}
+        fields = self.options | self._extras | self._overrides
         system, instruction = fields.pop("system", None), fields.pop("instruction", None)
         if not fields.pop("chat", True) and row.messages is None:
             fields.pop("chat_template_kwargs", None)
             prompt = row.text if instruction is None else f"{instruction}\n\n{row.text}\n\nAnswer:\n"
-            return GenerateBody.parse(fields | {"prompt": [prompt]})
+            return fields | {"prompt": [prompt]}
         messages = row.messages or [{"role": "user", "content": row.text}]
         if instruction is not None:
             messages = _opened_with(instruction, self._instruction_role, messages)
         if system is not None:
             messages = _opened_with(system, "system", messages)
-        return GenerateBody.parse(fields | {"messages": messages})
+        return fields | {"messages": messages}
 
     def _read(self, row: InputRow, item: Completion) -> OutputRow | ItemError:
         try:
@@ -116,10 +116,8 @@ def _opened_with(text: str, role: str, messages: list[Any]) -> list[Any]:
     for place, message in enumerate(messages):
         if isinstance(message, dict) and message.get("role") == role:
             content = message.get("content") or ""
-            opened = (
-                [{"type": "text", "text": f"{text}\n"}, *content]
-                if isinstance(content, list)
-                else f"{text}\n\n{content}"
-            )
+            opened: Any = f"{text}\n\n{content}"
+            if isinstance(content, list):
+                opened = [{"type": "text", "text": f"{text}\n"}, *content]
             return [*messages[:place], message | {"content": opened}, *messages[place + 1 :]]
     return [{"role": role, "content": text}, *messages]

@@ -1,4 +1,4 @@
-"""What every output format does, and the rows that it is given."""
+"""What every output format does, the rows that it is given, and the plainest format, JSON Lines."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import orjson
 
 from busload.producers.jobs.columns import EMBEDDING, TRUNCATED, Column, to_json
 from busload.producers.jobs.readers.rows import InputRow
@@ -16,14 +17,14 @@ OUTPUT = "output"  # in the job's folder, until it is moved into place
 
 @dataclass(slots=True)
 class OutputRow:
-    source: InputRow
+    input: InputRow
     # A vector in little-endian float32, or the answer's cells by column; None if the row failed.
     value: bytes | dict[str, Any] | None
     truncated: bool | None = False  # None if a remote model may have cut the text
 
     def cells(self) -> dict[str, Any]:
         """All but the vector, by column. `truncated` is left out if it is false."""
-        cells = {"id": self.source.id, **self.source.kept}
+        cells = {"id": self.input.id, **self.input.kept}
         if isinstance(self.value, dict):
             cells |= self.value
         return cells if self.truncated is False else cells | {TRUNCATED.name: self.truncated}
@@ -60,3 +61,14 @@ class Writer(ABC):
     def read_vectors(path: Path) -> Iterator[bytes]:
         """The vectors of a finished output, in order, for `--reuse`, if the format can hold them."""
         raise NotImplementedError
+
+
+class JsonlWriter(Writer):
+    def additions(self, rows: Sequence[OutputRow]) -> dict[str, bytes]:
+        return {OUTPUT: b"".join(row.json_line(with_vector=True) for row in rows)}
+
+    @staticmethod
+    def read_vectors(path: Path) -> Iterator[bytes]:
+        with path.open("rb") as lines:
+            for line in lines:
+                yield np.array(orjson.loads(line)["embedding"], "<f4").tobytes()

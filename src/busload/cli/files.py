@@ -13,9 +13,9 @@ from busload.cli.flags import with_flags
 from busload.cli.local_stack import stack_for_job
 from busload.kinds.generate import GenerateBody
 from busload.producers.jobs import api
-from busload.producers.jobs.formats import INPUT_FORMATS, output_suffixes
+from busload.producers.jobs.file_job import JobSummary
+from busload.producers.jobs.formats import ANSWER_WRITERS, READERS, VECTOR_WRITERS, suffixes_of
 from busload.producers.jobs.options import answer_form
-from busload.producers.jobs.spec import JobSummary
 from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.work.classify import ClassifyWork
 from busload.producers.jobs.work.embed import EmbedWork
@@ -35,7 +35,7 @@ Truncate = Annotated[
     bool | None,
     Option(help="Cut a text that is too long, rather than fail its row. Unset, the worker's --truncate."),
 ]
-Answers = Annotated[Path, Option("--output", "-o", help=f"A {output_suffixes(vectors=False)} file.")]
+Answers = Annotated[Path, Option("--output", "-o", help=f"A {suffixes_of(ANSWER_WRITERS)} file.")]
 _JOB_FLAGS = {
     "model": Annotated[str | None, Option(help="The model. Unset, the default of its kind.")],
     "column": Annotated[
@@ -50,7 +50,7 @@ _JOB_FLAGS = {
     ],
     "keep": Annotated[str | None, Option(metavar="A,B", help="Columns of the input to copy to the output.")],
     "input_format": Annotated[
-        str | None, Option(metavar="|".join(INPUT_FORMATS), help="Unset, judged by the name and the content.")
+        str | None, Option(metavar="|".join(READERS), help="Unset, judged by the name and the content.")
     ],
     "encoding": Annotated[
         str | None, Option(help="The input's encoding. Unset, UTF-8, or UTF-16 with a byte order mark.")
@@ -79,7 +79,7 @@ _JOB_FLAGS = {
 @with_flags(_JOB_FLAGS)
 def embed(
     input: Input,
-    output: Annotated[Path, Option("--output", "-o", help=f"A {output_suffixes(vectors=True)} file.")],
+    output: Annotated[Path, Option("--output", "-o", help=f"A {suffixes_of(VECTOR_WRITERS)} file.")],
     dimensions: Annotated[int | None, Option(help="Keep only this many dimensions.")] = None,
     prompt_name: Annotated[
         str | None, Option(help="One of the model's own prompts, such as `query`.")
@@ -131,9 +131,7 @@ def generate(
 ) -> None:
     """Answer every row of a file. Once stopped, the same command goes on. Exits with 3 if a row fails."""
     sampling = {name: value for name, value in context.params.items() if name in GenerateBody.model_fields}
-    work = GenerateWork(
-        sampling | {"chat": chat, "system": system, "stop": stop or None}, answer_form(choices, schema)
-    )
+    work = GenerateWork(sampling | {"chat": chat, "system": system}, answer_form(choices, schema))
     _run(input, output, work, **flags)
 
 
@@ -151,12 +149,11 @@ def classify(
     _run(input, output, ClassifyWork({"top_n": top_n, "truncate": truncate}), **flags)
 
 
-def _run(input: str, output: Path, work: Work, reuse: Path | None, **flags: Any) -> None:
+def _run(input: str, output: Path, work: Work, quiet: bool, **flags: Any) -> None:
     stack = stack_for_job(work.kind, flags["model"], flags.pop("redis_url"))
-    show_progress = not flags.pop("quiet")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        summary = api.run(api.spec_of(input, output, work, reuse, **flags), stack, show_progress)
+        summary = api.run(input, output, work, stack=stack, progress=not quiet, **flags)
     except KeyboardInterrupt:
         print("busload: stopped; the same command goes on from here", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from busload.producers.jobs.readers.detect import read
+from busload.producers.jobs.readers.inputs import Input
+from busload.producers.jobs.readers.listing import list_files
 from busload.producers.jobs.readers.rows import InputOptions
-from busload.producers.jobs.readers.source import Source
 from tests.support.cheap import vector_of
 
 FORMATS = ["jsonl", "npy", "parquet"]
@@ -70,8 +70,8 @@ def rows_in(path, content, **options):
     """The rows of an input that holds `content`."""
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     with ExitStack() as cleanup:
-        source = Source(str(path), path.parent, cleanup, options.get("encoding"))
-        return list(read(source, InputOptions(**options)).rows)
+        listing = list_files(str(path), options.get("input_format"), lambda _: False)
+        return list(Input(listing, InputOptions(**options), path.parent, cleanup).rows())
 
 
 def pairs(rows):

@@ -8,18 +8,28 @@ import pytest
 
 from busload import JobError
 from busload.producers.jobs.destination import files_of
-from busload.producers.jobs.readers.inputs import open_input
+from busload.producers.jobs.readers.inputs import Input
+from busload.producers.jobs.readers.listing import list_files
 from busload.producers.jobs.readers.rows import InputOptions
 from tests.producers.jobs.files import pairs, parquet_of, write_tree
 from tests.producers.jobs.test_readers import CLEAN, JSONL, ROWS, SAVED
 
+OPEN_FILES = ExitStack()
+
+
+@pytest.fixture(autouse=True)
+def _close_files():
+    with OPEN_FILES:
+        yield
+
 
 def opened(path, output=None, **options):
-    return open_input(str(path), InputOptions(**options), path.parent, ExitStack(), files_of(output))
+    listing = list_files(str(path), options.get("input_format"), files_of(output))
+    return Input(listing, InputOptions(**options), path.parent, OPEN_FILES)
 
 
 def rows_of(path, **options):
-    return pairs(opened(path, **options).parsed.rows)
+    return pairs(opened(path, **options).rows())
 
 
 def test_shards_of_any_format_are_read_in_the_order_of_their_paths_and_numbered_through(tmp_path):
@@ -33,11 +43,11 @@ def test_shards_of_any_format_are_read_in_the_order_of_their_paths_and_numbered_
     others = ["_SUCCESS", "_delta_log/0.json", ".hidden.csv", ".git/a.csv", "a.png", "out.jsonl.meta.json"]
     write_tree(tmp_path, shards | dict.fromkeys(others, "text\nnot this\n"))
     os.mkfifo(tmp_path / "pipe.csv")
-    parsed = opened(tmp_path).parsed
-    rows = list(parsed.rows)
+    folder = opened(tmp_path)
+    rows = list(folder.rows())
     assert pairs(rows) == [(1, "a"), (3, "empty_input"), (3, "c"), (4, "d"), (5, "e")]
     assert rows[1].file == "a.csv"
-    assert "leaving out 3 of its 8 files, such as '_SUCCESS'" in parsed.notes
+    assert "leaving out 3 of its 8 files, such as '_SUCCESS'" in folder.notes
     assert rows_of(tmp_path / "**/*.par*") == rows_of(tmp_path / "[b]") == [(1, "d")]
 
 
@@ -75,7 +85,7 @@ def test_a_document_that_cannot_be_read_fails_alone(tmp_path):
     }
     write_tree(tmp_path, documents)
     (tmp_path / "h.txt").symlink_to("nowhere")
-    found = {row.id: row.error and row.error.code for row in opened(tmp_path).parsed.rows}
+    found = {row.id: row.error and row.error.code for row in opened(tmp_path).rows()}
     codes = ["empty_input", "bad_row", "bad_encoding", "bad_encoding", "bad_row", "request_too_large"]
     assert found == dict(zip(documents, codes, strict=False)) | {"g\ufffd.txt": None, "h.txt": "bad_row"}
 
@@ -124,9 +134,10 @@ def test_another_jobs_output_is_a_shard_and_its_other_files_are_not(tmp_path):
 def test_a_file_that_changes_before_or_while_it_is_read_is_noticed(tmp_path):
     write_tree(tmp_path, {"a.csv": "text\na\n", "b.csv": "text\nb\n"})
     early, late = opened(tmp_path), opened(tmp_path)
-    assert [next(late.parsed.rows).text for _ in range(2)] == ["a", "b"]
+    rows = late.rows()
+    assert [next(rows).text for _ in range(2)] == ["a", "b"]
     write_tree(tmp_path, {"b.csv": "text\nchanged\n"})
     with pytest.raises(JobError, match=r"b\.csv: it has changed since the job began"):
-        list(early.parsed.rows)
-    list(late.parsed.rows)
-    assert late.has_changed()
+        list(early.rows())
+    list(rows)
+    assert late.has_changed

@@ -121,6 +121,7 @@ def test_a_checkpoint_of_version_1_resumes_and_its_refusals_name_what_changed(se
     }
     checkpoint = beside(output, "partial") / "checkpoint.json"
     stored = json.loads(checkpoint.read_text()) | {"v": 1}
+    del stored["has_old_rules"]
     for fact, other in zip(identity, ["0" * 64, {"format": "csv"}, {"kind": "embed"}, True], strict=True):
         checkpoint.write_text(json.dumps(stored | {"identity": identity | {fact: other}}))
         with pytest.raises(JobError, match=f"^{fact} has changed"):

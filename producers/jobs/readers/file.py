@@ -1,4 +1,4 @@
-"""A job's input as bytes and lines: a file or a pipe, gzipped or not, in Unicode or a stated encoding."""
+"""One input file as bytes and as text. It may be a pipe, and it may be gzipped."""
 
 import codecs
 import gzip
@@ -14,7 +14,6 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import takewhile
 from pathlib import Path
 from typing import IO, cast
 
@@ -25,11 +24,10 @@ from busload.wire.text import is_sound, mend
 MAX_LINE_CHARS = 8 * 2**20
 
 _BLOCK_BYTES = 2**20
-_HEAD_BYTES = 16
 _PIECE_CHARS = 2**18
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1\x15"
-_UNREADABLE = {
+_NOT_TEXT = {
     b"PK\x03\x04": ("a zip archive or a spreadsheet", "unpack it, or save it as CSV"),
     b"\xd0\xcf\x11\xe0": ("a spreadsheet or another Office file", "save it as CSV"),
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", "pipe it in through zstdcat"),
@@ -39,9 +37,6 @@ _UNREADABLE = {
     b"ARROW1\0\0": ("an Arrow file", "save it as Parquet"),
     b"\x93NUMPY": ("a NumPy array, not text", None),
 }
-_HEAD_CHARS = 4096
-# What the decoder leaves in place of a byte that the encoding does not have.
-_UNDECODED = re.compile("[\udc80-\udcff]")
 # The control characters that neither space text out nor colour it.
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
 
@@ -54,66 +49,53 @@ class UnreadableInput(JobError):
         self.problem = problem
 
 
-class Source:
-    """An open input. Making one reads it once through, for its digest and its length.
+class InputFile:
+    """An open file. Making one reads it once through, for its digest and its length in lines.
 
     A pipe is copied into `scratch` first: a job can only resume an input that it can tell from another.
-    Without `scratch`, the input is an upload whose size was limited, and so may not be gzipped.
+    Without `scratch`, the file is an upload whose size was limited, and so may not be gzipped.
     """
 
-    def __init__(
-        self, path: str, scratch: Path | None, closing: ExitStack, encoding: str | None, name: str = ""
-    ) -> None:
-        self.name = mend(name or Path(path).name)  # within its folder
-        self.suffix = suffix_of(path)
-        self._scratch = scratch
-        self._closing = closing
+    def __init__(self, path: str, scratch: Path | None, cleanup: ExitStack, encoding: str | None) -> None:
+        self.name = mend(Path(path).name)
+        self._scratch, self._cleanup = scratch, cleanup
         self._file = self._open(path)
-        self._gzipped = os.pread(self._file.fileno(), len(_GZIP), 0) == _GZIP
-        if self._gzipped and scratch is None:
+        self._is_gzipped = os.pread(self._file.fileno(), len(_GZIP), 0) == _GZIP
+        if self._is_gzipped and scratch is None:
             raise UnreadableInput("it is gzipped")
-        try:
-            head = self.stream().read(_HEAD_BYTES)
-            for magic, (what, advice) in _UNREADABLE.items():
-                if head.startswith(magic):
-                    raise UnreadableInput(f"it is {what}", advice)
-            self.is_parquet = head.startswith(_PARQUET)
-            if self.is_parquet and self._gzipped:
-                self._file = self._copy(self.stream())
-                self._gzipped = False
-            self._stamp = self._read_stamp()
-            self._survey()
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            problem = f"its gzip data is damaged or cut short ({error})"
-            raise UnreadableInput(problem, "fetch it again") from None
-        self._is_stated = bool(encoding)
+        self._stamp = self._read_stamp()
+        self.digest, self.length = self._survey()
+        head = self.stream().read(16)
+        for magic, (what, advice) in _NOT_TEXT.items():
+            if head.startswith(magic):
+                raise UnreadableInput(f"it is {what}", advice)
+        self.is_parquet = head.startswith(_PARQUET)
+        if self.is_parquet and self._is_gzipped:  # Parquet is read from its end
+            self._file, self._is_gzipped = self._copy(self.stream()), False
+        self._is_encoding_given = bool(encoding)
         # `lines` and `pieces` drop UTF-8's mark themselves.
-        self.encoding = (
-            _known_encoding(encoding) if encoding else json.detect_encoding(head).removesuffix("-sig")
-        )
+        self.encoding = codecs.lookup(encoding or json.detect_encoding(head).removesuffix("-sig")).name
 
     def check_is_text(self, delimiter: str | None = None) -> None:
-        """Raises `UnreadableInput` for binary data, and for stray bytes unless the encoding was stated."""
+        """Raises `UnreadableInput` for binary data, and for stray bytes unless the encoding was given."""
         with self._text() as text:
-            head = text.read(_HEAD_CHARS)
-        if _is_binary(head.replace(delimiter or ",", ",")):
+            head = text.read(4096).replace(delimiter or ",", ",")
+        # Text may have a stray NUL, and a few more control characters if it came out of a PDF.
+        if head.count("\0") > max(1, len(head) / 300) or len(_CONTROL.findall(head)) > max(1, len(head) / 20):
             advice = "if it is UTF-16 with no byte order mark, pass --encoding utf-16-le or utf-16-be"
             raise UnreadableInput("it is binary data, not text", advice)
-        lines_before = 0
-        for piece in () if self._is_stated else self.pieces():
-            if decoded(piece) is None:
-                sound = takewhile(lambda line: decoded(line) is not None, piece.split("\n"))
-                raise UnreadableInput(
-                    f"line {lines_before + len(list(sound)) + 1:,} is not UTF-8",
-                    "name its encoding, as in --encoding cp1252; with --encoding utf-8, only such rows fail",
-                )
-            lines_before += piece.count("\n")
+        if not self._is_encoding_given and None in map(decoded, self.pieces()):
+            strays = (number for number, line in self.filled_lines() if decoded(line) is None)
+            raise UnreadableInput(
+                f"line {number:,} is not UTF-8" if (number := next(strays, None)) else "it is not UTF-8",
+                "name its encoding, as in --encoding cp1252; with --encoding utf-8, only such rows fail",
+            )
 
     def stream(self) -> IO[bytes]:
         """The content from its start. Only the latest stream may be read."""
         stream = open(self._file.fileno(), "rb", closefd=False)  # noqa: SIM115
         stream.seek(0)
-        return cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if self._gzipped else stream
+        return cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if self._is_gzipped else stream
 
     def lines(self) -> Iterator[str]:
         """Each line, ending in "\\n" whatever the file's own line ends are."""
@@ -126,6 +108,12 @@ class Source:
                 if line != "\x1a":
                     yield line if len(line) == MAX_LINE_CHARS else line.lstrip("\ufeff")
 
+    def filled_lines(self) -> Iterator[tuple[int, str]]:
+        """Each line that is not blank, with its number and without its end."""
+        for number, line in enumerate(self.lines(), 1):
+            if line and not line.isspace():
+                yield number, line.removesuffix("\n")
+
     def pieces(self) -> Iterator[str]:
         """The whole text, a part at a time. Line ends become "\\n", and a byte order mark is dropped."""
         with self._text() as text:
@@ -136,24 +124,23 @@ class Source:
                 piece = text.read(_PIECE_CHARS)
 
     def has_changed(self) -> bool:
-        if self._read_stamp() == self._stamp:
-            return False
         try:
-            digest = hashlib.file_digest(cast(io.BufferedReader, self.stream()), "sha256")
-            return digest.hexdigest() != self.digest
-        except (EOFError, zlib.error, gzip.BadGzipFile):
+            return self._read_stamp() != self._stamp and self._survey()[0] != self.digest
+        except UnreadableInput:
             return True
 
     @contextmanager
     def _text(self) -> Iterator[IO[str]]:
         errors = "surrogateescape"  # kept for the row to judge
         if self.encoding.startswith(("utf-16", "utf-32")):
-            # What does not decode is then half a surrogate pair, unless only NULs suggested the encoding.
-            errors = "replace" if self._is_stated or self.encoding in ("utf-16", "utf-32") else "strict"
+            # What does not decode is half a surrogate pair, unless only NULs suggested the encoding.
+            errors = (
+                "replace" if self._is_encoding_given or self.encoding in ("utf-16", "utf-32") else "strict"
+            )
         with io.TextIOWrapper(self.stream(), self.encoding, errors) as text:
             try:
                 yield text
-            except UnicodeError:  # an encoding with shift states, such as ISO-2022, cannot keep them either
+            except UnicodeError:  # an encoding with shift states, such as ISO-2022, cannot keep stray bytes
                 problem = f"it is not {self.encoding} throughout"
                 raise UnreadableInput(problem, "mend it, or check --encoding") from None
 
@@ -161,13 +148,13 @@ class Source:
         if path == "-":
             return self._copy(sys.stdin.buffer)
         try:
-            file = self._closing.enter_context(Path(path).open("rb"))  # noqa: SIM115
+            file = self._cleanup.enter_context(Path(path).open("rb"))  # noqa: SIM115
         except OSError as error:
             raise UnreadableInput(f"it cannot be read: {error.strerror}") from None
         return file if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else self._copy(file)
 
     def _copy(self, stream: IO[bytes]) -> IO[bytes]:
-        copy = self._closing.enter_context(tempfile.TemporaryFile(dir=self._scratch))  # noqa: SIM115
+        copy = self._cleanup.enter_context(tempfile.TemporaryFile(dir=self._scratch))  # noqa: SIM115
         shutil.copyfileobj(stream, copy, _BLOCK_BYTES)
         copy.flush()
         return copy
@@ -176,41 +163,24 @@ class Source:
         facts = os.fstat(self._file.fileno())
         return facts.st_size, facts.st_mtime_ns
 
-    def _survey(self) -> None:
-        digest = hashlib.sha256()
-        stream = self.stream()
-        feeds = returns = 0
-        while block := stream.read(_BLOCK_BYTES):
-            digest.update(block)
-            feeds += block.count(b"\n")
-            returns += 0 if feeds else block.count(b"\r")
-        self.digest = digest.hexdigest()
-        self.length = feeds or returns  # in lines, near enough for a progress bar
-
-
-def suffix_of(path: str) -> str:
-    """The suffix that tells a file's format, in lower case and without ".gz"."""
-    return Path(path.lower().removesuffix(".gz")).suffix
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except (LookupError, ValueError):
-        raise JobError(f"--encoding: {name!r} is not a text encoding; try utf-8 or cp1252") from None
-    return codecs.lookup(name).name
+    def _survey(self) -> tuple[bytes, int]:
+        """The content's digest, and its lines, near enough for a progress bar."""
+        digest, stream = hashlib.sha256(), self.stream()
+        lines = 0
+        try:
+            while block := stream.read(_BLOCK_BYTES):
+                digest.update(block)
+                lines += block.count(b"\n") or block.count(b"\r")
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UnreadableInput(f"its gzip is damaged or cut short ({error})", "fetch it again") from None
+        return digest.digest(), lines
 
 
 def decoded(text: str) -> str | None:
     """Text from a file, with any half of a surrogate pair mended. None if it holds other stray bytes."""
-    if is_sound(text) or not _UNDECODED.search(text):
+    if is_sound(text):
         return text
     try:
         return mend(text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogatepass"))
     except UnicodeError:
         return None
-
-
-def _is_binary(head: str) -> bool:
-    """Text may have a stray NUL, and a few more control characters if it came out of a PDF."""
-    return head.count("\0") > max(1, len(head) / 300) or len(_CONTROL.findall(head)) > max(1, len(head) / 20)
