@@ -19,6 +19,8 @@ TODAY = Tree(ROOT)
 
 # The defaults that CHANGELOG.md says have changed, and a variable that is read by the settings alone.
 CHANGED = re.compile(r"(embed|classify)(_file)?/parameters/(--|--no-)?truncate/default |/--adapter/variable ")
+# A job's option may be a key of a `TypedDict`, which shows no default.
+UNSHOWN = re.compile(r"_file/parameters/\w+/default was '\w+', and is '\(missing\)'")
 
 # (method, path, httpx's arguments)
 CALLS = [
@@ -56,7 +58,8 @@ def newly_required(released, today, path=""):
 
 
 def breaks(released, today):
-    losses = [loss for loss in lost(released, today, ignoring={"required"}) if not CHANGED.search(loss)]
+    losses = lost(released, today, ignoring={"required"})
+    losses = [loss for loss in losses if not (CHANGED.search(loss) or UNSHOWN.search(loss))]
     return losses + newly_required(released, today)
 
 
