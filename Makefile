@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow lint sweep chaos bench gpu-report install redis tools triton bytecode
+.PHONY: demo test test-slow lint docs sweep chaos bench gpu-report install redis tools triton bytecode
 
 demo: install redis  ## Start a stack, and send real text through it
 	.venv/bin/python examples/demo.py
@@ -18,6 +18,9 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	PYTHONPATH=src .venv/bin/lint-imports
+
+docs: install  ## Rewrite the generated parts of docs/reference
+	.venv/bin/python -m scripts.reference
 
 sweep: install  ## Every text architecture of transformers, as each kind. ARGS="--kind embed bert" picks some
 	.venv/bin/python -m tests.sweep $(ARGS)

@@ -1,6 +1,6 @@
 # kubectl apply -k deploy
 #
-# Needs KEDA, the two images and the Secret "busload": see docs/deployment.md. This file is here, above
+# Needs KEDA, the two images and the Secret "busload": see docs/kubernetes.md. This file is here, above
 # kubernetes/, so that it can use the same Redis and Prometheus configuration as Compose.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization

@@ -162,5 +162,5 @@ def test_the_manual_creates_every_secret_that_a_pod_needs():
     references = [
         v["valueFrom"]["secretKeyRef"] for n in PODS for v in container(n).get("env", ()) if "valueFrom" in v
     ]
-    created = re.findall(r"--from-literal=([\w-]+)=", (ROOT / "docs/deployment.md").read_text())
+    created = re.findall(r"--from-literal=([\w-]+)=", (ROOT / "docs/kubernetes.md").read_text())
     assert {reference["key"] for reference in references if not reference.get("optional")} == set(created)

@@ -143,4 +143,4 @@ def test_the_dashboard_rules_and_manual_name_only_real_metrics_and_the_manual_na
     assert metrics_in(json.dumps(DASHBOARD) + RULES.read_text()) <= exported
 
     families = {re.sub(r"_(bucket|sum|count)$", "", name) for name in exported}
-    assert metrics_in((ROOT / "docs/monitoring.md").read_text()) == families
+    assert metrics_in((ROOT / "docs/reference/monitoring.md").read_text()) == families

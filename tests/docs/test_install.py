@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_busload_installs_with_its_extras_from_a_git_url(tmp_path):
-    [step] = [step for step in steps(ROOT / "docs/cli.md") if "git+file" in step.code]
+    [step] = [step for step in steps(ROOT / "docs/install.md") if "git+file" in step.code]
     venv = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     # With our own packages in sight, pip resolves every extra and yet downloads no torch.

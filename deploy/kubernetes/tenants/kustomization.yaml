@@ -1,4 +1,4 @@
-# Has the gateway apply the ConfigMap "tenants" at each start; docs/deployment.md says how to make that.
+# Has the gateway apply the ConfigMap "tenants" at each start; docs/kubernetes.md says how to make that.
 # Turn it on under `components` in deploy/kustomization.yaml.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component

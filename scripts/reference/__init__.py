@@ -1,0 +1,1 @@
+"""The parts of docs/reference that come from the code. `make docs` rewrites them."""
