@@ -1,12 +1,13 @@
 """The texts that `busload tune` and `busload doctor` measure with."""
 
+import io
+import json
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
 from busload.errors import ConfigurationError
 from busload.kinds import AnyKind
-from busload.settings import read_prompts
 from busload.workers.engines.protocol import BatchEngine, Item
 
 MOST_TEXTS = 2000
@@ -16,7 +17,8 @@ _FEWEST_WORDS = 8
 def read_texts(path: Path) -> list[str]:
     """The first lines of a file that are not blank."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open("rb") as raw:
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
             texts = list(islice(filter(None, map(str.strip, file)), MOST_TEXTS))
     except OSError as error:
         raise ConfigurationError(f"cannot read {path}: {error.strerror}") from None
@@ -35,15 +37,6 @@ def stock_texts() -> list[str]:
         part.split() for topic in topics.values() for part in topic.split("\n\n") if part[:1].isalpha()
     )
     return list(dict.fromkeys(" ".join(words) for words in paragraphs if len(words) >= _FEWEST_WORDS))
-
-
-def prompts_for(kind: AnyKind, flags: list[str] | None) -> dict[str, str]:
-    if flags and kind.name != "embed":
-        raise ConfigurationError("--prompt goes with --embed")
-    try:
-        return read_prompts(flags or [])
-    except ValueError as error:
-        raise ConfigurationError(f"--prompt: {error}") from None
 
 
 def prepare(engine: BatchEngine, kind: AnyKind, texts: Sequence[str]) -> list[Item]:

@@ -2,12 +2,13 @@
 
 import logging
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from busload.cli.flags import with_flags
+from busload.cli.model_flags import engine_options, model_flags, named_kinds
 from busload.errors import ConfigurationError
 from busload.kinds import MODEL_KINDS
 from busload.settings import either_flag
@@ -16,22 +17,11 @@ from busload.store.connection.blocking import Connection
 from busload.store.connection.fitness import inspect_redis
 
 
-@with_flags(
-    {
-        name: Annotated[str | None, Option(help=f"Check this {kind.serves}.", metavar="MODEL")]
-        for name, kind in MODEL_KINDS.items()
-    }
-)
+@with_flags(model_flags("Check", MODEL_KINDS))
 def doctor(
     redis_url: Annotated[str | None, Option(help="Check this Redis too.")] = None,
-    dtype: Annotated[str | None, Option(help="As for the worker.")] = None,
-    device: Annotated[str | None, Option(help="As for the worker.")] = None,
-    threads: Annotated[int | None, Option(help="As for the worker.", min=1)] = None,
-    revision: Annotated[str | None, Option(help="As for the worker.")] = None,
-    prompt: Annotated[list[str] | None, Option(help="As for the worker.", metavar="NAME=TEXT")] = None,
-    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="As for the worker.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON, as for a bug report.")] = False,
-    **models: str | None,
+    **flags: Any,
 ) -> None:
     """Try every path of a model against the stock model, and time each; check a Redis.
 
@@ -40,23 +30,20 @@ def doctor(
     from rich.console import Console
 
     from busload.cli.views.doctor import print_diagnosis
-    from busload.workers.engines.protocol import EngineOptions
     from busload.workers.tuning.doctor import EXIT_STATUS, diagnose, examine
     from busload.workers.tuning.machine import describe_machine
-    from busload.workers.tuning.samples import prompts_for
 
-    named = [(MODEL_KINDS[name], model) for name, model in models.items() if model]
+    named = named_kinds(flags)
     if len(named) > 1 or not (named or redis_url):
-        flags = either_flag(MODEL_KINDS.values())
-        raise ConfigurationError(f"name one model to check, with {flags}; or a Redis, with --redis-url")
+        either = either_flag(MODEL_KINDS.values())
+        raise ConfigurationError(f"name one model to check, with {either}; or a Redis, with --redis-url")
     redis = report = None
     if redis_url:
         with closing(Connection(Address.parse(redis_url))) as connection:
             redis = inspect_redis(connection)
     logging.getLogger("busload.workers.engines").setLevel(logging.ERROR)  # the report says it all
-    for kind, model in named:
-        prompts = prompts_for(kind, prompt)
-        options = EngineOptions(model, revision, trust_remote_code, device, dtype, threads, prompts=prompts)
+    for kind in named:
+        options = engine_options(kind, flags)
         with Console(stderr=True).status("Trying every path"):
             report = examine(kind, options)
     diagnosis = diagnose(describe_machine(), report, redis)

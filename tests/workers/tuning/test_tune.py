@@ -115,6 +115,12 @@ def test_sample_texts_are_the_lines_that_are_not_blank(texts):
     assert read_texts(texts) == ["a kettle", "a long spoon"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_samples_may_be_in_utf_16(tmp_path, encoding):
+    (tmp_path / "texts").write_text("Zürich\r\ntea\r\n", encoding)
+    assert read_texts(tmp_path / "texts") == ["Zürich", "tea"]
+
+
 @pytest.mark.slow
 def test_tuning_an_embedding_model_ends_in_a_worker_command(tmp_path):
     result = run("--embed", EMBED, *QUICK, "--chart", tmp_path / "chart.svg")
