@@ -11,12 +11,12 @@ _NGRAMS = (3, 2)  # the lengths that are looked up. One token alone is too poor 
 # The chance that a match goes on, for matches of at least so many tokens, until an answer shows its own.
 _USUAL_CHANCES = {2: 0.35, 3: 0.5, 4: 0.65, 6: 0.75, 8: 0.85, 16: 0.9}
 _USUAL_WEIGHT = 4  # in guesses
-_FADING = 0.95  # of a guess's weight, with each later one
+_DECAY = 0.95  # of a guess's weight, with each later one
 _LEAST_CHANCE = 0.15  # even where rows are nearly free, the host's work on them is not
 
 
 @dataclass(slots=True)
-class _Record:
+class _HitRate:
     """How an answer's recent guesses have fared, after matches of one length."""
 
     usual: float
@@ -28,8 +28,8 @@ class _Record:
         return (self.right + _USUAL_WEIGHT * self.usual) / (self.made + _USUAL_WEIGHT)
 
     def add(self, is_right: bool) -> None:
-        self.right = self.right * _FADING + is_right
-        self.made = self.made * _FADING + 1
+        self.right = self.right * _DECAY + is_right
+        self.made = self.made * _DECAY + 1
 
 
 class Drafter:
@@ -46,7 +46,7 @@ class Drafter:
         self._follower: dict[tuple[int, ...], int] = {}  # where the token after an n-gram's latest use is
         self._source = 0  # where the next token would be copied from
         self._matched = 0  # how many tokens before that place equal the latest ones
-        self._records = {length: _Record(chance) for length, chance in _USUAL_CHANCES.items()}
+        self._hit_rates = {length: _HitRate(chance) for length, chance in _USUAL_CHANCES.items()}
 
     def guesses(self) -> Iterator[Guess]:
         """The next tokens, for as long as they are likely enough."""
@@ -57,13 +57,13 @@ class Drafter:
         period = len(tokens) - self._source  # a copy that reaches the end goes on from its own start
         # The answer's last token is never drafted: the row before it yields it anyway.
         for ahead in range(self._max_length - 1 - len(tokens)):
-            chance *= self._record(self._matched + ahead).chance
+            chance *= self._hit_rate(self._matched + ahead).chance
             if chance < _LEAST_CHANCE:
                 return
             yield tokens[self._source + ahead % period], chance
 
-    def _record(self, matched: int) -> _Record:
-        return next(self._records[length] for length in reversed(self._records) if length <= matched)
+    def _hit_rate(self, matched: int) -> _HitRate:
+        return next(self._hit_rates[length] for length in reversed(self._hit_rates) if length <= matched)
 
     def _catch_up(self) -> None:
         tokens = self._tokens
@@ -76,7 +76,7 @@ class Drafter:
         while self._read < len(tokens):
             if self._matched:
                 is_right = tokens[self._source] == tokens[self._read]
-                self._record(self._matched).add(is_right)
+                self._hit_rate(self._matched).add(is_right)
                 self._matched = self._matched + 1 if is_right else 0
                 self._source += 1
             self._read += 1

@@ -3,6 +3,8 @@
 import re
 import sys
 
+TOO_LARGE = "it does not fit in memory; use a smaller model or --dtype"
+
 _CUDA_ERROR_MEMORY_ALLOCATION = 2
 # torch has no type for the errors of its CPU allocator or of cuBLAS: they are plain RuntimeErrors.
 _NO_MEMORY = re.compile(r"can't allocate memory|CUDA error: out of memory|CU[A-Z]+_STATUS_ALLOC_FAILED")

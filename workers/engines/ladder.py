@@ -16,6 +16,7 @@ from typing import Generic, Literal, Protocol, TypeVar
 from busload.batching.audits import AuditSchedule
 from busload.errors import ConfigurationError
 from busload.workers.engines.failures import (
+    TOO_LARGE,
     EngineBroken,
     first_line,
     is_fatal,
@@ -217,6 +218,6 @@ def _reason(error: Exception) -> str:
     if remedy := triton_remedy(error):
         return remedy
     if is_out_of_memory(error):
-        return "it does not fit in memory; use a smaller model or --dtype"
+        return TOO_LARGE
     is_ours = isinstance(error, NotImplementedError | WrongAnswers)
     return first_line(error) if is_ours else f"{type(error).__name__}: {first_line(error)}"

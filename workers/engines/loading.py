@@ -12,7 +12,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 
 from busload.errors import BusloadError, ConfigurationError, ModelLoadError
-from busload.workers.engines.failures import first_line, is_out_of_memory
+from busload.workers.engines.failures import TOO_LARGE, first_line, is_out_of_memory
 from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.engines.weights import SERVE_ELSEWHERE, UnfitModel
@@ -76,7 +76,7 @@ def failure_reason(error: BaseException, options: EngineOptions) -> str:
             case hub_errors.LocalEntryNotFoundError() | hub_errors.OfflineModeIsEnabled():
                 return "it is not in the cache, and the hub did not supply it; check the name and the network"
             case _ if is_out_of_memory(cause):
-                return "it does not fit in memory; use a smaller model or --dtype"
+                return TOO_LARGE
         cause = cause.__cause__ or cause.__context__
     if "trust_remote_code" in str(error):
         return "it runs its own code; read that code, then pass --trust-remote-code"

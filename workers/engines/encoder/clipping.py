@@ -27,12 +27,19 @@ _SEARCHED_TOKENS = 2048
 _PIECE_CHARS, _OVERLAP_CHARS = 2**15, 2**10
 
 
+def rust_tokenizer(tokenizer: Any) -> Tokenizer:
+    rust = getattr(tokenizer, "backend_tokenizer", tokenizer)  # a static embedding holds the bare one
+    if not isinstance(rust, Tokenizer):
+        raise NotImplementedError("its tokenizer is not a fast one")
+    return rust
+
+
 def private_copy(tokenizer: Any) -> Tokenizer:
     """A transformers tokenizer's Rust half, with settings that never change, so that threads can share it."""
-    rust = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    rust = Tokenizer.from_str(rust_tokenizer(tokenizer).to_str())
     rust.no_padding()
     rust.no_truncation()
-    rust.encode_special_tokens = tokenizer.split_special_tokens
+    rust.encode_special_tokens = getattr(tokenizer, "split_special_tokens", False)
     return rust
 
 

@@ -17,7 +17,7 @@ from busload.workers.engines.encoder.rungs import Budget, EncoderRungs, EncoderS
 from busload.workers.engines.encoder.tokens import StockTokenizer, Tokenized
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import free_memory
-from busload.workers.engines.hardware.reference import affordable_tokens
+from busload.workers.engines.hardware.probe_length import affordable_tokens
 from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, Item, fingerprint
 

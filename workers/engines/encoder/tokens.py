@@ -110,7 +110,7 @@ _TextTokens = tuple[Ids, int]
 class _Template:
     """The special tokens that a tokenizer puts around one text or a pair, as a sample shows them.
 
-    The tokenizer's own `post_process` takes four times as long.
+    The tokenizer's own `post_process` takes three to four times as long.
     """
 
     def __init__(self, sample: Encoding, typed: bool) -> None:

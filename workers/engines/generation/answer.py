@@ -45,7 +45,7 @@ def _reader(prompt: Prompt, checkpoint: ModelCheckpoint, progress: SavedProgress
 
 
 def _began_as_plain_text(prompt: Prompt, checkpoint: ModelCheckpoint, progress: SavedProgress) -> bool:
-    """The first release sends a thought as text, and an answer that it began must go on that way."""
+    """A stream stored in format 1 has its thought in its text, and must go on that way."""
     if prompt.grammar or progress.reasoning or not progress.text:
         return False
     return checkpoint.decode(list(progress.token_ids)).startswith(progress.text)
@@ -94,14 +94,14 @@ class Answer:
     @property
     def may_run_ahead(self) -> bool:
         """Whether the token that is being sampled may be its next, and yet not its last."""
-        return len(self.tokens) + 1 < self._max_tokens and not (self.matcher and self.matcher.sits_out)
+        return len(self.tokens) + 1 < self._max_tokens and not (self.matcher and self.matcher.is_stalled)
 
     def append(self, choice: SampledToken) -> None:
         if self.matcher is None:
             self.tokens.append(choice.token)
             self._unreported.append(choice)
             return
-        if not self.matcher.sits_out:
+        if not self.matcher.is_stalled:
             self._sampled = choice
             self.matcher.append(choice.token)
         if progress := self.matcher.poll():
@@ -119,7 +119,7 @@ class Answer:
                 if choice is None or (at and self.has_ended):
                     return at
                 self.append(choice)
-                if len(self.tokens) == start + at or (self.matcher and self.matcher.sits_out):
+                if len(self.tokens) == start + at or (self.matcher and self.matcher.is_stalled):
                     return at
             if at < len(draft) and self.tokens[start + at] != draft[at]:
                 return at

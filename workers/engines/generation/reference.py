@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from busload.batching.scheduler.sequences import SequenceState
-from busload.workers.engines.generation.adapters.adapter import one_by_one
+from busload.workers.engines.generation.adapters.adapter import apply_each
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
-from busload.workers.engines.hardware.reference import affordable_tokens
+from busload.workers.engines.hardware.probe_length import affordable_tokens
 
 # The distance between two rows of logits, as a part of their spread. int8's accuracy has a finer check.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15, torch.int8: 0.3}
@@ -103,7 +103,7 @@ class StockReference:
         self.audit_length = min(length, long.encoded + _AUDIT_LENGTH)
         places = np.linspace(long.encoded + 2, length, _SPREAD, dtype=int).tolist()
         self.adapted: dict[str, ProbeText] = {}
-        for name in one_by_one(checkpoint.adapters, model):
+        for name in apply_each(checkpoint.adapters, model):
             self.adapted[name] = _answered(model, ProbeText.of(checkpoint, short, name), [])
             if not name:
                 self.long = _answered(model, long, [*places, self.audit_length])

@@ -22,9 +22,9 @@ from busload.workers.engines.hardware.neighbours import common_folder
 # By default torch takes the physical cores, or OMP_NUM_THREADS; a share is never larger than that.
 _TORCH_THREADS = torch.get_num_threads()
 
-_LOOK_EVERY = 0.25
-_BUSY_FOR = 2.0
-_FORGET_AFTER = 3600.0
+_POLL_SECONDS = 0.25
+_BUSY_SECONDS = 2.0
+_STALE_SECONDS = 3600.0
 
 
 def usable_cores() -> int:
@@ -55,7 +55,7 @@ class CoreShare:
         self._fixed = threads is not None
         self._host_cores = _host_cores()
         self._clock = clock
-        self._looked = -math.inf
+        self._polled_at = -math.inf
         self._others_seconds = _others_seconds()
         self._unused = self._host_cores
         folder = folder or common_folder() / f"cores-{hash(tuple(_affinity())) % 2**32:08x}"
@@ -78,11 +78,11 @@ class CoreShare:
     def claim(self) -> int:
         """Show the others that this worker is busy, and return its share."""
         now = self._clock()
-        if abs(now - self._looked) >= _LOOK_EVERY:
+        if abs(now - self._polled_at) >= _POLL_SECONDS:
             before, self._others_seconds = self._others_seconds, _others_seconds()
-            taken = (self._others_seconds - before) / abs(now - self._looked)
+            taken = (self._others_seconds - before) / abs(now - self._polled_at)
             self._unused = max(1, round((len(_affinity()) or self._host_cores) - taken))
-            self._looked = now
+            self._polled_at = now
             on_host = self._busy_workers(now)
             in_container = [mark for mark in on_host if mark.stem == self._mark.stem]
             if not self._fixed:
@@ -104,9 +104,9 @@ class CoreShare:
             for mark in self._mark.parent.iterdir():
                 with contextlib.suppress(FileNotFoundError):
                     idle = now - mark.stat().st_mtime
-                    if idle < _BUSY_FOR:
+                    if idle < _BUSY_SECONDS:
                         busy.add(mark)
-                    elif idle > _FORGET_AFTER:
+                    elif idle > _STALE_SECONDS:
                         mark.unlink()
         return sorted(busy)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from busload.workers.engines.hardware.reference import LONG_CONTEXT
+from busload.workers.engines.hardware.probe_length import LONG_CONTEXT
 from busload.workers.engines.ladder import require_close
 from busload.workers.engines.ops.interface import AttentionSpec, Ops, Segment
 from busload.workers.engines.ops.reference import TorchOps

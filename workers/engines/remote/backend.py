@@ -106,7 +106,7 @@ class Backend:
                 time.sleep(delay)
 
     def close(self) -> None:
-        self.start(self._hang_up()).result()
+        self.start(self._cancel_calls()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -118,14 +118,14 @@ class Backend:
         content = orjson.dumps({"model": self.model, **fields})
         try:
             async with (
-                self.silence.guard() as hear,
+                self.silence.guard() as note_bytes,
                 self._client.stream("POST", self._url(route), content=content) as reply,
             ):
                 if not reply.is_success:
                     await reply.aread()
                     retry_after = reply.headers.get("retry-after", "")
                     raise faults.explain(reply.status_code, reply.text, fields, retry_after)
-                yield reply.headers, _pieces(reply, hear)
+                yield reply.headers, _pieces(reply, note_bytes)
         except TimeoutError:
             raise faults.Unreachable("the backend went silent") from None
         except httpx.RequestError as error:
@@ -139,7 +139,7 @@ class Backend:
         root = takewhile(lambda part: not _is_version(part), self._base.path.split("/"))
         return self._base.copy_with(path="/".join(root) + route)
 
-    async def _hang_up(self) -> None:
+    async def _cancel_calls(self) -> None:
         calls = asyncio.all_tasks() - {asyncio.current_task()}
         for call in calls:
             call.cancel()
@@ -148,9 +148,9 @@ class Backend:
         await self._loop.shutdown_asyncgens()
 
 
-async def _pieces(reply: httpx.Response, hear: Callable[[], None]) -> AsyncIterator[bytes]:
+async def _pieces(reply: httpx.Response, note_bytes: Callable[[], None]) -> AsyncIterator[bytes]:
     async for piece in reply.aiter_bytes():
-        hear()
+        note_bytes()
         yield piece
 
 

@@ -65,13 +65,7 @@ class RemoteEmbedder(RemoteBatchEngine):
         )
         truncated = False if self._uncut_form and not key.truncate else None
         return [
-            Item(
-                prompt + text,
-                estimate_tokens(prompt + text),
-                truncated,
-                key=key,
-                identity=prompt + text,
-            )
+            Item(prompt + text, estimate_tokens(prompt + text), truncated, key=key, identity=prompt + text)
             if text
             else ItemError("the text is empty", code="empty_input")
             for text in body.input

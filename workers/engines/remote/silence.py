@@ -15,11 +15,11 @@ OVERTAKING_SECONDS = 10.0
 @dataclass(slots=True, eq=False)
 class _Call:
     began: float
-    heard: float = -math.inf
-    heard_ahead: float = -math.inf  # the last byte of the calls ahead of it that have ended
+    last_byte: float = -math.inf
+    last_byte_ahead: float = -math.inf  # the last byte of the calls ahead of it that have ended
 
-    def hear(self) -> None:
-        self.heard = time.monotonic()
+    def note_bytes(self) -> None:
+        self.last_byte = time.monotonic()
 
     def may_wait_for(self, other: "_Call") -> bool:
         return other.began <= self.began + OVERTAKING_SECONDS
@@ -46,20 +46,20 @@ class SilenceLimit:
             self._calls.add(call := _Call(time.monotonic()))
             watch = asyncio.create_task(self._expire(call, timeout))
             try:
-                yield call.hear
+                yield call.note_bytes
             finally:
                 watch.cancel()
                 self._calls.remove(call)
                 for other in self._calls:
                     if other.may_wait_for(call):
-                        other.heard_ahead = max(other.heard_ahead, call.heard)
+                        other.last_byte_ahead = max(other.last_byte_ahead, call.last_byte)
 
     async def _expire(self, call: _Call, timeout: asyncio.Timeout) -> None:
         while True:
-            if (left := self._last_sign(call) + SILENCE_SECONDS - time.monotonic()) <= 0:
+            if (left := self._last_activity(call) + SILENCE_SECONDS - time.monotonic()) <= 0:
                 return timeout.reschedule(0)
             await asyncio.sleep(left)
 
-    def _last_sign(self, call: _Call) -> float:
-        ahead = (other.heard for other in self._calls if call.may_wait_for(other))
-        return max(call.began, call.heard_ahead, *ahead)
+    def _last_activity(self, call: _Call) -> float:
+        ahead = (other.last_byte for other in self._calls if call.may_wait_for(other))
+        return max(call.began, call.last_byte_ahead, *ahead)

@@ -11,7 +11,7 @@ from busload.wire.results import Json
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_SAYS_NO_MORE = {"type", "properties", "title", "description", "$schema"}
+_EMPTY_SCHEMA_KEYWORDS = {"type", "properties", "title", "description", "$schema"}
 
 # What a tool may say that asks nothing of us: MCP's labels, and the shape of its output.
 _IGNORED_IN_A_TOOL = {
@@ -31,10 +31,10 @@ _MAX_MESSAGE_FIELDS = 64
 _REASONING_SPELLINGS = ("reasoning_content", "reasoning", "thinking")
 
 
-class _OfATool(StrictModel):
+class _ToolPart(StrictModel):
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, fields: Any) -> Any:
+    def _without_no_ops(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         return {
@@ -44,7 +44,7 @@ class _OfATool(StrictModel):
         }
 
 
-class Function(_OfATool):
+class Function(_ToolPart):
     name: ToolName
     description: Text | None = None
     parameters: Schema | None = None
@@ -61,7 +61,7 @@ class Function(_OfATool):
     def constraint(self) -> Constraint:
         """What a call's arguments must be."""
         schema = self.parameters or {}
-        if not schema.get("properties") and schema.keys() <= _SAYS_NO_MORE:
+        if not schema.get("properties") and schema.keys() <= _EMPTY_SCHEMA_KEYWORDS:
             return Constraint.of_schema(_NO_ARGUMENTS)
         # llguidance cannot follow a recursive reference that has a type beside it.
         if "type" not in schema and "$ref" not in schema:
@@ -69,7 +69,7 @@ class Function(_OfATool):
         return Constraint.of_schema(schema, is_strict=bool(self.strict))
 
 
-class Tool(_OfATool):
+class Tool(_ToolPart):
     type: Literal["function"]
     function: Function
 
@@ -77,17 +77,17 @@ class Tool(_OfATool):
         return self.model_copy(update={"function": self.function.model_copy(update={"parameters": schema})})
 
 
-class _Resent(BaseModel):
+class _IgnoresExtras(BaseModel):
     """Clients send a call back with whatever they have added to it, and choose a tool by the whole of it."""
 
     model_config = ConfigDict(strict=True, frozen=True)
 
 
-class FunctionName(_Resent):
+class FunctionName(_IgnoresExtras):
     name: ToolName
 
 
-class NamedToolChoice(_Resent):
+class NamedToolChoice(_IgnoresExtras):
     type: Literal["function"]
     function: FunctionName
 
@@ -98,12 +98,12 @@ ToolChoice = Annotated[
 ]
 
 
-class CalledFunction(_Resent):
+class CalledFunction(_IgnoresExtras):
     name: Text
     arguments: Text  # as the model wrote them, so not always valid JSON
 
 
-class MessageToolCall(_Resent):
+class MessageToolCall(_IgnoresExtras):
     id: Text
     type: Literal["function"]
     function: CalledFunction

@@ -1,4 +1,4 @@
-"""The check at the door: whether a request's constraints can be enforced, and how much of each."""
+"""Whether a request's constraints can be enforced, and how much of each."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ from busload.errors import InvalidRequest
 from busload.kinds.generate import checker, trial
 from busload.kinds.generate.constraints import ANY_OBJECT, Constraint
 
-_REMEMBERED = 512
+_CACHE_SIZE = 512
 
 Named = Mapping[str, Constraint]  # by the parameter that gave each
 
@@ -52,14 +52,14 @@ def _strict_first(constraints: Named) -> list[str]:
 
 def _verdict(constraints: Named) -> Future[checker.Verdict]:
     ordered = [constraints[name] for name in _strict_first(constraints)]
-    kept = _kept(hashlib.sha256(orjson.dumps(ordered)).digest(), os.getpid())
-    if not kept or (kept[-1].done() and kept[-1].exception()):
-        kept[:] = [checker.run(trial.enforceable, [(each,) for each in ordered])]
-    return kept[-1]
+    slot = _cache_slot(hashlib.sha256(orjson.dumps(ordered)).digest(), os.getpid())
+    if not slot or (slot[-1].done() and slot[-1].exception()):
+        slot[:] = [checker.run(trial.enforceable, [(each,) for each in ordered])]
+    return slot[-1]
 
 
-@lru_cache(_REMEMBERED)
-def _kept(digest: bytes, pid: int) -> list[Future[checker.Verdict]]:
+@lru_cache(_CACHE_SIZE)
+def _cache_slot(digest: bytes, pid: int) -> list[Future[checker.Verdict]]:
     """The place for a verdict. A forked process has its own, since nothing there would finish one."""
     return []
 

@@ -56,7 +56,7 @@ def _enforceable_schema(constraint: Constraint) -> str:
         # llguidance does not say where it failed, so each part is tried alone, with references to anything.
         blanks = {"$defs": dict.fromkeys(schema["$defs"], True)}
         for part in filter(lambda part: isinstance(part, dict), [schema, *schema["$defs"].values()]):
-            _mend(part, blanks, give_up)
+            _drop_failing_keywords(part, blanks, give_up)
         if constraint.is_strict:
             raise Unsupported(reason)
         if _why_not(_lark(schema)):
@@ -68,7 +68,7 @@ def _enforceable_schema(constraint: Constraint) -> str:
     return orjson.dumps(schema).decode()
 
 
-def _mend(node: Json, blanks: Json, give_up: GiveUp) -> None:
+def _drop_failing_keywords(node: Json, blanks: Json, give_up: GiveUp) -> None:
     """Give up the keywords on which llguidance fails, the innermost first."""
 
     def why_not(without: str = "") -> str | None:
@@ -77,7 +77,7 @@ def _mend(node: Json, blanks: Json, give_up: GiveUp) -> None:
     if not why_not():
         return
     for child in children(node):
-        _mend(child, blanks, give_up)
+        _drop_failing_keywords(child, blanks, give_up)
     others = [name for name in node if name not in ("$comment", "$defs", *_KEPT_LONGEST)]
     keywords = others + [name for name in _KEPT_LONGEST if name in node]
     while keywords and (reason := why_not()):

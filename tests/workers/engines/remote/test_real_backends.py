@@ -15,12 +15,13 @@ from tests.support.real_backends import MODELS, real_backend
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+SHORT = {"messages": CHAT, "temperature": 0, "max_tokens": 32}
 LONG = {"messages": [{"role": "user", "content": "Tell a long story."}], "temperature": 0, "max_tokens": 64}
 TEXTS = ["A spoon stirs tea.", "A kettle boils water.", "Zürich has trams."]
 
 
-class Capital(BaseModel):
-    city: Literal["Paris", "Rome"]
+class WrongCapital(BaseModel):
+    city: Literal["Oslo"]
 
 
 class Served:
@@ -134,19 +135,20 @@ class TestGenerate:
         assert "".join(entry["token"] for entry in answer.logprobs) == answer.reasoning + answer.text
         assert [len(entry["top_logprobs"]) for entry in answer.logprobs] == [2] * 3
 
-    def test_a_schema_is_followed_and_no_choice_is_ignored_in_silence(self, served):
-        asked = {"messages": CHAT, "temperature": 0, "max_tokens": 32}
-        assert served.client.generate(**asked, response_format=Capital).result(120).parsed.city in (
-            "Paris",
-            "Rome",
-        )
-        try:
-            outcome = (
-                served.client.generate(**asked, structured_outputs={"choice": ["Oslo"]}).result(120).text
-            )
-        except busload.RequestFailed as failure:
-            outcome = failure.code  # llama.cpp does not know the field
-        assert outcome in ("Oslo", "constraint_ignored")
+    def test_a_schema_overrules_what_the_model_would_say(self, served):
+        result = served.client.generate(**SHORT, response_format=WrongCapital).result(120)
+        assert result.parsed == WrongCapital(city="Oslo")
+
+    def test_a_choice_fails_only_where_the_server_ignores_it(self, served):
+        fields = {**SHORT, "structured_outputs": {"choice": ["Oslo"]}}
+        (own,) = served.own_reply("chat/completions", **fields)["choices"]
+        handle = served.client.generate(**fields)
+        if own["message"]["content"] == "Oslo":
+            assert handle.result(120).text == "Oslo"
+        else:  # llama.cpp does not know the field
+            with pytest.raises(busload.RequestFailed) as failure:
+                handle.result(120)
+            assert failure.value.code == "constraint_ignored"
 
     def test_a_prompt_past_the_context_fails_by_that_name(self, served):
         with pytest.raises(busload.RequestFailed) as failure:

@@ -47,7 +47,7 @@ class Adapter:
 
     @classmethod
     def open(cls, name: str, source: EngineOptions) -> "Adapter":
-        with blaming(name, source):
+        with adapter_errors(name, source):
             path = _required_file(source, CONFIG_FILE)
             config = LoraConfig.read(path)
             source = replace(source, revision=None if Path(source.model).is_dir() else path.parent.name)
@@ -59,7 +59,7 @@ class Adapter:
     def base_options(self) -> EngineOptions:
         """How to load the base that it names."""
         base = self.config.base
-        with blaming(self.name, self.source):
+        with adapter_errors(self.name, self.source):
             if self.source.adapters:
                 raise BadAdapter("it is an adapter; give its base as the model, and it too as an --adapter")
             if not base or not (Path(base).is_dir() or bases.HUB_ID.fullmatch(base)):
@@ -76,7 +76,7 @@ class Adapter:
         stated, revision = self.config.base or "", self.config.revision
         is_the_same = bases.is_same_model(stated, base) if stated else None
         commit = revision and bases.other_commit(stated, revision, base)
-        with blaming(self.name, self.source):
+        with adapter_errors(self.name, self.source):
             if is_the_same is False:
                 raise BadAdapter(
                     f"it was made for {stated}, not {base.model}; serve it on that base, or if the two are "
@@ -99,7 +99,7 @@ class Adapter:
 
     def read(self, model: nn.Module) -> dict[str, LowRank]:
         """Its weights by the model's layer, each beside the stock model's own. Nothing else keeps a copy."""
-        with blaming(self.name, self.source):
+        with adapter_errors(self.name, self.source):
             content = self.weights.read_bytes()
             if hashlib.sha256(content).hexdigest() != self.digest:
                 raise BadAdapter("its weights have changed since the worker started")
@@ -142,7 +142,7 @@ class Adapter:
         return change
 
 
-def one_by_one(adapters: Sequence[Adapter], stock: nn.Module) -> Iterator[str]:
+def apply_each(adapters: Sequence[Adapter], stock: nn.Module) -> Iterator[str]:
     """Yield each name that is served, "" first, while the stock model has that adapter alone."""
     if all(adapter.name for adapter in adapters):
         yield ""
@@ -186,7 +186,7 @@ def _required_file(source: EngineOptions, *names: str) -> Path:
 
 
 @contextlib.contextmanager
-def blaming(name: str, source: EngineOptions) -> Iterator[None]:
+def adapter_errors(name: str, source: EngineOptions) -> Iterator[None]:
     what = f"the adapter {name} ({source.model})" if name else source.model
     try:
         yield

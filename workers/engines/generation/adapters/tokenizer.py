@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from busload.workers.engines.generation.adapters.adapter import Adapter, blaming
+from busload.workers.engines.generation.adapters.adapter import Adapter, adapter_errors
 from busload.workers.engines.protocol import fingerprint
 from busload.workers.engines.snapshot import find_file
 from busload.workers.engines.weights import require_vocabulary
@@ -17,7 +17,7 @@ _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab
 def adapters_tokenizer(adapter: Adapter, base: Any) -> tuple[Any, Any]:
     """Its tokenizer, with the base's parts for those that it lacks, and the chat template that it saved."""
     source = adapter.source
-    with blaming(adapter.name, source):
+    with adapter_errors(adapter.name, source):
         if any(find_file(source, name) for name in _VOCABULARY_FILES):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source.model, revision=source.revision, trust_remote_code=source.trust_remote_code

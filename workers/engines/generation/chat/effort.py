@@ -20,7 +20,7 @@ class Efforts:
         self._template = template
         self._thinking = thinking
         self._variables = {effort: self._nearest(effort) for effort in _EFFORTS}
-        self._to_the_answer = self._learn_way_to_the_answer()
+        self._answer_prefix = self._learn_answer_prefix()
 
     def variables(self, effort: str | None) -> Json:
         return self._variables[effort] if effort else {}
@@ -32,7 +32,7 @@ class Efforts:
                 return thinking.closing + thinking.gap
             if prompt.rstrip().endswith(thinking.closing):
                 return ""
-        return self._to_the_answer
+        return self._answer_prefix
 
     def _nearest(self, effort: str) -> Json:
         """Many templates know only some of the efforts, and raise on the rest."""
@@ -41,7 +41,7 @@ class Efforts:
         choices = (switch | {"reasoning_effort": each} for each in by_distance)
         return next(filter(self._prompt, choices), switch)
 
-    def _learn_way_to_the_answer(self) -> str:
+    def _learn_answer_prefix(self) -> str:
         """What the template writes before an answer that has no thought, or else an empty thought."""
         off = self._variables["none"]
         prompt = self._prompt(off)

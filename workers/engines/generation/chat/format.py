@@ -45,7 +45,7 @@ class ChatFormat:
         syntax = learning.learn_calls(template, [tokenizer.decode([token]) for token in self.end_tokens])
         response_template = tokenizer.response_template
         if response_template is None and syntax and syntax.tags:
-            response_template = _familys_response_template(tokenizer, config)
+            response_template = _default_response_template(tokenizer, config)
         self._thinking = learning.learn_thinking(template, response_template, syntax)
         self._efforts = Efforts(template, self._thinking)
         self._parser = CallParser(tokenizer, response_template) if response_template else None
@@ -69,7 +69,7 @@ class ChatFormat:
         render = partial(self._template.render, continued=body.continue_final_message)
         enforced = body.as_enforced()  # for the grammar; the model is shown the caller's own schemas
         conversations = self._conversations(body, self._syntax_for(enforced))
-        syntax, turns, tools = _first_whole(conversations, partial(render, variables=variables))
+        syntax, turns, tools = _first_lossless(conversations, partial(render, variables=variables))
         text = render(turns, tools, variables)
         if not may_fit(text):
             return None
@@ -162,7 +162,7 @@ class ChatFormat:
         return str(self._tokenizer.decode(kept, clean_up_tokenization_spaces=False))
 
 
-def _first_whole(conversations: Iterator[_Conversation], render: Callable[..., str]) -> _Conversation:
+def _first_lossless(conversations: Iterator[_Conversation], render: Callable[..., str]) -> _Conversation:
     """The first that the template takes, and leaves nothing out of."""
     refusal = None
     for syntax, turns, tools in conversations:
@@ -202,7 +202,7 @@ def _object(arguments: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _familys_response_template(tokenizer: Any, config: Any) -> Json | None:
+def _default_response_template(tokenizer: Any, config: Any) -> Json | None:
     """transformers' server has one for some families whose tokenizers come without."""
     try:
         from transformers.cli.serving.utils import get_response_template

@@ -12,13 +12,13 @@ from functools import lru_cache
 from busload.errors import InvalidRequest
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.grammar.matcher import CANNOT_FOLLOW, Grammar, Matcher
-from busload.workers.engines.generation.grammar.pacing import Budget, PacedGrammar
+from busload.workers.engines.generation.grammar.pacing import PacedGrammar, TimeBudget
 from busload.workers.engines.generation.grammar.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_KEPT = 64
-_AT_ONCE = 4
+_CACHE_SIZE = 64
+_THREADS = 4
 
 GrammarSpec = str | tuple[str, ...]  # a grammar in Lark, or choices
 
@@ -28,9 +28,9 @@ class GrammarCompiler:
 
     def __init__(self, checkpoint: ModelCheckpoint) -> None:
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "grammar")
-        self._submit = lru_cache(_KEPT)(lambda *key: self._threads.submit(self._paced, *key))
-        self._budget = Budget()
+        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+        self._submit = lru_cache(_CACHE_SIZE)(lambda *key: self._threads.submit(self._paced, *key))
+        self._budget = TimeBudget()
         self._vocabulary: Vocabulary | None = None
         try:
             # Not on first use: it holds the GIL for up to seconds, which would stop every stream.
@@ -69,17 +69,18 @@ def _compiled(vocabulary: Vocabulary, source: GrammarSpec, drops_space: bool, pa
     """With `drops_space`, the model expects an answer to begin with a space, which decoding will drop."""
     if isinstance(source, tuple):
         choices = [f" {choice}" if drops_space else choice for choice in source]
-        return _tried(Grammar.of_choices(choices, vocabulary), param)
-    grammar = _tried(Grammar.of_lark(source, vocabulary), param)
+        return _with_opening(Grammar.of_choices(choices, vocabulary), param)
+    grammar = _with_opening(Grammar.of_lark(source, vocabulary), param)
     if not drops_space:
         return grammar
     state = grammar.start(True)
     state.consume_tokens(vocabulary.spaces)
     space = '" "?' if state.is_error() else '" "'  # a space of the text's own must not be the first
-    return _tried(Grammar.of_lark(f"start: {space} text\ntext: %lark {{\n{source}\n}}\n", vocabulary), param)
+    spaced = f"start: {space} text\ntext: %lark {{\n{source}\n}}\n"
+    return _with_opening(Grammar.of_lark(spaced, vocabulary), param)
 
 
-def _tried(grammar: Grammar, param: str) -> Grammar:
+def _with_opening(grammar: Grammar, param: str) -> Grammar:
     """Find a grammar's opening, and refuse one under which no answer would reach its first choice."""
     trial = Matcher(grammar, [], sys.maxsize)
     while trial.is_behind:

@@ -16,7 +16,7 @@ _BURST_SECONDS = 0.05
 _SHARE = 0.25
 
 
-class Budget:
+class TimeBudget:
     """A token bucket of the engine's time, for constraints that take longer than usual."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Budget:
 class PacedGrammar:
     """A grammar that has once been slow works on a thread of its own from then on."""
 
-    def __init__(self, grammar: Grammar, budget: Budget, trial_seconds: float) -> None:
+    def __init__(self, grammar: Grammar, budget: TimeBudget, trial_seconds: float) -> None:
         self.grammar = grammar
         self._budget = budget
         self._is_slow = trial_seconds > _SLOW_SECONDS
@@ -46,7 +46,7 @@ class PacedGrammar:
         """While the budget is deep in debt, none is: many grammars may turn slow in one step."""
         return not self._is_slow and self._budget.seconds > -_BURST_SECONDS
 
-    def run_here(self, work: Callable[[], T]) -> T:
+    def run_inline(self, work: Callable[[], T]) -> T:
         began = time.thread_time()
         result = work()
         seconds = time.thread_time() - began
@@ -54,13 +54,13 @@ class PacedGrammar:
         self._is_slow |= seconds > _SLOW_SECONDS
         return result
 
-    def run_aside(self, work: Callable[[], T]) -> Future[T]:
+    def run_in_thread(self, work: Callable[[], T]) -> Future[T]:
         """It waits for as long as the budget allows."""
         began = time.monotonic()
         future = self._thread.submit(work)
-        patience = _FREE_SECONDS + max(self._budget.seconds, 0)
-        wait([future], patience)
-        self._budget.charge(min(time.monotonic() - began, patience))
+        timeout = _FREE_SECONDS + max(self._budget.seconds, 0)
+        wait([future], timeout)
+        self._budget.charge(min(time.monotonic() - began, timeout))
         return future
 
 
@@ -68,7 +68,7 @@ class PacedMatcher:
     """A `Matcher` for the engine's thread. Pacing decides when an answer gains a token, but never which."""
 
     def __init__(self, grammar: PacedGrammar, matcher: Matcher) -> None:
-        self.sits_out = False  # whether its answer had no mask in this step, so that its sample is void
+        self.is_stalled = False  # whether its answer had no mask in this step, so that its sample is void
         self._grammar = grammar
         self._matcher = matcher
         self._length = len(matcher.tokens)  # as the answer knows it
@@ -89,8 +89,8 @@ class PacedMatcher:
     def allowed_along(self, draft: Sequence[int]) -> list[bytes] | None:
         """As a `Matcher`'s. None if the answer sits this step out."""
         # A draft's masks may be why it sat out the last.
-        masks = self._masks(() if self.sits_out else draft)
-        self.sits_out = masks is None
+        masks = self._masks(() if self.is_stalled else draft)
+        self.is_stalled = masks is None
         return masks
 
     def pause(self) -> None:
@@ -107,9 +107,9 @@ class PacedMatcher:
 
     def _advance(self) -> None:
         if self._grammar.is_quick and not self._matcher.must_replay:
-            self._grammar.run_here(self._matcher.advance)
+            self._grammar.run_inline(self._matcher.advance)
         else:
-            self._work = self._grammar.run_aside(partial(self._matcher.advance, mask_first=True))
+            self._work = self._grammar.run_in_thread(partial(self._matcher.advance, mask_first=True))
 
     def _masks(self, draft: Sequence[int]) -> list[bytes] | None:
         matcher = self._matcher
@@ -121,6 +121,6 @@ class PacedMatcher:
             return None
         work = partial(matcher.allowed_along, draft)
         if self._grammar.is_quick or (matcher.knows_mask and not draft):
-            return self._grammar.run_here(work)
-        self._work = future = self._grammar.run_aside(work)
+            return self._grammar.run_inline(work)
+        self._work = future = self._grammar.run_in_thread(work)
         return None if self._is_busy else future.result()

@@ -69,7 +69,7 @@ class PagedEngine:
         self._answers: dict[int, tuple[Answer, SequenceState]] = {}
         self._sampler = Sampler(runner.ops, checkpoint.vocabulary)
         self._launched: _Launched | None = None
-        self._steps_since_shortage = 0
+        self._steps_since_oom = 0
         path = f"paged ({runner.name}, {runner.ops.name}, KV cache of {self.capacity} tokens)"
         self.info = checkpoint.info(path, size, tokens, dtype)
 
@@ -228,7 +228,7 @@ class PagedEngine:
         if is_out_of_memory(error) and tokens > 1:
             step.retries += 1
             self._scheduler.max_tokens = tokens // 2
-            self._steps_since_shortage = 0
+            self._steps_since_oom = 0
             log.warning("out of memory; a step now takes at most %d tokens", self._scheduler.max_tokens)
         elif drafting := [chunk.sequence for chunk in chunks if chunk.draft]:
             step.retries += 1
@@ -246,6 +246,6 @@ class PagedEngine:
 
     def _regrow(self) -> None:
         """Memory that another process took may have come back."""
-        self._steps_since_shortage += 1
-        if self._steps_since_shortage % _STEPS_BEFORE_REGROWTH == 0:
+        self._steps_since_oom += 1
+        if self._steps_since_oom % _STEPS_BEFORE_REGROWTH == 0:
             self._scheduler.max_tokens = min(2 * self._scheduler.max_tokens, self.info.max_batch_tokens)

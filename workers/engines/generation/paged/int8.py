@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import kl_div
 
 from busload.batching.scheduler.sequences import TokenChunk
-from busload.workers.engines.generation.adapters.adapter import one_by_one
+from busload.workers.engines.generation.adapters.adapter import apply_each
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.reference import ProbeText
@@ -53,7 +53,7 @@ class Int8Trial:
         self._model_name = checkpoint.options.model
         self._text = probe(_TEXT)
         self._samples = sample_inputs(model, lambda: [len(probe(s).stock_logits(model)) for s in SENTENCES])
-        for _ in one_by_one([adapter for adapter in checkpoint.adapters if not adapter.name], model):
+        for _ in apply_each([adapter for adapter in checkpoint.adapters if not adapter.name], model):
             self._expected = self._text.stock_logits(model).log_softmax(-1)
 
     def take_samples(self) -> dict[str, Tensor]:

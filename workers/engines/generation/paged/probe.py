@@ -17,7 +17,7 @@ _PREFILLED = 4  # of its tokens, in a step that has prompts
 class ResidentProbe:
     """A probe whose context stays in the live cache, in blocks of its own, so that an audit costs one token.
 
-    It therefore also shows a stray write to the cache. In a step with adapters, the short text rides too,
+    It therefore also shows a stray write to the cache. In a step with adapters, the short text runs too,
     whole, under one of them. So it does in a step that runs an encoder.
     """
 

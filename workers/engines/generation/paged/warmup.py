@@ -7,10 +7,10 @@ from busload.batching.scheduler.sequences import SequenceState, TokenChunk, bloc
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.paged.limits import StepLimits
 from busload.workers.engines.generation.paged.runner import ModelRunner
-from busload.workers.engines.hardware.reference import LONG_CONTEXT
+from busload.workers.engines.hardware.probe_length import LONG_CONTEXT
 from busload.workers.engines.ops.interface import KVCache
 
-_PROBES = 2  # that may ride in an audited step
+_PROBES = 2  # that an audit may add to a step
 
 
 @torch.inference_mode()

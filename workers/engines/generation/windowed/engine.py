@@ -103,7 +103,7 @@ class WindowedEngine:
         step = Step([])
         if not self._entries:
             return step
-        if self._batch and self._is_spent(self._batch):
+        if self._batch and self._should_reopen(self._batch):
             self._batch = None
         costs = {rank: self._cost(rank) for rank in {entry.rank for entry in self._entries.values()}}
         rank = self._share.choose(costs)
@@ -160,7 +160,7 @@ class WindowedEngine:
         answers = (entry.answer for entry in self._next_entries(rank))
         return sum(len(answer.prompt.tokens) + len(answer.tokens) + _WORTHWHILE_STEPS for answer in answers)
 
-    def _is_spent(self, batch: _PaddedBatch) -> bool:
+    def _should_reopen(self, batch: _PaddedBatch) -> bool:
         """Whether it has reached the end of the context, or a new batch would be twice as large."""
         if batch.steps >= batch.max_steps:
             return True

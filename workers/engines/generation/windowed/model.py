@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from busload.workers.engines.failures import is_fatal
-from busload.workers.engines.generation.adapters.adapter import one_by_one
+from busload.workers.engines.generation.adapters.adapter import apply_each
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.reference import agree, distance, probe_texts
 from busload.workers.engines.generation.windowed.stepped import SteppedGenerate, keep_only_start_tokens
@@ -39,7 +39,7 @@ class PaddedModel:
         self._model = model
         self._row_adapters = RowAdapters()
         self._long, self.probe = probe_texts(checkpoint)
-        alone = {name: self._probe_logits([name])[0] for name in one_by_one(checkpoint.adapters, model)}
+        alone = {name: self._probe_logits([name])[0] for name in apply_each(checkpoint.adapters, model)}
         self.expected = alone if expected is None else alone | {"": expected}
         adapters = [adapter.read(model) for adapter in checkpoint.adapters]
         make = LayerMaker(ops or TorchOps(checkpoint.device, checkpoint.dtype), model, adapters)
