@@ -11,11 +11,12 @@ from busload.wire.hosts import AllowedHosts
 
 
 def routes() -> str:
-    return "\n".join(
-        f"- `{method.upper()} {path}`: {operation['description']}"
-        for path, operations in _document()["paths"].items()
-        for method, operation in operations.items()
-    )
+    groups: dict[str, list[str]] = {}
+    for path, operations in _document()["paths"].items():
+        for method, operation in operations.items():
+            [tag] = operation.get("tags", ["Health"])
+            groups.setdefault(tag, []).append(f"- `{method.upper()} {path}`: {operation['description']}")
+    return "\n\n".join(f"**{tag}**\n\n" + "\n".join(items) for tag, items in groups.items())
 
 
 def _document() -> dict[str, Any]:
