@@ -5,7 +5,7 @@ from busload.producers.gateway.http.connection import MAX_HEAD_BYTES, MAX_HEADER
 from busload.producers.gateway.request_api.routes import MAX_WAIT_SECONDS
 from busload.producers.gateway.responses.items import MAX_INPUT_ITEMS
 from busload.producers.gateway.tei.tokens import MAX_TOKENIZE_BYTES, MAX_TOKENIZE_TEXT_BYTES
-from busload.producers.jobs.readers.source import MAX_LINE_CHARS
+from busload.producers.jobs.readers.file import MAX_LINE_CHARS
 from busload.wire import limits as wire
 from scripts.reference.markdown import table
 
