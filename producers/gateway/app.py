@@ -4,27 +4,25 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache
 from pathlib import Path
 
-from fastapi import APIRouter, FastAPI, Response
-from fastapi.responses import RedirectResponse
+from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from busload.producers.gateway import metrics, usage
+from busload.producers.gateway import health, openapi, other_kinds, rerank, usage
 from busload.producers.gateway.batches import routes as batches
-from busload.producers.gateway.batches.upload import MAX_UPLOAD_BYTES
-from busload.producers.gateway.calls import Shortcut, SyncCalls
+from busload.producers.gateway.batches.supervisor import BatchSupervisor
 from busload.producers.gateway.data_folder import DataFolder
 from busload.producers.gateway.http import errors
+from busload.producers.gateway.http.caller import Gateway
 from busload.producers.gateway.http.capacity import GatewayLimits
 from busload.producers.gateway.http.guard import Guard
 from busload.producers.gateway.http.keyring import Keyring
-from busload.producers.gateway.http.payloads import json_reply
 from busload.producers.gateway.http.waits import Waits
-from busload.producers.gateway.openai import models
-from busload.producers.gateway.openapi import document
-from busload.producers.gateway.request_api import routes
+from busload.producers.gateway.metrics import Scraper
+from busload.producers.gateway.openai import completions, embeddings, models
+from busload.producers.gateway.request_api import routes as requests
 from busload.producers.gateway.responses import routes as responses
 from busload.producers.gateway.tei import routes as tei
 from busload.producers.session import Session
@@ -35,9 +33,21 @@ from busload.wire.hosts import AllowedHosts
 # A call gives up on Redis within one and a half times this, which keeps a 503 inside two seconds.
 REDIS_PATIENCE_SECONDS = 1.2
 
-UPLOAD_PATH = "/v1/files"
-# The paths whose limit is not that of one request. FastAPI reads a new batch's JSON, whatever that costs.
-BODY_LIMITS = {UPLOAD_PATH: MAX_UPLOAD_BYTES, "/v1/batches": 256 * 2**10}
+APIS = [
+    embeddings.api,
+    completions.api,
+    rerank.api,
+    rerank.cohere_api,
+    other_kinds.api,
+    tei.api,
+    requests.api,
+    responses.api,
+    models.api,
+    batches.api,
+    usage.api,
+    health.api,
+]
+ROUTES = [route for api in APIS for route in api.routes]
 
 
 @dataclass(frozen=True)
@@ -61,12 +71,15 @@ class GatewaySettings:
 def create_app(settings: GatewaySettings, folder: DataFolder, hosts: AllowedHosts, waits: Waits) -> ASGIApp:
     session = Session(settings.address, REDIS_PATIENCE_SECONDS, logs=True)
     keyring = Keyring(session, folder, settings.api_key, settings.listed, required=settings.keys_required)
+    supervisor = BatchSupervisor(folder.path, settings.address, keyring.roster)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         following = asyncio.create_task(keyring.follow())
         keeping = asyncio.create_task(session.keep_choices())
+        supervisor.start()
         yield
+        await asyncio.to_thread(supervisor.stop)
         keeping.cancel()
         following.cancel()
         await session.close()
@@ -79,39 +92,14 @@ def create_app(settings: GatewaySettings, folder: DataFolder, hosts: AllowedHost
         redoc_url=None,
         # FastAPI's own would export exceptions' messages, which can quote a caller's text.
         telemetry={"tracing": False, "metrics": False, "logs": False},
-        exception_handlers=dict.fromkeys(errors.HANDLED, errors.handle),
+        exception_handlers=dict.fromkeys([*errors.EXPECTED, Exception], errors.handle),
     )
-    calls = SyncCalls(waits, settings.request_timeout)
-    inference = [calls.router(), tei.router(calls.answer, settings.limits.connections)]
-    guard = partial(Guard, keyring=keyring, hosts=hosts, body_limits=BODY_LIMITS, count=metrics.count)
-    app.add_middleware(guard)
-
-    for router in inference:
-        app.include_router(router)
-    app.include_router(routes.router(waits))
-    app.include_router(responses.router(waits, settings.request_timeout))
-    app.include_router(models.router())
-    app.include_router(batches.router(folder.path, settings.address, keyring.roster))
-    app.include_router(usage.router())
-    app.include_router(_health(session))
-    app.include_router(metrics.router(settings.address))
-    app.add_api_route("/", lambda: RedirectResponse("/docs"), include_in_schema=False)
-    document(app, keyed=lambda: keyring.required)
-    return Shortcut(app, inference, guard)
-
-
-def _health(session: Session) -> APIRouter:
-    routes = APIRouter(tags=["Health"])
-
-    @routes.get("/health")
-    async def health() -> Response:
-        """The process is alive."""
-        return json_reply({"status": "ok"})
-
-    @routes.get("/ready")
-    async def ready() -> Response:
-        """Redis answered just now. No worker need be running: requests queue until one is."""
-        await session.registry()
-        return json_reply({"status": "ok"})
-
-    return routes
+    app.state.session = session
+    app.state.supervisor = supervisor
+    app.state.scraper = Scraper(settings.address)
+    for api in APIS:
+        app.include_router(api.router)
+    draft = app.openapi
+    document = cache(lambda keys_required: openapi.complete(draft(), ROUTES, keys_required))
+    app.openapi = lambda: document(keyring.required)  # type: ignore[method-assign]
+    return Guard(app, ROUTES, Gateway(keyring, waits, settings.limits, settings.request_timeout), hosts)

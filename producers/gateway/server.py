@@ -17,8 +17,8 @@ from typing import cast
 import uvicorn
 
 from busload.errors import BusloadError, ConfigurationError
-from busload.producers.gateway import metrics
-from busload.producers.gateway.app import UPLOAD_PATH, GatewaySettings, create_app
+from busload.producers.gateway.app import GatewaySettings, create_app
+from busload.producers.gateway.batches.routes import UPLOAD_PATH
 from busload.producers.gateway.data_folder import DataFolder
 from busload.producers.gateway.http.capacity import SPARE_CONNECTIONS, Capacity, GatewayLimits
 from busload.producers.gateway.http.connection import HttpConnection
@@ -77,7 +77,7 @@ def serve(settings: GatewaySettings, host: str, port: int, *, no_auth: bool = Fa
     waits = Waits()
     config = uvicorn.Config(
         create_app(settings, folder, AllowedHosts(host, settings.allowed_hosts), waits),
-        http=cast(type[asyncio.Protocol], partial(HttpConnection, capacity, {UPLOAD_PATH}, metrics.count)),
+        http=cast(type[asyncio.Protocol], partial(HttpConnection, capacity, {UPLOAD_PATH})),
         ws="none",
         interface="asgi3",
         log_config=None,

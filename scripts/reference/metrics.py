@@ -1,11 +1,10 @@
-"""Every metric's name, labels and help, from the collectors of an idle gateway and an idle worker."""
+"""Every metric's name, labels and help, from the gateway's table and an idle worker's collector."""
 
 from collections.abc import Iterable
 
 from prometheus_client.core import Metric
 
-from busload.producers.gateway.metrics import _Scrape
-from busload.store.status import FleetStatus
+from busload.producers.gateway.metrics import METRICS
 from busload.wire.models import ModelInfo
 from busload.workers.engines.protocol import EngineInfo
 from busload.workers.monitoring.metrics import Metrics
@@ -13,9 +12,7 @@ from scripts.reference.markdown import names
 
 
 def of_gateway() -> str:
-    counts = dict.fromkeys(("delayed", "callbacks", "dead_letters", "stranded"), 0)
-    status = FleetStatus(recent_seconds=60, models=[], stranded_lists=[], **counts)
-    return _list(_Scrape(status, {}, {}).collect())
+    return "\n".join(_item(f"busload_{name}", "", *METRICS[name]) for name in sorted(METRICS))
 
 
 def of_worker() -> str:
@@ -27,11 +24,16 @@ def of_worker() -> str:
 
 def _list(families: Iterable[Metric]) -> str:
     ours = (family for family in families if family.name.startswith("busload_"))
-    return "\n".join(map(_item, sorted(ours, key=lambda family: family.name)))
+    return "\n".join(map(_family_item, sorted(ours, key=lambda family: family.name)))
 
 
-def _item(family: Metric) -> str:
+def _family_item(family: Metric) -> str:
     name = f"{family.name}_total" if family.type == "counter" else family.name
-    labels = [label for label in family._labelnames if label not in ("kind", "model")]
+    note = " (histogram)" if family.type == "histogram" else ""
+    return _item(name, note, family._labelnames, family.documentation)
+
+
+def _item(name: str, note: str, label_names: Iterable[str], description: str) -> str:
+    labels = [label for label in label_names if label not in ("kind", "model")]
     by = f", by {names(labels)}" if labels else ""
-    return f"- `{name}`{' (histogram)' if family.type == 'histogram' else ''}{by}: {family.documentation}"
+    return f"- `{name}`{note}{by}: {description}"

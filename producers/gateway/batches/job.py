@@ -14,14 +14,23 @@ from busload.producers.gateway.batches import records
 from busload.producers.gateway.batches.lines import ERRORS, OUTPUT, BatchLine, read_lines, without_repeats
 from busload.producers.gateway.batches.records import Batch, BatchError, BatchErrors, Ending, File
 from busload.producers.gateway.batches.tenant_folder import TenantFolder
-from busload.producers.gateway.endpoints import ENDPOINTS
-from busload.producers.gateway.http.endpoint import ApiCall
+from busload.producers.gateway.call import Call
+from busload.producers.gateway.openai.completions import ChatCall, CompleteCall
+from busload.producers.gateway.openai.embeddings import EmbedCall
+from busload.producers.gateway.responses.bodies import ResponseCall
+from busload.producers.gateway.synchronous import Parser
 from busload.producers.jobs.journal import USUAL_ITEMS_IN_FLIGHT, Journal, JournalEntry, Segment
 from busload.producers.jobs.readers.file import InputFile, UnreadableInput
 from busload.producers.jobs.sender import BulkSender
 from busload.store.connection.address import Address
 from busload.wire.models import ModelInfo
 
+_KINDS_AND_CALLS: dict[records.BatchEndpoint, tuple[str, Parser]] = {
+    "/v1/embeddings": ("embed", EmbedCall),
+    "/v1/chat/completions": ("generate", ChatCall),
+    "/v1/completions": ("generate", CompleteCall),
+    "/v1/responses": ("generate", ResponseCall),
+}
 _MAX_LINES_IN_FLIGHT = 1024
 _VECTOR_BYTES = 8 * 2**10  # a generous guess, since the model is not known yet
 _LOOK_SECONDS = 0.2
@@ -49,8 +58,7 @@ class BatchJob:
         self._stop = stop
         self._folder = data.batches.folder(batch.id)
         (self._folder / records.WORK).mkdir(exist_ok=True)
-        self._endpoint = ENDPOINTS[batch.endpoint]
-        self._kind = self._endpoint.kind
+        self._kind, self._parse = _KINDS_AND_CALLS[batch.endpoint]
         self._looked = 0.0
         self._pinning = asyncio.Lock()
         self._pinned_here: dict[str, ModelInfo] = {}  # by name, the versions that this run chose
@@ -150,14 +158,14 @@ class BatchJob:
         try:
             if isinstance(line.body, BusloadError):
                 raise line.body
-            call = self._endpoint.parse(line.body)
+            call = self._parse(line.body)
         except BusloadError as error:
             return Segment(least, line.size, partial(_refuse, line, error))
         items = call.body.item_count
         size = 3 * line.size + items * _VECTOR_BYTES
         return Segment(max(least, items), size, partial(self._answer, sender, line, call))
 
-    async def _answer(self, sender: BulkSender, line: BatchLine, call: ApiCall) -> JournalEntry:
+    async def _answer(self, sender: BulkSender, line: BatchLine, call: Call) -> JournalEntry:
         try:
             name, fingerprint = await self._pinned(sender, call.model)
             if call.body.fingerprint not in (None, fingerprint):
@@ -172,7 +180,7 @@ class BatchJob:
         except BusloadError as error:
             return line.refused(error)
         self._answered.add(name)
-        return line.answered(snapshot.id, self._endpoint.reply(call, result), result.usage)
+        return line.answered(snapshot.id, call.reply(result), result.usage)
 
     async def _pinned(self, sender: BulkSender, asked: str | None) -> tuple[str, str]:
         """The model's name and fingerprint, which hold for the whole batch, whichever gateways run it."""

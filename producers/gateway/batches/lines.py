@@ -11,7 +11,7 @@ from pathlib import Path
 import orjson
 
 from busload.errors import BusloadError, InvalidRequest, RequestTooLarge
-from busload.producers.gateway.http.errors import describe, status_of
+from busload.producers.gateway.http.error_forms import describe, status_of
 from busload.producers.jobs.journal import JournalEntry
 from busload.producers.jobs.readers.file import MAX_LINE_CHARS, InputFile, decoded
 from busload.wire.json_reader import read_json

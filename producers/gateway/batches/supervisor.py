@@ -30,7 +30,7 @@ class BatchSupervisor:
     """
 
     def __init__(self, data_dir: Path, address: Address, roster: Callable[[], Roster | None]) -> None:
-        self._data_dir = data_dir
+        self.data_dir = data_dir
         self._address = address
         self._roster = roster
         self._running: dict[str, tuple[str, threading.Thread]] = {}  # by batch, each with its tenant
@@ -74,8 +74,8 @@ class BatchSupervisor:
     def _live_folders(self) -> list[TenantFolder]:
         """Those of removed tenants are deleted. Until Redis has said which those are, named tenants wait."""
         if (roster := self._roster()) is None:
-            return [TenantFolder(self._data_dir)]
-        folders = TenantFolder.of_every_tenant(self._data_dir)
+            return [TenantFolder(self.data_dir)]
+        folders = TenantFolder.of_every_tenant(self.data_dir)
         for data in folders:
             if entry := roster.tenants.get(data.tenant):
                 data.delete_if_removed(entry)

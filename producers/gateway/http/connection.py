@@ -7,13 +7,14 @@ counts silent sockets against `limit_concurrency`, so that they lock callers out
 import asyncio
 import math
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from busload.errors import BusloadError, InvalidRequest
+from busload.producers.gateway.http.caller import REPLIES
 from busload.producers.gateway.http.capacity import Capacity
 from busload.producers.gateway.http.errors import error_reply
 from busload.producers.gateway.http.outlet import Outlet
@@ -33,13 +34,11 @@ _LINGER_SECONDS = 5
 class HttpConnection(HttpToolsProtocol):
     """`check` must be called every second or so. No call pays for a timer of its own."""
 
-    def __init__(
-        self, capacity: Capacity, streamed: Container[str], count: Callable[[str, int], None], **uvicorns: Any
-    ) -> None:
+    def __init__(self, capacity: Capacity, streamed: Container[str], **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self.held = 0
         self.url = b""
-        self._capacity, self._streamed, self._count = capacity, streamed, count
+        self._capacity, self._streamed = capacity, streamed
         self._patience = capacity.limits.stall_seconds
         self._call: RequestResponseCycle | None = None  # being answered; `cycle` is the last to have arrived
         self._in_head = self._in_body = False
@@ -104,7 +103,7 @@ class HttpConnection(HttpToolsProtocol):
         self._capacity.ended(self)
         if not answered:
             reply = error_reply(error, path)
-            self._count("unmatched", reply.status_code)
+            REPLIES["unmatched", reply.status_code] += 1
             head = _lines([*reply.raw_headers, (b"connection", b"close")])
             self.transport.write(STATUS_LINE[reply.status_code] + head + reply.body)
         self.transport.write_eof()

@@ -4,34 +4,32 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from fastapi import Request
-
 from busload.errors import InvalidRequest
-from busload.producers.gateway.http.guard import headers_of
+from busload.producers.gateway.http.schemas import TEXT, parameter
 from busload.producers.submission import REQUEST_ID
+
+_PRIORITY = {"type": "integer", "minimum": 0, "maximum": 9}
+QUEUE_HEADERS = (
+    parameter("header", "Idempotency-Key", TEXT, "Calls with the same key and body share one request."),
+    parameter("header", "X-Busload-Priority", _PRIORITY, "0 goes first, and is the default."),
+    parameter("header", "traceparent", TEXT, "A W3C trace context, which is passed on to the worker."),
+)
 
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _TRACESTATE = re.compile(rb"[ -~]{1,512}")
-# The gateway cancels a request at its timeout. The deadline, a little later, is for a gateway that has died.
-_DEADLINE_SLACK_SECONDS = 1.0
 
 
-class QueueingHeaders(NamedTuple):
+class QueueOptions(NamedTuple):
     request_id: str | None
     priority: int
     trace: dict[str, str]
 
-    def deadline(self, timeout: float) -> float:
-        """The `expires` of a call that waits so long."""
-        return timeout + (0 if self.request_id else _DEADLINE_SLACK_SECONDS)
 
-
-def read_options(request: Request) -> QueueingHeaders:
-    headers = headers_of(request)
+def read_options(headers: dict[bytes, bytes]) -> QueueOptions:
     key, priority = headers.get(b"idempotency-key"), headers.get(b"x-busload-priority") or b"0"
     if not (len(priority) == 1 and priority.isdigit()):
         raise InvalidRequest("X-Busload-Priority must be 0 (first) to 9", param="X-Busload-Priority")
-    return QueueingHeaders(_request_id(key) if key else None, int(priority), _trace(headers))
+    return QueueOptions(_request_id(key) if key else None, int(priority), _trace(headers))
 
 
 def _request_id(key: bytes) -> str:

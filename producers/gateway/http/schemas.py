@@ -1,9 +1,6 @@
-"""What the schemas in the OpenAPI document are built from.
+"""The parts that the schemas of bodies are built from. Each starts from the model that validates it."""
 
-A body's schema is derived from the model that validates it. Only the tests hold a reply to its schema.
-"""
-
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
@@ -12,8 +9,10 @@ from busload.wire.results import Json
 
 REF = "#/components/schemas/{model}"
 
+TEXT = {"type": "string"}
 FLAG = {"type": "boolean", "default": False}
-_MODEL = {"type": "string", "description": "Unset: the default model of this kind."}
+_NULL = {"type": "null"}
+_NOTES = ("title", "description", "default")
 
 # A caller's own labels on a batch or a response, within OpenAI's limits.
 Metadata = Annotated[
@@ -22,33 +21,23 @@ Metadata = Annotated[
 ]
 
 
-class Error(BaseModel):
-    message: str
-    type: Literal["invalid_request_error", "authentication_error", "server_error"]
-    param: str | None
-    code: str
-
-
-class ErrorReply(BaseModel):
-    error: Error
-
-
-class InputUsage(BaseModel):
-    prompt_tokens: int
-    total_tokens: int
-
-
-class Health(BaseModel):
-    status: Literal["ok"]
-
-
 def reference(name: str) -> Json:
     return {"$ref": REF.format(model=name)}
 
 
+def parameter(place: str, name: str, schema: Json, description: str) -> Json:
+    return {"in": place, "name": name, "schema": schema, "description": description}
+
+
+def properties_of(model: type[BaseModel]) -> Json:
+    properties: Json = model.model_json_schema(ref_template=REF)["properties"]
+    return properties
+
+
 def fields_of(body: type[Body]) -> Json:
-    own: Json = body.model_json_schema(ref_template=REF)["properties"]
-    return own | body.other_fields() | {"model": _MODEL}
+    """Its own, and the others that it accepts."""
+    model = TEXT | {"description": "Unset: the default model of this kind."}
+    return properties_of(body) | body.other_fields() | {"model": model}
 
 
 def body_schema(body: type[Body], example: Json | None = None, **changed_fields: Json) -> Json:
@@ -64,11 +53,10 @@ def object_schema(fields: Json, *required: str, example: Json | None = None) -> 
 
 
 def _nullable(field: Json, nullable: bool) -> Json:
-    null = {"type": "null"}
-    notes = {key: field[key] for key in ("title", "description", "default") if field.get(key) is not None}
-    rules = {key: rule for key, rule in field.items() if key not in ("title", "description", "default")}
+    notes = {key: field[key] for key in _NOTES if field.get(key) is not None}
+    rules = {key: rule for key, rule in field.items() if key not in _NOTES}
     if not rules:
         return field
-    forms = [form for form in (rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]) if form != null]
-    forms += [null] if nullable else []
+    forms = [form for form in (rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]) if form != _NULL]
+    forms += [_NULL] if nullable else []
     return notes | (forms[0] if len(forms) == 1 else {"anyOf": forms})

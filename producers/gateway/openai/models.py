@@ -2,13 +2,15 @@
 
 from typing import Literal, Self
 
-from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from busload.errors import UnknownModel
 from busload.kinds import MODEL_KINDS
-from busload.producers.gateway.http.guard import session_of
+from busload.producers.gateway.http.api import Api
+from busload.producers.gateway.http.caller import Caller
 from busload.wire.models import ModelInfo
+
+api = Api("Models")
 
 
 class Model(BaseModel):
@@ -35,24 +37,19 @@ class ModelList(BaseModel):
     data: list[Model]
 
 
-def router() -> APIRouter:
-    routes = APIRouter(tags=["Models"])
+@api.route("GET /v1/models", errors=[503])
+async def list_models(caller: Caller) -> ModelList:
+    """Every model and alias that the caller may use, whether or not a worker is serving it now."""
+    registry = await caller.session.registry()
+    data = [Model.of(name, model) for name, model in registry.names() if model.kind in MODEL_KINDS]
+    return ModelList(object="list", data=data)
 
-    async def served(request: Request) -> list[Model]:
-        registry = await session_of(request).registry()
-        return [Model.of(name, model) for name, model in registry.names() if model.kind in MODEL_KINDS]
 
-    @routes.get("/v1/models")
-    async def list_models(request: Request) -> ModelList:
-        """Every model and alias that the caller may use, whether or not a worker is serving it now."""
-        return ModelList(object="list", data=await served(request))
-
-    @routes.get("/v1/models/{model:path}")
-    async def get_model(request: Request, model: str) -> Model:
-        """One model, by its name."""
-        for known in await served(request):
-            if known.id == model:
-                return known
-        raise UnknownModel(f"there is no model named {model[:256]!r}; /v1/models lists them", param="model")
-
-    return routes
+@api.route("GET /v1/models/{model:path}", errors=[404, 503])
+async def get_model(caller: Caller, model: str) -> Model:
+    """One model, by its name."""
+    registry = await caller.session.registry()
+    for kind in sorted(MODEL_KINDS):
+        if known := registry.get(kind, model):
+            return Model.of(model, known)
+    raise UnknownModel(f"there is no model named {model[:256]!r}; /v1/models lists them", param="model")

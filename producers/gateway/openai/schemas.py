@@ -1,27 +1,35 @@
-"""The shapes of OpenAI's bodies and replies, for the OpenAPI document."""
+"""The shapes of chats' and text completions' bodies and replies, for the OpenAPI document."""
 
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from busload.kinds.generate import CHAT_FIELDS, ChatMessage, GenerateBody
-from busload.producers.gateway.http.schemas import FLAG, REF, InputUsage, fields_of, object_schema
-from busload.producers.gateway.openai.bodies import COMPLETION_MAX_TOKENS
+from busload.producers.gateway.call import InputUsage
+from busload.producers.gateway.http.schemas import (
+    FLAG,
+    TEXT,
+    fields_of,
+    object_schema,
+    properties_of,
+    reference,
+)
 from busload.wire.results import Json
+
+COMPLETION_MAX_TOKENS = 16  # OpenAI's default, for text completions only
 
 _STREAMING: dict[str, Json] = {
     "stream": FLAG,
     "stream_options": {"type": "object", "properties": {"include_usage": {"type": ["boolean", "null"]}}},
 }
 _OLDER = {"deprecated": True, "description": "The older spelling of `tools` and `tool_choice`."}
-_NAMED = {"$ref": REF.format(model="FunctionName")}
 
 
 def chat_request() -> Json:
     fields = fields_of(GenerateBody) | _STREAMING | {"logprobs": FLAG}
     del fields["prompt"]
-    fields["functions"] = {"type": "array", "items": {"$ref": REF.format(model="Function")}} | _OLDER
-    fields["function_call"] = {"anyOf": [{"enum": ["none", "auto"]}, _NAMED]} | _OLDER
+    fields["functions"] = {"type": "array", "items": reference("Function")} | _OLDER
+    fields["function_call"] = {"anyOf": [{"enum": ["none", "auto"]}, reference("FunctionName")]} | _OLDER
     example = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     return object_schema(fields, "messages", example=example)
 
@@ -36,28 +44,13 @@ def completion_request() -> Json:
 
 
 def chat_message() -> Json:
-    text = {"type": "string"}
-    part = object_schema({"type": {"const": "text"}, "text": text}, "type", "text")
+    part = object_schema({"type": {"const": "text"}, "text": TEXT}, "type", "text")
     content = {
-        "anyOf": [text, {"type": "array", "items": part}],
+        "anyOf": [TEXT, {"type": "array", "items": part}],
         "description": "Parts are joined by newlines. Only an assistant's turn may have none.",
     }
-    fields = ChatMessage.model_json_schema(ref_template=REF)["properties"] | {"content": content}
+    fields = properties_of(ChatMessage) | {"content": content}
     return object_schema(fields, "role") | {"additionalProperties": True}
-
-
-class EmbeddingSchema(BaseModel):
-    object: Literal["embedding"]
-    index: int
-    embedding: list[float] | str = Field(description="Floats, or base64 of little-endian float32.")
-    truncated: bool | None = Field(False, description="Null if a remote backend does not say.")
-
-
-class EmbeddingReply(BaseModel):
-    object: Literal["list"]
-    data: list[EmbeddingSchema]
-    model: str
-    usage: InputUsage
 
 
 class PromptTokensDetails(BaseModel):
@@ -69,14 +62,14 @@ class GenerationUsage(InputUsage):
     prompt_tokens_details: PromptTokensDetails
 
 
-class Rival(BaseModel):
+class TopLogprob(BaseModel):
     token: str
     logprob: float
     bytes: list[int] | None
 
 
-class Token(Rival):
-    top_logprobs: list[Rival]
+class Token(TopLogprob):
+    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(BaseModel):
@@ -96,7 +89,7 @@ class FunctionCall(BaseModel):
     arguments: str = Field(description="A JSON object, unless the answer was cut in the middle of it.")
 
 
-class ToolCallSchema(BaseModel):
+class ToolCall(BaseModel):
     id: str
     type: Literal["function"]
     function: FunctionCall
@@ -105,7 +98,7 @@ class ToolCallSchema(BaseModel):
 class AssistantMessage(BaseModel):
     role: Literal["assistant"]
     content: str | None = Field(description="Null if the answer is only tool calls.")
-    tool_calls: list[ToolCallSchema] = Field([], description="Absent if there are none.")
+    tool_calls: list[ToolCall] = Field([], description="Absent if there are none.")
     function_call: FunctionCall | None = Field(None, description="Their stand-in, if given `functions`.")
     reasoning: str = Field("", description="What the model thought first. Absent if there is none.")
     refusal: None

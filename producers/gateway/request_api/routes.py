@@ -3,108 +3,108 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Request, Response
+import orjson
+from fastapi import Header, Query, Response
 from pydantic import ValidationError
 
 from busload.errors import BusloadError, InvalidRequest, RequestFailed, ResultTimeout
 from busload.kinds import KINDS, MODEL_KINDS, AnyKind
-from busload.producers.gateway.http.endpoint import model_of
-from busload.producers.gateway.http.errors import describe
-from busload.producers.gateway.http.guard import FINGERPRINT, REQUEST_ID, session_of, tag, tag_timing
-from busload.producers.gateway.http.options import QueueingHeaders, read_options
-from busload.producers.gateway.http.payloads import (
-    decode_object,
-    encode,
-    json_reply,
-    parsing_turn,
-    read_body,
-    sized,
-)
+from busload.producers.gateway.call import model_of
+from busload.producers.gateway.http.api import Api
+from busload.producers.gateway.http.caller import Caller
+from busload.producers.gateway.http.error_forms import describe
+from busload.producers.gateway.http.options import QUEUE_HEADERS, QueueOptions, read_options
+from busload.producers.gateway.http.payloads import decode_object, json_reply, parsing_turn, read_body, sized
 from busload.producers.gateway.http.sse import EventStream, error_frame, frame
-from busload.producers.gateway.http.waits import ShuttingDown, Waits
-from busload.producers.gateway.request_api.schemas import NewRequest
+from busload.producers.gateway.http.waits import ShuttingDown
+from busload.producers.gateway.request_api.schemas import NewRequest, RequestStatus, RequestView, new_request
 from busload.producers.session import Session
 from busload.producers.submission import Submission
 from busload.wire.bodies import explain
-from busload.wire.results import Offset, Snapshot, decode_timing, without_timing
+from busload.wire.results import Json, Offset, Snapshot, decode_timing, without_timing
+
+api = Api("Requests")
 
 MAX_WAIT_SECONDS = 600
 # Past a stream's seam, a number alone could stand for either of two events, so the id says which.
 _EVENT_ID = r"^[0-9]{1,10}(-[0-9a-f]{8}|-done)?$"
 
 
-def router(waits: Waits) -> APIRouter:
-    routes = APIRouter(tags=["Requests"])
-
-    @routes.post("/v1/requests", status_code=202)
-    async def submit(request: Request) -> Response:
-        """Queue a request. Sending the same id and body again queues nothing."""
-        session = session_of(request)
-        raw = await read_body(request)
-        options = read_options(request)
-        async with parsing_turn(raw):
-            new = await sized(len(raw), _new_request, raw, options)
-            kind = await _kind_named(session, new.kind)
-            submission = await sized(len(raw), _submission, kind, new, options)
-        tag(request, REQUEST_ID, submission.id)
-        status = "queued" if await session.submit(submission) else (await session.read(submission.id)).status
-        reply = json_reply({"id": submission.id, "status": status}, 202)
-        reply.headers["location"] = f"/v1/requests/{submission.id}"
-        return reply
-
-    @routes.get("/v1/requests/{id}")
-    async def poll(
-        request: Request,
-        id: str,
-        wait: Annotated[
-            float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for its end.")
-        ] = 0,
-    ) -> Response:
-        """A request's status, and once it is final, its result or error."""
-        session = session_of(request)
-        snapshot = None
-        if wait:
-            with suppress(ResultTimeout, ShuttingDown), waits.wait(request.receive, wait, resumable=True):
-                snapshot = await session.wait(id, endure=False)
-        view = _view(snapshot or await session.read(id))
-        tag(request, REQUEST_ID, id)
-        if result := view.get("result"):
-            tag(request, FINGERPRINT, result["fingerprint"])
-            tag_timing(request, decode_timing(result["timing"]))
-        return json_reply(view)
-
-    @routes.get("/v1/requests/{id}/events")
-    async def subscribe(
-        request: Request,
-        id: str,
-        last_event_id: Annotated[str, Header(pattern=_EVENT_ID, description="Send only what follows.")] = "0",
-    ) -> Response:
-        """A `status` event, a `chunk` for each step of a generation, and at last `done`."""
-        session = session_of(request)
-        number, _, proof = last_event_id.partition("-")
-        has_had_done = await _is_done(session, id, int(number)) or proof == "done"
-        tag(request, REQUEST_ID, id)
-        if has_had_done:
-            return Response(status_code=204)  # this stops an EventSource reconnecting
-        seen = Offset(int(number), int(proof, 16)) if proof else int(number)
-        wait = waits.wait(request.receive, None, resumable=True)
-        return EventStream(_frames(session, id, seen), wait, error_frame=partial(error_frame, event=b"error"))
-
-    @routes.delete("/v1/requests/{id}")
-    async def cancel(request: Request, id: str) -> Response:
-        """Cancel a request, queued or running. One that has ended keeps its status, and loses its result."""
-        session = session_of(request)
-        if (status := await session.cancel(id)) != "cancelled":
-            await session.forget(id)
-        tag(request, REQUEST_ID, id)
-        return json_reply({"id": id, "status": status})
-
-    return routes
+@api.route(
+    "POST /v1/requests",
+    body=new_request,
+    parameters=QUEUE_HEADERS,
+    status_code=202,
+    response_model=RequestStatus,
+    errors=[400, 404, 409, 413, 429, 503],
+)
+async def submit(caller: Caller) -> Response:
+    """Queue a request. Sending the same id and body again queues nothing."""
+    session, options = caller.session, read_options(caller.raw_headers)
+    raw = await read_body(caller)
+    async with parsing_turn(raw):
+        new = await sized(len(raw), _new_request, raw, options)
+        submission = await sized(len(raw), _submission, await _kind_named(session, new.kind), new, options)
+    caller.request_id = submission.id
+    status = "queued" if await session.submit(submission) else (await session.read(submission.id)).status
+    reply = json_reply({"id": submission.id, "status": status}, 202)
+    reply.headers["location"] = f"/v1/requests/{submission.id}"
+    return reply
 
 
-def _new_request(raw: bytes, options: QueueingHeaders) -> NewRequest:
+@api.route("GET /v1/requests/{id}", response_model=RequestView, errors=[400, 404, 503])
+async def poll(
+    caller: Caller,
+    id: str,
+    wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for its end.")] = 0,
+) -> Response:
+    """A request's status, and once it is final, its result or error."""
+    snapshot = None
+    if wait:
+        with suppress(ResultTimeout, ShuttingDown), caller.wait(wait, resumable=True):
+            snapshot = await caller.session.wait(id, endure=False)
+    view = _view(snapshot or await caller.session.read(id))
+    caller.request_id = id
+    if result := view.get("result"):
+        caller.answered_by(result["fingerprint"], decode_timing(result["timing"]))
+    return json_reply(view)
+
+
+@api.route(
+    "GET /v1/requests/{id}/events",
+    response_class=Response,
+    events="`status`, `chunk` and `done` events; or `error`, if the subscription itself is cut short.",
+    responses={204: {"description": "`Last-Event-ID` is that of the last event."}},
+    errors=[400, 404, 503],
+)
+async def subscribe(
+    caller: Caller,
+    id: str,
+    last_event_id: Annotated[str, Header(pattern=_EVENT_ID, description="Send only what follows.")] = "0",
+) -> Response:
+    """A `status` event, a `chunk` for each step of a generation, and at last `done`."""
+    number, _, checksum = last_event_id.partition("-")
+    has_had_done = await _is_done(caller.session, id, int(number)) or checksum == "done"
+    caller.request_id = id
+    if has_had_done:
+        return Response(status_code=204)  # this stops an EventSource reconnecting
+    seen = Offset(int(number), int(checksum, 16)) if checksum else int(number)
+    frames = _frames(caller.session, id, seen)
+    return EventStream(frames, caller.wait(None, resumable=True), partial(error_frame, event="error"))
+
+
+@api.route("DELETE /v1/requests/{id}", errors=[404, 503])
+async def cancel(caller: Caller, id: str) -> RequestStatus:
+    """Cancel a request, queued or running. One that has ended keeps its status, and loses its result."""
+    if (status := await caller.session.cancel(id)) != "cancelled":
+        await caller.session.forget(id)
+    caller.request_id = id
+    return RequestStatus(id=id, status=status)
+
+
+def _new_request(raw: bytes, options: QueueOptions) -> NewRequest:
     try:
         new = NewRequest.model_validate(decode_object(raw))
     except ValidationError as error:
@@ -122,12 +122,10 @@ async def _kind_named(session: Session, name: str) -> AnyKind:
     return kind
 
 
-def _submission(kind: AnyKind, new: NewRequest, options: QueueingHeaders) -> Submission:
-    body = kind.body.parse(new.body)
-    model = model_of(new.body)
+def _submission(kind: AnyKind, new: NewRequest, options: QueueOptions) -> Submission:
     return Submission(
-        body,
-        model=model if kind.name in MODEL_KINDS else new.kind,
+        kind.body.parse(new.body),
+        model=model_of(new.body) if kind.name in MODEL_KINDS else new.kind,
         request_id=options.request_id if new.request_id is None else new.request_id,
         priority=options.priority if new.priority is None else new.priority,
         expires=new.expires,
@@ -135,8 +133,9 @@ def _submission(kind: AnyKind, new: NewRequest, options: QueueingHeaders) -> Sub
     )
 
 
-def _view(snapshot: Snapshot) -> dict[str, Any]:
-    view: dict[str, Any] = {"id": snapshot.id, "status": snapshot.status}
+def _view(snapshot: Snapshot) -> Json:
+    """A `RequestView`."""
+    view: Json = {"id": snapshot.id, "status": snapshot.status}
     if snapshot.final:
         try:
             view["result"] = snapshot.result_with_raw_items()
@@ -156,7 +155,7 @@ async def _is_done(session: Session, request_id: str, number: int) -> bool:
 
 
 async def _frames(session: Session, request_id: str, seen: int) -> AsyncGenerator[bytes]:
-    """Chunks are numbered from 1, and `done` takes the number after the last."""
+    """Chunks are numbered from 1, and `done` takes the number after the last. An id leads its frame."""
     status = None
     async with aclosing(session.follow(request_id, seen)) as snapshots:
         async for snapshot in snapshots:
@@ -164,13 +163,13 @@ async def _frames(session: Session, request_id: str, seen: int) -> AsyncGenerato
             catching_up = snapshot.look_again_in == 0  # such a page says "running" even of a final request
             if not (snapshot.final or catching_up) and snapshot.status != status:
                 status = snapshot.status
-                frames.append(frame(encode(_view(snapshot)), b"status"))
+                frames.append(frame(_view(snapshot), "status"))
             for offset, event in zip(snapshot.offsets, snapshot.events, strict=True):
-                proof = b"-%08x" % offset.checksum if isinstance(offset, Offset) else b""
-                frames.append(b"id: %d%b\n" % (offset, proof))
-                frames.append(frame(without_timing(event) if offset == 1 else event, b"chunk"))
+                suffix = b"-%08x" % offset.checksum if isinstance(offset, Offset) else b""
+                chunk = orjson.Fragment(without_timing(event) if offset == 1 else event)
+                frames += b"id: %d%b\n" % (offset, suffix), frame(chunk, "chunk")
             seen += len(snapshot.events)
             if snapshot.final:
-                proof = b"" if snapshot.is_before_seam(seen + 1) else b"-done"
-                frames += b"id: %d%b\n" % (seen + 1, proof), frame(encode(_view(snapshot)), b"done")
+                suffix = b"" if snapshot.is_before_seam(seen + 1) else b"-done"
+                frames += b"id: %d%b\n" % (seen + 1, suffix), frame(_view(snapshot), "done")
             yield b"".join(frames)

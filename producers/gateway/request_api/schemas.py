@@ -5,7 +5,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, WithJsonSchema
 
 from busload.kinds import KINDS, MODEL_KINDS
-from busload.producers.gateway.http.schemas import Error, InputUsage, body_schema, object_schema
+from busload.producers.gateway.call import InputUsage
+from busload.producers.gateway.http.error_forms import Error
+from busload.producers.gateway.http.schemas import body_schema, object_schema, properties_of
 from busload.producers.submission import REQUEST_ID
 from busload.wire.bodies import StrictModel
 from busload.wire.limits import MAX_EXPIRES_SECONDS
@@ -28,15 +30,16 @@ def new_request() -> Json:
     bodies = {name: body_schema(kind.body) for name, kind in MODEL_KINDS.items()}
     forms = [_form({"const": name}, body) for name, body in bodies.items()]
     forms.append(_form({"not": {"enum": [*bodies]}}, body_schema(KINDS["task"].body)))
-    return {"anyOf": forms, "examples": [{"kind": "embed", "body": KINDS["embed"].example}]}
+    example = {"kind": "embed", "body": KINDS["embed"].example}
+    return {"title": "NewRequest", "anyOf": forms, "examples": [example]}
 
 
 def _form(kind: Json, body: Json) -> Json:
-    fields = NewRequest.model_json_schema()["properties"]
+    fields = properties_of(NewRequest)
     return object_schema(fields | {"kind": fields["kind"] | kind, "body": body}, "kind", "body")
 
 
-class ItemErrorSchema(BaseModel):
+class ItemError(BaseModel):
     code: str
     message: str
 
@@ -51,7 +54,7 @@ class ResultUsage(InputUsage):
     cached_tokens: int
 
 
-class ResultSchema(BaseModel):
+class Result(BaseModel):
     """As a Celery caller gets it."""
 
     items: list[dict[str, Any]] = Field(
@@ -65,9 +68,9 @@ class ResultSchema(BaseModel):
 
 
 class RequestError(Error):
-    items: list[ItemErrorSchema] | None = Field(None, description="Why each item failed, if they all did.")
+    items: list[ItemError] | None = Field(None, description="Why each item failed, if they all did.")
 
 
 class RequestView(RequestStatus):
-    result: ResultSchema | None = None
+    result: Result | None = None
     error: RequestError | None = None

@@ -3,22 +3,23 @@
 import re
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from busload.errors import BusloadError, InvalidRequest
-from busload.kinds.generate import GenerateBody
+from busload.kinds.generate import GenerateBody, GenerateResult
 from busload.kinds.generate.constraints import without_nulls
-from busload.producers.gateway.http.endpoint import ApiCall, flag_of, model_of
+from busload.producers.gateway.call import Call, flag_of
 from busload.producers.gateway.http.schemas import Metadata
 from busload.producers.gateway.responses.items import Items, Unsupported, as_messages
-from busload.producers.gateway.responses.stored import Note
+from busload.producers.gateway.responses.output import ResponseWriter
+from busload.producers.gateway.responses.stored import Note, ResponseRequest
 from busload.wire.bodies import StrictModel, Text, check_nesting, explain
 from busload.wire.limits import MAX_TOOLS
-from busload.wire.results import Json
+from busload.wire.results import Event, Json
 
 # A chat's fields that have another name here, as the starts of errors' `param`. The first match counts.
 _NAMES = {
@@ -84,16 +85,16 @@ class _ReasoningOptions(_Options):
     generate_summary: str | None = None
 
 
-class _ResponseBody(_Options):
+class ResponseBody(_Options):
     """The fields that a chat lacks, or spells otherwise. `GenerateBody` checks what they come to."""
 
     input: Items = Field(default_factory=list)
-    instructions: Text | None = None
-    previous_response_id: str | None = None
-    background: bool = False
-    store: bool = True
+    instructions: Text | None = Field(None, description="A system message, which no later response inherits.")
+    previous_response_id: str | None = Field(None, description="Go on from this response's input and answer.")
+    background: bool = Field(False, description="Reply at once, and go on whatever becomes of the caller.")
+    store: bool = Field(True, description="Keep it for as long as a result is kept.")
     metadata: Metadata = Field(default_factory=dict)
-    include: list[str] = Field(default_factory=list, fail_fast=True)
+    include: list[str] = Field([], fail_fast=True, examples=[["message.output_text.logprobs"]])
     max_output_tokens: int | None = None
     top_logprobs: int | None = None
     tools: list[Annotated[Json, AfterValidator(_as_chat_tool)]] = Field(
@@ -102,9 +103,9 @@ class _ResponseBody(_Options):
     tool_choice: Annotated[Any, AfterValidator(_as_chat_choice)] = None
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
-    truncation: Literal["auto", "disabled"] = "disabled"  # either way, too long a conversation is refused
-    max_tool_calls: int | None = None  # limits hosted tools only
-    image: Json | None = None  # how to compress images, which are refused
+    truncation: Literal["auto", "disabled"] = Field("disabled", description="A conversation is never cut.")
+    max_tool_calls: int | None = Field(None, description="Ignored: it limits only hosted tools.")
+    image: Json | None = Field(None, description="Ignored: it says how to compress images.")
 
     def as_chat(self, earlier: list[Json]) -> Json:
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -137,43 +138,69 @@ CHAT_ONLY_FIELDS = (
 )
 
 
-@dataclass(slots=True, kw_only=True)
-class ResponseCall(ApiCall):
-    note: Note
+class ResponseCall(Call):
+    is_kept = False  # its request is to outlast the call
 
-    def callers_names(self) -> AbstractContextManager[None]:
-        return _responses_names()
+    def __init__(self, fields: Json, earlier: list[Json] | None = None) -> None:
+        """`earlier` is the conversation that its `previous_response_id` stands for."""
+        own = _own_fields(fields)
+        if own.previous_response_id and earlier is None:
+            raise Unsupported("a batch's line must hold its whole conversation", param="previous_response_id")
+        if not (own.input or earlier or own.instructions):
+            raise InvalidRequest("input is required", param="input")
+        shared = {name: value for name, value in fields.items() if name not in ResponseBody.model_fields}
+        with self.callers_names():
+            body = GenerateBody.parse(shared | own.as_chat(earlier or []))
+        _check_outputs(body)
+        super().__init__(body, fields)
+        self.stream = flag_of(fields, "stream")
+        is_narrowed = isinstance(own.tool_choice, dict) and "allowed_tools" in own.tool_choice
+        as_sent = {name: fields[name] for name in ("tools", "tool_choice")} if is_narrowed else {}
+        check_nesting(as_sent)  # nothing else has looked at the fields that are ignored
+        self.note = Note(
+            created_at=int(time.time()),
+            has_instructions=bool(own.instructions),
+            as_sent=as_sent,
+            **own.model_dump(include={"background", "store", "metadata", "previous_response_id"}),
+        )
+
+    def item_name(self, index: int) -> str:
+        return "messages"
+
+    @contextmanager
+    def callers_names(self) -> Iterator[None]:
+        try:
+            yield
+        except BusloadError as error:
+            for pattern, name in _NAMES.items():
+                if error.param and (found := re.match(pattern, error.param)):
+                    error.param = found.expand(name) + error.param[found.end() :]
+                    error.message = error.message.replace(found[0], found.expand(name), 1)
+                    break
+            raise
+
+    def reply(self, result: GenerateResult) -> Json:
+        """For a batch. It keeps neither a request nor its events, so the whole answer stands as one event."""
+        (answer,) = result._values()
+        event = Event(index=0, text=answer.text, token_ids=(), finish_reason=answer.finish_reason)
+        event["logprobs"] = answer.logprobs or []
+        event["tool_calls"] = [{"index": at, **asdict(call)} for at, call in enumerate(answer.tool_calls)]
+        if answer.reasoning:
+            event["reasoning"] = answer.reasoning
+        note = self.note.model_copy(update={"model": result.model, "background": False, "store": False})
+        asked = ResponseRequest(result.id, note, self.body.model_dump(exclude_defaults=True))
+        writer = ResponseWriter(result.id, asked.echo())
+        writer.add(event)
+        writer.succeed(asdict(result.usage))
+        return writer.response()
 
 
-def parse_response(fields: Json, earlier: list[Json] | None = None) -> ResponseCall:
-    """`earlier` is the conversation that its `previous_response_id` stands for."""
-    own = _own_fields(fields)
-    if own.previous_response_id and earlier is None:
-        raise Unsupported("a batch's line must hold its whole conversation", param="previous_response_id")
-    if not (own.input or earlier or own.instructions):
-        raise InvalidRequest("input is required", param="input")
-    shared = {name: value for name, value in fields.items() if name not in _ResponseBody.model_fields}
-    with _responses_names():
-        body = GenerateBody.parse(shared | own.as_chat(earlier or []))
-    _check_outputs(body)
-    is_narrowed = isinstance(own.tool_choice, dict) and "allowed_tools" in own.tool_choice
-    as_sent = {name: fields[name] for name in ("tools", "tool_choice")} if is_narrowed else {}
-    check_nesting(as_sent)  # nothing else has looked at the fields that are ignored
-    note = Note(
-        created_at=int(time.time()),
-        has_instructions=bool(own.instructions),
-        as_sent=as_sent,
-        **own.model_dump(include={"background", "store", "metadata", "previous_response_id"}),
-    )
-    return ResponseCall(body, model_of(fields), "messages", stream=flag_of(fields, "stream"), note=note)
-
-
-def _own_fields(fields: Json) -> _ResponseBody:
+def _own_fields(fields: Json) -> ResponseBody:
     for name in CHAT_ONLY_FIELDS:
         if fields.get(name) is not None:
             raise Unsupported(f"{name} is not supported in a response; /docs lists its fields", param=name)
     try:
-        own = _ResponseBody.model_validate({name: fields.get(name) for name in _ResponseBody.model_fields})
+        own = ResponseBody.model_validate({name: fields.get(name) for name in ResponseBody.model_fields})
     except ValidationError as error:
         raise explain(error) from None
     if own.background and not own.store:
@@ -192,17 +219,3 @@ def _check_outputs(body: GenerateBody) -> None:
                 "send the call before its output, or name its response as previous_response_id",
                 param="input",
             )
-
-
-@contextmanager
-def _responses_names() -> Iterator[None]:
-    """An error about a chat's field leaves this block naming the field that was sent."""
-    try:
-        yield
-    except BusloadError as error:
-        for pattern, name in _NAMES.items():
-            if error.param and (found := re.match(pattern, error.param)):
-                error.param = found.expand(name) + error.param[found.end() :]
-                error.message = error.message.replace(found[0], found.expand(name), 1)
-                break
-        raise

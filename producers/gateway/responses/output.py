@@ -7,8 +7,8 @@ from typing import Any, ClassVar, TypeVar
 import orjson
 
 from busload.errors import BusloadError, RequestCancelled, UnknownRequest
-from busload.producers.gateway.http.errors import status_of
-from busload.producers.gateway.openai.replies import token_logprobs
+from busload.producers.gateway.http.error_forms import status_of
+from busload.producers.gateway.openai.completions import token_logprobs
 from busload.producers.session import Session
 from busload.wire.cursor import Cursor
 from busload.wire.results import Event, Json, Snapshot, Timing, decode_timing

@@ -2,23 +2,21 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field
 
 from busload.kinds.generate import Function, GenerateBody
-from busload.producers.gateway.http.schemas import FLAG, Metadata, fields_of, object_schema
+from busload.producers.gateway.http.schemas import FLAG, TEXT, fields_of, object_schema, properties_of
 from busload.producers.gateway.openai.schemas import Token
-from busload.producers.gateway.responses.bodies import CHAT_ONLY_FIELDS
+from busload.producers.gateway.responses.bodies import CHAT_ONLY_FIELDS, ResponseBody
 from busload.producers.gateway.responses.items import ITEM_TYPES
 from busload.wire.bodies import IGNORED_FIELD
 from busload.wire.results import Json
-
-_TEXT = {"type": "string"}
 
 
 def response_request() -> Json:
     chat = fields_of(GenerateBody)
     function = {"type": {"const": "function"}}
-    tool = object_schema(function | Function.model_json_schema()["properties"], "type", "name")
+    tool = object_schema(function | properties_of(Function), "type", "name")
     allowed = {
         "type": {"const": "allowed_tools"},
         "mode": {"enum": ["auto", "required"]},
@@ -26,15 +24,15 @@ def response_request() -> Json:
     }
     choices = [
         {"enum": ["none", "auto", "required"]},
-        object_schema(function | {"name": _TEXT}, "type", "name"),
+        object_schema(function | {"name": TEXT}, "type", "name"),
         object_schema(allowed, "type", "mode", "tools"),
     ]
-    named_schema = {"schema": {"type": "object"}, "name": _TEXT, "description": _TEXT, "strict": FLAG}
+    named_schema = {"schema": {"type": "object"}, "name": TEXT, "description": TEXT, "strict": FLAG}
     formats = [
         object_schema({"type": {"enum": ["text", "json_object"]}}, "type"),
         object_schema({"type": {"const": "json_schema"}} | named_schema, "type", "schema"),
     ]
-    reference = object_schema({"type": {"const": "item_reference"}, "id": _TEXT}, "id")
+    reference = object_schema({"type": {"const": "item_reference"}, "id": TEXT}, "id")
     items = [*map(_item, ITEM_TYPES), reference | {"title": "item_reference"}]
     reasoning = {
         "effort": chat["reasoning_effort"],
@@ -42,24 +40,19 @@ def response_request() -> Json:
         "summary": IGNORED_FIELD,
     }
     own: Json = {
-        "input": {"anyOf": [_TEXT, {"type": "array", "items": {"anyOf": items}}]},
-        "instructions": _TEXT | {"description": "A system message, which no later response inherits."},
-        "previous_response_id": _TEXT | {"description": "Go on from this response's input and answer."},
-        "background": FLAG | {"description": "Reply at once, and go on whatever becomes of the caller."},
-        "store": FLAG | {"default": True, "description": "Keep it for as long as a result is kept."},
+        "input": {"anyOf": [TEXT, {"type": "array", "items": {"anyOf": items}}]},
         "stream": FLAG,
-        "metadata": TypeAdapter(Metadata).json_schema(),
-        "include": {"type": "array", "items": _TEXT, "examples": [["message.output_text.logprobs"]]},
+        "top_logprobs": chat["top_logprobs"],
         "max_output_tokens": chat["max_tokens"] | {"title": "Max Output Tokens"},
         "tools": chat["tools"] | {"items": tool},
         "tool_choice": {"anyOf": choices},
         "text": object_schema({"format": {"anyOf": formats}, "verbosity": chat["verbosity"]}),
         "reasoning": object_schema(reasoning),
-        "truncation": {"enum": ["auto", "disabled"], "description": "A conversation is never cut."},
-        "max_tool_calls": IGNORED_FIELD,
     }
     shared = {name: field for name, field in chat.items() if name not in CHAT_ONLY_FIELDS}
-    return object_schema(shared | own, example={"input": "Hello", "max_output_tokens": 32})
+    return object_schema(
+        shared | properties_of(ResponseBody) | own, example={"input": "Hello", "max_output_tokens": 32}
+    )
 
 
 def _item(kind: str) -> Json:

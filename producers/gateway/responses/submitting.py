@@ -1,18 +1,16 @@
 """From a call of POST /v1/responses to a queued request."""
 
 from contextlib import AsyncExitStack, suppress
-from typing import NamedTuple
 
 import orjson
-from fastapi import Request
 
 from busload.errors import InvalidRequest, Overloaded, UnknownModel, UnknownRequest
 from busload.kinds.generate import Generate
-from busload.producers.gateway.http.guard import REQUEST_ID, session_of, tag
-from busload.producers.gateway.http.options import QueueingHeaders, read_options
+from busload.producers.gateway.http.caller import Caller
+from busload.producers.gateway.http.options import QueueOptions, read_options
 from busload.producers.gateway.http.payloads import decode_object, parsing_turn, read_body, sized
-from busload.producers.gateway.openai.replies import assistant_message
-from busload.producers.gateway.responses.bodies import ResponseCall, parse_response
+from busload.producers.gateway.openai.completions import assistant_message
+from busload.producers.gateway.responses.bodies import ResponseCall
 from busload.producers.gateway.responses.output import ResponseWriter
 from busload.producers.gateway.responses.references import resolve_references
 from busload.producers.gateway.responses.stored import ID_PREFIX, Note, ResponseRequest, loaded
@@ -21,34 +19,27 @@ from busload.producers.submission import Submission
 from busload.wire.results import Json
 
 
-class NewResponse(NamedTuple):
-    call: ResponseCall
-    writer: ResponseWriter
-    is_ours: bool  # we made up its id, so nobody will come back for it unless we deliver that
-
-
-async def submit(request: Request, timeout: float) -> NewResponse:
-    session = session_of(request)
-    raw = await read_body(request)
-    options = read_options(request)
-    is_ours = options.request_id is None
+async def submit(caller: Caller) -> tuple[ResponseCall, ResponseWriter]:
+    session, options = caller.session, read_options(caller.raw_headers)
+    raw = await read_body(caller)
     async with AsyncExitStack() as until_queued:
         async with parsing_turn(raw):
             fields = await sized(len(raw), decode_object, raw)
             earlier, size = await _conversation(session, fields.get("previous_response_id"), until_queued)
             size = len(raw) + await resolve_references(session, fields.get("input"), size, until_queued)
-            call = await sized(size, parse_response, fields, earlier)
+            call = await sized(size, ResponseCall, fields, earlier)
             del fields
+            call.is_kept = options.request_id is not None
             # The first event names the model, so its default is settled here.
             with suppress(UnknownModel):  # `submit` raises that too, unless this is a repeat
                 call.note.model = (await session.model(call.body.kind, call.model)).name
-            submission, writer = await sized(size, _prepare, call, options, timeout)
-        tag(request, REQUEST_ID, submission.id)
+            submission, writer = await sized(size, _prepare, call, options, caller.gateway.request_timeout)
+        caller.request_id = submission.id
         try:
             with call.callers_names():
                 is_new = await session.submit(submission)
         except BaseException as error:
-            if is_ours and not isinstance(error, Overloaded):
+            if not (call.is_kept or isinstance(error, Overloaded)):
                 session.abandon(submission.id)
             raise
     if call.note.store and not is_new:  # a repeat must show the first call's time and metadata
@@ -57,23 +48,13 @@ async def submit(request: Request, timeout: float) -> NewResponse:
     elif not is_new:  # and its model, which an alias or the default may no longer name
         call.note.model = (await session.read(submission.id)).model
         writer = _writer(submission, call.note)
-    return NewResponse(call, writer, is_ours)
+    return call, writer
 
 
-def _prepare(
-    call: ResponseCall, options: QueueingHeaders, timeout: float
-) -> tuple[Submission, ResponseWriter]:
+def _prepare(call: ResponseCall, options: QueueOptions, timeout: float) -> tuple[Submission, ResponseWriter]:
     note = call.note
-    submission = Submission(
-        call.body,
-        model=call.model,
-        request_id=options.request_id,
-        priority=options.priority,
-        expires=None if note.background else options.deadline(timeout),
-        headers=options.trace,
-        transient=options.request_id is None and not note.store,
-        note=note.model_dump_json() if note.store else "",
-    )
+    kept_note = note.model_dump_json() if note.store else ""
+    submission = call.submission(options, None if note.background else timeout, kept_note)
     submission.model = note.model or call.model  # its repeats are still known by the name that was used
     return submission, _writer(submission, note)
 

@@ -138,3 +138,9 @@ class TokenizeRequest(TeiBody):
     inputs: Texts
     add_special_tokens: bool = True
     prompt_name: _PromptName = ""
+
+
+def any_request() -> Json:
+    """The schema of what `POST /` takes."""
+    requests = (EmbedRequest, SimilarityRequest, RerankRequest, PredictRequest)
+    return {"anyOf": [request.described() for request in requests], "examples": [EmbedRequest.example]}

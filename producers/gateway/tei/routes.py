@@ -1,68 +1,198 @@
 """TEI's routes. It serves one model, so they name none; here `?model=` or the body's `model` may."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from fastapi import APIRouter, Request, Response
+import numpy as np
+from fastapi import Response
+from pydantic import BaseModel, RootModel
 
-from busload.producers.gateway.http.endpoint import Endpoint, model_of
-from busload.producers.gateway.http.guard import FINGERPRINT, session_of, tag
-from busload.producers.gateway.http.payloads import decode_object, json_reply, parsing_turn, read_body, sized
-from busload.producers.gateway.tei import info, tokens
-from busload.producers.gateway.tei.bodies import TokenizeRequest
-from busload.producers.gateway.tei.endpoints import ENDPOINTS, ROOT, root_for
+from busload.kinds.classify import ClassifyBody, ClassifyResult
+from busload.kinds.embed import EmbedBody, EmbedResult
+from busload.kinds.rerank import RerankBody, RerankResult
+from busload.producers.gateway.call import Call, model_of
+from busload.producers.gateway.http.api import Api
+from busload.producers.gateway.http.caller import Caller
+from busload.producers.gateway.http.error_forms import TEI_ERRORS
+from busload.producers.gateway.http.options import QUEUE_HEADERS
+from busload.producers.gateway.http.schemas import TEXT, parameter
+from busload.producers.gateway.synchronous import Parser, answer, synchronous
+from busload.producers.gateway.tei import bodies, info, tokens
+from busload.store.registry import Registry
 from busload.wire.results import Json
 
-_MODEL = {"name": "model", "in": "query", "schema": {"type": "string"}, "description": "Unset: the default."}
+api = Api("text-embeddings-inference", TEI_ERRORS)
+
+_MODEL = parameter("query", "model", TEXT, "Unset: the default.")
+_EMBED_ONLY = bodies.EmbedRequest.model_fields.keys() - bodies.PredictRequest.model_fields.keys()
+_PREDICT_ONLY = bodies.PredictRequest.model_fields.keys() - bodies.EmbedRequest.model_fields.keys()
 
 
-def router(answer: Callable[[Endpoint, Request], Awaitable[Response]], connections: int) -> APIRouter:
-    """`answer` makes a synchronous call."""
-    routes = APIRouter(tags=["text-embeddings-inference"])
-    post = partial(routes.post, openapi_extra={"parameters": [_MODEL]})
-
-    async def call(endpoint: Endpoint, request: Request) -> Response:
-        if endpoint is ROOT:
-            endpoint = root_for(await session_of(request).registry())
-        if named := _named(request):
-            parse = endpoint.parse
-            endpoint = replace(endpoint, parse=lambda fields: parse(fields | named))
-        return await answer(endpoint, request)
-
-    for endpoint in (ROOT, *ENDPOINTS):
-        post(endpoint.path, name=endpoint.name, description=endpoint.summary)(partial(call, endpoint))
-
-    @post("/tokenize")
-    async def tei_tokenize(request: Request) -> Response:
-        """Each text's tokens, with the model's prompt and uncut."""
-        session = session_of(request)
-        raw = await read_body(request)
-        async with parsing_turn(raw):
-            body, name = await sized(len(raw), _parse_tokenize, raw, _named(request))
-        model = info.loaded_encoder(await session.registry(), name)
-        if body.fingerprint not in (None, model.fingerprint):
-            model = await session.model(model.kind, model.name, body.fingerprint)
-        tag(request, FINGERPRINT, model.fingerprint)
-        reply = await tokens.tokenize(await session.tokenizer(model), body)
-        return Response(reply, media_type="application/json")
-
-    @routes.get("/info", openapi_extra={"parameters": [_MODEL]})
-    async def tei_info(request: Request) -> Response:
-        """One model and its limits."""
-        model = info.loaded_encoder(await session_of(request).registry(), model_of(_named(request)))
-        tag(request, FINGERPRINT, model.fingerprint)
-        return json_reply(info.describe(model, connections).model_dump())
-
-    return routes
+class TeiRank(BaseModel):
+    index: int
+    score: float
+    text: str | None = None
 
 
-def _named(request: Request) -> Json:
-    """The model that the URL names, as a field to lay over the body's."""
-    name = request.query_params.get("model") if request.scope["query_string"] else None
+class TeiPrediction(BaseModel):
+    label: str
+    score: float
+
+
+class TeiEmbedReply(RootModel[list[list[float]]]): ...
+
+
+class TeiSimilarityReply(RootModel[list[float]]): ...
+
+
+class TeiRerankReply(RootModel[list[TeiRank]]): ...
+
+
+class TeiPredictReply(RootModel[list[TeiPrediction] | list[list[TeiPrediction]]]): ...
+
+
+class TeiReply(RootModel[TeiEmbedReply | TeiSimilarityReply | TeiRerankReply | TeiPredictReply]): ...
+
+
+def _model_in_url(caller: Caller) -> Json:
+    """As a field to lay over the body's."""
+    name = caller.query_params.get("model") if caller.scope["query_string"] else None
     return {"model": name} if name else {}
 
 
-def _parse_tokenize(raw: bytes, named: Json) -> tuple[TokenizeRequest, str | None]:
-    fields = decode_object(raw) | named
-    return TokenizeRequest.parse(fields), model_of(fields)
+async def _answer(parse: Parser, caller: Caller) -> Response:
+    return await answer(lambda fields: parse(fields | _model_in_url(caller)), caller)
+
+
+_synchronous = partial(synchronous, api, handler=_answer, parameters=[_MODEL, *QUEUE_HEADERS])
+
+
+def _embed_body(request: bodies.TeiBody, texts: list[str]) -> EmbedBody:
+    own = {"input": texts, "encoding_format": "base64"}
+    return EmbedBody.parse({"normalize": True} | request.shared_with(EmbedBody) | own)
+
+
+@_synchronous("/embed", body=bodies.EmbedRequest.described, response_model=TeiEmbedReply)
+class TeiEmbedCall(Call):
+    """One vector for each text, of unit length unless `normalize` is false."""
+
+    items_field = "inputs"
+
+    def __init__(self, fields: Json) -> None:
+        request = bodies.EmbedRequest.parse(fields)
+        super().__init__(_embed_body(request, request.inputs), fields)
+
+    def reply(self, result: EmbedResult) -> Any:
+        return result.vectors
+
+
+@_synchronous("/similarity", body=bodies.SimilarityRequest.described, response_model=TeiSimilarityReply)
+class TeiSimilarityCall(Call):
+    """The cosine of each sentence's vector with the source's."""
+
+    def __init__(self, fields: Json) -> None:
+        request = bodies.SimilarityRequest.parse(fields)
+        super().__init__(_embed_body(request, [request.source_sentence, *request.sentences]), fields)
+
+    def item_name(self, index: int) -> str:
+        return f"sentences[{index - 1}]" if index else "source_sentence"
+
+    def reply(self, result: EmbedResult) -> Any:
+        vectors = result.vectors
+        return np.clip(vectors[1:] @ vectors[0], -1, 1)
+
+
+@_synchronous("/rerank", body=bodies.RerankRequest.described, response_model=TeiRerankReply)
+class TeiRerankCall(Call):
+    """Score texts against a query from 0 to 1, best first."""
+
+    items_field = "texts"
+
+    def __init__(self, fields: Json) -> None:
+        request = bodies.RerankRequest.parse(fields)
+        activation = "none" if request.raw_scores else "sigmoid"
+        own = {"documents": request.texts, "activation": activation, "prompt_name": "", "allow_empty": True}
+        super().__init__(RerankBody.parse(request.shared_with(RerankBody) | own), fields)
+        self._texts = request.texts if request.return_text else None
+
+    def reply(self, result: RerankResult) -> list[Json]:
+        scores = result.scores
+        return [
+            {"index": index, "score": scores[index]} | ({"text": self._texts[index]} if self._texts else {})
+            for index in result.ranking
+        ]
+
+
+@_synchronous("/predict", body=bodies.PredictRequest.described, response_model=TeiPredictReply)
+class TeiPredictCall(Call):
+    """Labels with scores, best first, for a text, a pair or a batch."""
+
+    items_field = "inputs"
+
+    def __init__(self, fields: Json) -> None:
+        # To TEI, a list of strings is one text or one pair, and only a list of lists is a batch.
+        # The Inference API's clients, which send `parameters`, expect a list for each text.
+        match fields:
+            case {"inputs": str() | [str(), *_] as inputs} if fields.get("parameters") is None:
+                self._is_batch, fields = False, fields | {"inputs": [inputs]}
+            case _:
+                self._is_batch = True
+        request = bodies.PredictRequest.parse(fields)
+        activation = "none" if request.raw_scores else request.function_to_apply
+        own = {"input": request.inputs, "top_n": request.top_k, "activation": activation, "allow_empty": True}
+        super().__init__(ClassifyBody.parse(request.shared_with(ClassifyBody) | own), fields)
+
+    def reply(self, result: ClassifyResult) -> Any:
+        predictions = [item.labels for item in result._values()]
+        return predictions if self._is_batch else predictions[0]
+
+
+def _any_call(registry: Registry, fields: Json) -> Call:
+    """The body's own fields say what it asks for. Where they do not, the models that exist do."""
+    if "query" in fields or "texts" in fields:
+        return TeiRerankCall(fields)
+    if isinstance(inputs := fields.get("inputs"), dict) and "text" not in inputs:
+        return TeiSimilarityCall(fields)
+    options = {name for name, value in bodies.flattened(fields).items() if value is not None}
+    if options & _EMBED_ONLY:
+        return TeiEmbedCall(fields)
+    model = model_of(fields)
+    prefers_labels = fields.get("parameters") is not None or not registry.get("embed", model)
+    if options & _PREDICT_ONLY or (prefers_labels and registry.get("classify", model)):
+        return TeiPredictCall(fields)
+    return TeiEmbedCall(fields)
+
+
+@api.route("POST /", body=bodies.any_request, parameters=[_MODEL, *QUEUE_HEADERS], response_model=TeiReply)
+async def tei_root(caller: Caller) -> Response:
+    """Embed, compare, rerank or classify, as the body and the registered models decide."""
+    return await _answer(partial(_any_call, await caller.session.registry()), caller)
+
+
+@api.route(
+    "POST /tokenize",
+    body=bodies.TokenizeRequest.described,
+    parameters=[_MODEL],
+    response_model=tokens.TeiTokenizeReply,
+)
+async def tei_tokenize(caller: Caller) -> Response:
+    """Each text's tokens, with the model's prompt and uncut."""
+
+    def read(fields: Json) -> tuple[bodies.TokenizeRequest, str | None]:
+        return bodies.TokenizeRequest.parse(fields), model_of(fields | _model_in_url(caller))
+
+    request, name = await caller.parse(read)
+    model = info.loaded_encoder(await caller.session.registry(), name)
+    if request.fingerprint not in (None, model.fingerprint):
+        model = await caller.session.model(model.kind, model.name, request.fingerprint)
+    caller.answered_by(model.fingerprint)
+    reply = await tokens.tokenize(await caller.session.tokenizer(model), request)
+    return Response(reply, media_type="application/json")
+
+
+@api.route("GET /info", parameters=[_MODEL])
+async def tei_info(caller: Caller) -> info.TeiInfo:
+    """One model and its limits."""
+    model = info.loaded_encoder(await caller.session.registry(), model_of(_model_in_url(caller)))
+    caller.answered_by(model.fingerprint)
+    return info.describe(model, caller.gateway.limits.connections)

@@ -65,7 +65,7 @@ def talkative():
         await Response(b"{}".ljust(16 * MIB))(scope, receive, send)
 
     capacity = Capacity(GatewayLimits(buffered_bytes=16 * MIB))
-    protocol = partial(HttpConnection, capacity, (), lambda route, status: None)
+    protocol = partial(HttpConnection, capacity, ())
     server = uvicorn.Server(uvicorn.Config(app, http=protocol, ws="none", lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
         server.pid, server.port = os.getpid(), listener.getsockname()[1]

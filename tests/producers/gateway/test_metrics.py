@@ -3,13 +3,11 @@
 import asyncio
 from contextlib import closing
 
-import httpx
 import pytest
 from celery import Celery
-from fastapi import FastAPI
 
 from busload import Client, Overloaded
-from busload.producers.gateway import metrics
+from busload.producers.gateway.metrics import Scraper
 from busload.store import registry
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
@@ -119,18 +117,16 @@ async def test_a_silent_redis_is_reported_and_does_not_block_the_event_loop():
         reached.set()
 
     async with await asyncio.start_server(say_nothing, "127.0.0.1", 0) as redis:
-        app = FastAPI()
-        app.include_router(metrics.router(Address(port=redis.sockets[0].getsockname()[1])))
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway") as http:
-            scrapes = asyncio.gather(*(http.get("/metrics") for _ in range(20)))
-            await reached.wait()
-            assert not scrapes.done()
-            replies = await scrapes
+        scraper = Scraper(Address(port=redis.sockets[0].getsockname()[1]))
+        scrapes = asyncio.gather(*(scraper.scrape(by_tenant=False) for _ in range(20)))
+        await reached.wait()
+        assert not scrapes.done()
+        pages = await scrapes
         for writer in writers:
             writer.close()
 
     assert len(writers) == 1
-    for reply in replies:
-        assert "busload_redis_up 0.0" in reply.text
+    for page in pages:
+        assert b"busload_redis_up 0.0" in page
         # An autoscaler must see no figure, and not a zero.
-        assert "busload_workers_wanted" not in reply.text
+        assert b"busload_workers_wanted" not in page

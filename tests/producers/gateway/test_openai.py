@@ -7,8 +7,7 @@ import numpy as np
 import openai
 import pytest
 
-from busload.producers.gateway.openai.bodies import parse_chat, parse_completion
-from busload.producers.gateway.openai.replies import generation_usage
+from busload.producers.gateway.openai.completions import ChatCall, CompleteCall, generation_usage
 from busload.wire.results import Usage
 from tests.support.cheap import MAX_TOKENS, answer_of, vector_of
 from tests.support.gateway import error_of, events
@@ -160,8 +159,8 @@ def test_every_sampling_field_reaches_the_body():
         "ignore_eos": True,
     }
     for ask in (
-        parse_chat({"messages": said("a"), **sampling}),
-        parse_completion({"prompt": "a", **sampling}),
+        ChatCall({"messages": said("a"), **sampling}),
+        CompleteCall({"prompt": "a", **sampling}),
     ):
         assert ask.body.model_dump(include=set(sampling)) == sampling
 

@@ -6,7 +6,6 @@ import httpx
 import numpy as np
 import pytest
 
-from busload.producers.gateway.http.error_forms import TEI_PATHS
 from busload.producers.gateway.tei.tokens import MAX_TOKENIZE_TEXT_BYTES
 from busload.wire.limits import MAX_ITEMS, MAX_REQUEST_BYTES
 from tests.support.cheap import sigmoid, vector_of
@@ -14,6 +13,7 @@ from tests.support.gateway import KEY, cohere_client, conform, hub_client, start
 from tests.support.tenants import Caller, new_key
 from tests.support.waiting import wait_until
 
+TEI_PATHS = {"/", "/embed", "/similarity", "/rerank", "/predict", "/tokenize", "/info"}
 QUERY, TEXTS = "hot tea", ["a bus", "hot tea now", "tea"]
 RANKED = [(1, 2.0), (2, 1.0), (0, 0.0)]  # with their logits
 LONG = "word " * 600
