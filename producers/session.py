@@ -24,7 +24,7 @@ from busload.producers.tokenizer import ServedTokenizer, no_tokenizer
 from busload.store.connection.address import Address
 from busload.store.connection.inbox import Waiter
 from busload.store.registry import Outlook, Registry
-from busload.store.requests import RequestStore, unknown
+from busload.store.requests import RequestStore, Room, unknown
 from busload.store.tenants import RosterStore
 from busload.store.usage import DailyUsage, fetch_usage
 from busload.wire.cursor import Cursor
@@ -60,10 +60,15 @@ class Session:
         self._loading_tokenizer = asyncio.Lock()
         self._tenant_fresh_until = 0.0
 
-    def bound_to(self, tenant: Tenant) -> "Session":
-        """A session on the same connections, for a tenant whose settings the caller keeps up with."""
+    def bound_to(self, tenant: Tenant, *, room: Room | None = None) -> "Session":
+        """A session on the same connections, for a tenant whose settings the caller keeps up with.
+
+        `room` is awaited with the size of each large download, before it begins.
+        """
         bound = copy.copy(self)
         bound.tenant = tenant
+        bound._requests = copy.copy(self._requests)
+        bound._requests.room = room
         bound._registry = Registry({}, {})
         bound._tenant_fresh_until = math.inf
         return bound
@@ -230,7 +235,7 @@ class Session:
 
     async def _admit(self, submission: Submission, *, watch: bool, brief: bool = False) -> bool:
         await self._refresh_tenant()
-        if check := submission.body.start_check():
+        if check := submission.body.start_check(self.tenant.name):
             with suppress(ConfigurationError):  # the worker checks too
                 await asyncio.wrap_future(check)
         wanted = submission.body.kind, submission.model, submission.body.fingerprint

@@ -74,11 +74,11 @@ def create_app(settings: GatewaySettings, folder: DataFolder, hosts: AllowedHost
     supervisor = BatchSupervisor(folder.path, settings.address, keyring.roster)
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Keyring]]:
         following = asyncio.create_task(keyring.follow())
         keeping = asyncio.create_task(session.keep_choices())
         supervisor.start()
-        yield
+        yield {"keyring": keyring}  # for the connections
         await asyncio.to_thread(supervisor.stop)
         keeping.cancel()
         following.cancel()

@@ -40,9 +40,9 @@ _OWN_FILES = 128  # for Redis, logs and batches
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, waits: Waits) -> None:
+    def __init__(self, config: uvicorn.Config, capacity: Capacity, waits: Waits) -> None:
         super().__init__(config)
-        self._waits = waits
+        self._capacity, self._waits = capacity, waits
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -52,6 +52,7 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check_connections)
         for connection in list(self.server_state.connections):
             cast(HttpConnection, connection).check()
+        self._capacity.drop_laggards()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Subscribers are sent elsewhere at once, and synchronous calls get some time to finish."""
@@ -89,7 +90,7 @@ def serve(settings: GatewaySettings, host: str, port: int, *, no_auth: bool = Fa
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=GRACE_SECONDS + 2,
     )
-    server = _Server(config, waits)
+    server = _Server(config, capacity, waits)
     # Uvicorn raises the signal again once it has stopped; this makes that a clean exit.
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, server.handle_exit)

@@ -1,6 +1,7 @@
 """Which constraints are taken, what their grammars allow, and how the rest are refused."""
 
 import json
+from concurrent.futures import Future
 from datetime import date, datetime
 from enum import Enum
 from pathlib import Path
@@ -319,6 +320,35 @@ def test_a_slow_check_ends_at_the_limit_and_holds_up_no_known_constraint():
     assert body(regex="a checker has started").start_check() is None
     with pytest.raises(InvalidRequest, match="the limit of 2 s"):
         slow.result(120)
+
+
+@pytest.fixture
+def endless_checks(monkeypatch):
+    """The verdict of each check that has begun. None ends until the test ends it."""
+    verdicts = []
+
+    def run(check, calls):
+        verdicts.append(Future())
+        return verdicts[-1]
+
+    monkeypatch.setattr(checker, "run", run)
+    yield verdicts
+    for verdict in verdicts:
+        if not verdict.done():
+            verdict.set_result(checker.Verdict([], "the test is over"))
+
+
+def test_a_tenants_line_of_checks_holds_up_no_other_tenants(endless_checks):
+    greedy = [body(regex=f"greedy {n}").start_check("greedy") for n in range(20)]
+    modest = body(regex="modest").start_check("modest")
+    assert modest.running() and not greedy[-1].running()
+
+
+def test_a_check_that_nobody_waits_for_is_never_begun(endless_checks):
+    *_, last = [body(regex=f"impatient {n}").start_check() for n in range(checker.AT_ONCE)]
+    last.cancel()
+    endless_checks[0].set_result(checker.Verdict(["a"]))
+    assert len(endless_checks) == checker.AT_ONCE - 1
 
 
 @pytest.mark.slow

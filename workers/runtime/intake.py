@@ -35,7 +35,7 @@ class Intake:
         """Safe to call from any thread. It never calls Redis, so any error is the request's own."""
         try:
             message = request.message = self._read(fetched.message)
-            _ = message.tenant  # raises if its header is no name
+            tenant = message.tenant  # raises if its header is no name
             if not message.admitted and self._comes_early(request, message, time.monotonic()):
                 return
             body = request.body = request.body or self._body_of(message)
@@ -43,7 +43,7 @@ class Intake:
                 self._check_version(request, body.fingerprint, "the request is pinned to")
             if fetched.events:
                 self._check_version(request, fetched.fingerprint, "its first tokens came from")
-            if not request.is_checked and (check := body.start_check()):
+            if not request.is_checked and (check := body.start_check(tenant)):
                 request.check = check
                 return
             self._make_items(request, message, body)

@@ -146,6 +146,7 @@ class BatchJob:
             raise _EndedEarly("cancelled")
         if time.time() > self._batch.expires_at:
             raise _EndedEarly("expired")
+        self._data.check_room(0)
         # Only what is committed is shown, so that a count never goes back.
         counts = self._journal.committed_counts
         shown = self._batch.request_counts

@@ -52,7 +52,7 @@ _Data = Annotated[TenantFolder, Depends(_tenant_folder, scope="function")]
 @api.route(f"POST {UPLOAD_PATH}", max_bytes=MAX_UPLOAD_BYTES, openapi_extra=_UPLOAD)
 async def create_file(caller: Caller, data: _Data) -> File:
     """Upload a batch's input, of up to 8 GiB. It is kept for 30 days, or as `expires_after` says."""
-    return await receive_file(caller, data.files)
+    return await receive_file(caller, data)
 
 
 @api.route("GET /v1/files")
@@ -100,6 +100,7 @@ def create_batch(caller: Caller, data: _Data, new: NewBatch) -> Batch:
     """Run each line of an uploaded file, at bulk priority."""
     if data.files.get(new.input_file_id).purpose != "batch":
         raise InvalidRequest("that file is a batch's output; upload one as the input", param="input_file_id")
+    data.check_room(0)
     now = int(time.time())
     batch = Batch(
         id=data.batches.new_id(),

@@ -1,5 +1,7 @@
 """Each tenant's part of --data-dir, and its deletion once the tenant is removed. All of it blocks."""
 
+import errno
+import math
 import re
 import shutil
 from contextlib import suppress
@@ -11,6 +13,7 @@ from filelock import FileLock, Timeout
 from busload.producers.gateway.batches.records import LOCK, Batch, File, RecordStore, cancel, cancelled_at
 from busload.store.tenant_removal import NOTICE_MS
 from busload.store.tenants import TenantEntry
+from busload.wire.shares import SHARE
 from busload.wire.tenants import DEFAULT_TENANT, TENANT_NAME, Tenant
 
 _TENANTS = "tenants"
@@ -21,6 +24,7 @@ class TenantFolder:
     """The default tenant's is the top of --data-dir."""
 
     def __init__(self, path: Path, tenant: str = DEFAULT_TENANT, generation: int = 0) -> None:
+        disk = path
         if tenant != DEFAULT_TENANT:
             # Capitals are marked, since some file systems would give "Search" the folder of "search".
             name = re.sub("[A-Z]", r"+\g<0>", tenant)
@@ -28,6 +32,7 @@ class TenantFolder:
         self.path, self.tenant, self.generation = path, tenant, generation
         self.files = RecordStore(path / "files", "file-", File, "file")
         self.batches = RecordStore(path / "batches", "batch_", Batch, "batch")
+        self._disk, self._spared = disk, math.inf  # the free bytes that it must leave to others
 
     @classmethod
     def of(cls, path: Path, tenant: Tenant) -> Self:
@@ -40,6 +45,25 @@ class TenantFolder:
     @classmethod
     def of_every_tenant(cls, path: Path) -> list[Self]:
         return [cls(path), *(cls(path, name, generation) for name, generation in _tenants_in(path))]
+
+    def check_room(self, more: int) -> None:
+        """Raises `OSError`, as a full disk would, if this many more bytes are past the tenant's share."""
+        disk = shutil.disk_usage(self._disk)
+        # Its own writes do not move that mark, so its files are added up only when it seems to be reached.
+        if disk.free - more < min(self._spared, (1 - SHARE) * disk.total):
+            self._spared = (1 - SHARE) * (self._bytes_held() + disk.free)
+            if disk.free - more < self._spared:
+                message = "a tenant may fill four fifths of the space that others leave; delete some files"
+                raise OSError(errno.EDQUOT, message)
+
+    def _bytes_held(self) -> int:
+        sizes = {}  # by inode, since a batch links to its files
+        for store in self.files, self.batches:
+            for record_id in store.ids():
+                with suppress(FileNotFoundError):
+                    for stat in map(Path.stat, store.folder(record_id).rglob("*")):
+                        sizes[stat.st_ino] = stat.st_blocks * 512
+        return sum(sizes.values())
 
     def delete_if_removed(self, entry: TenantEntry) -> None:
         """Going by the roster's entry for its name. Call it again while one of its batches still runs."""

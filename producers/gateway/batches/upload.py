@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from busload.errors import InvalidRequest
 from busload.producers.gateway.batches.records import CONTENT, ExpiresAfter, File, RecordStore
+from busload.producers.gateway.batches.tenant_folder import TenantFolder
 from busload.producers.gateway.http.payloads import HungUp
 from busload.producers.jobs.journal import sync
 from busload.wire.bodies import explain
@@ -114,25 +115,27 @@ class Upload:
         return data
 
 
-async def receive_file(request: Request, files: RecordStore[File]) -> File:
+async def receive_file(request: Request, data: TenantFolder) -> File:
     """Store the file of a form. A form that is refused leaves nothing behind."""
-    file_id = files.new_id()
+    files, file_id = data.files, data.files.new_id()
     upload = Upload(request.headers.get("content-type", ""), files.folder(file_id) / CONTENT)
     await asyncio.to_thread(files.make_folder, file_id)
     try:
-        await _receive(request, upload)
+        await asyncio.to_thread(data.check_room, int(request.headers.get("content-length", 0)))
+        await _receive(request, upload, data)
         return await asyncio.to_thread(_store_upload, files, file_id, upload)
     except Exception:
         await asyncio.to_thread(files.remove, file_id)
         raise
 
 
-async def _receive(request: Request, upload: Upload) -> None:
+async def _receive(request: Request, upload: Upload, data: TenantFolder) -> None:
     pending = bytearray()
     try:
         async for chunk in request.stream():
             pending += chunk
             if len(pending) >= _BLOCK_BYTES or not chunk:
+                await asyncio.to_thread(data.check_room, len(pending))
                 await asyncio.to_thread(upload.feed, bytes(pending))
                 pending.clear()
     except ClientDisconnect:

@@ -15,8 +15,9 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from busload.errors import BusloadError, InvalidRequest
 from busload.producers.gateway.http.caller import REPLIES
-from busload.producers.gateway.http.capacity import Capacity
+from busload.producers.gateway.http.capacity import Capacity, current_connection
 from busload.producers.gateway.http.errors import error_reply
+from busload.producers.gateway.http.keyring import Keyring
 from busload.producers.gateway.http.outlet import Outlet
 
 MAX_HEAD_BYTES = 64 * 2**10
@@ -36,32 +37,27 @@ class HttpConnection(HttpToolsProtocol):
 
     def __init__(self, capacity: Capacity, streamed: Container[str], **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
-        self.held = 0
+        self.tenant: str | None = None
+        self.is_lost = False
         self.url = b""
-        self._capacity, self._streamed = capacity, streamed
+        self.capacity, self._streamed = capacity, streamed
+        self._keyring: Keyring | None = self.app_state.get("keyring")  # from the app's lifespan
         self._patience = capacity.limits.stall_seconds
         self._call: RequestResponseCycle | None = None  # being answered; `cycle` is the last to have arrived
         self._in_head = self._in_body = False
         self._head_bytes = 0  # since the last of a body, so trailers and stray blank lines count too
         self._most_held = sys.maxsize
         self._running = 0  # calls that the app has not returned from
-        self._deaf = False  # it has been refused, and what more it sends is dropped
-        self._lost = False
+        self._is_refused = False  # what more it sends is dropped
         self._send_by = self._read_by = math.inf
         self._was_unread = 0
 
-    @property
-    def unread(self) -> int:
-        return self.transport.get_write_buffer_size()
-
-    @property
     def sending_lag(self) -> float:
         return self.loop.time() + self._patience - self._send_by
 
-    @property
     def reading_lag(self) -> float:
         """Brought up to date, since nothing reports a partial write."""
-        now, unread = self.loop.time(), self.unread
+        now, unread = self.loop.time(), self.transport.get_write_buffer_size()
         if unread:
             taken = max(0, self._was_unread - unread)
             self._read_by = min(now + self._patience, self._read_by + taken / MIN_RATE)
@@ -71,13 +67,14 @@ class HttpConnection(HttpToolsProtocol):
         return now + self._patience - self._read_by
 
     def check(self) -> None:
-        """End the connection if its caller has run out of time."""
-        if self.reading_lag > self._patience:
+        """End the connection if its caller has run out of time, or its call's tenant has been removed."""
+        is_removed = self._call and self._keyring and self._keyring.was_removed(self.tenant)
+        if is_removed or self.reading_lag() > self._patience:
             self.abort()
         elif self.flow.read_paused and self._send_by < math.inf:
             self._send_by = self.loop.time() + self._patience  # it is we who are slow
-        elif self.sending_lag > self._patience:
-            if self._deaf or not (self._in_head or self._call):
+        elif self.sending_lag() > self._patience:
+            if self._is_refused or not (self._in_head or self._call):
                 self.close()
             else:
                 message = f"the request stalled for {self._patience:g} s (--stall-timeout); send it again"
@@ -85,9 +82,9 @@ class HttpConnection(HttpToolsProtocol):
 
     def refuse(self, error: BusloadError) -> None:
         """Refuse the request that is arriving, and take no more."""
-        if self._deaf or self.transport.is_closing():
+        if self._is_refused or self.transport.is_closing():
             return
-        self._deaf = True
+        self._is_refused = True
         if self._call and not self._call.more_body:
             # The calls before it are answered first. HTTP has the caller send the rest again.
             last = self.pipeline[0][0] if self.pipeline else self._call
@@ -100,7 +97,7 @@ class HttpConnection(HttpToolsProtocol):
         path = self.url.partition(b"?")[0].decode("latin-1")
         self._hang_up()
         self._forget_call()
-        self._capacity.ended(self)
+        self.capacity.ended(self)
         if not answered:
             reply = error_reply(error, path)
             REPLIES["unmatched", reply.status_code] += 1
@@ -117,26 +114,27 @@ class HttpConnection(HttpToolsProtocol):
     def abort(self) -> None:
         self._hang_up()
         self.transport.abort()
+        self._hold_reply(0)
 
     # What the transport calls.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._send_by = self.loop.time() + self._patience
-        self._capacity.opened(self)
+        self.capacity.opened(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._hang_up()
-        self._lost = True
+        self.is_lost = True
         if not self._running:
-            self._capacity.closed(self)
+            self.capacity.closed(self)
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._is_refused:
             return
         try:
-            self._capacity.hold(self, min(self.held + len(data), self._most_held))
+            self.capacity.hold(self, min(self._held + len(data), self._most_held))
             while data:
                 data = self._parse(data)
         except BusloadError as error:
@@ -145,13 +143,17 @@ class HttpConnection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._read_by, self._was_unread = self.loop.time() + self._patience, self.unread
-        self._capacity.blocked(self)
+        self._read_by, self._was_unread = (
+            self.loop.time() + self._patience,
+            self.transport.get_write_buffer_size(),
+        )
+        self.capacity.blocked(self, self._was_unread)
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._read_by = math.inf
-        self._capacity.unblocked(self)
+        if not self._call:
+            self._hold_reply(0)
 
     # What the parser calls.
 
@@ -168,7 +170,9 @@ class HttpConnection(HttpToolsProtocol):
             return
         if len(self.pipeline) >= MAX_PIPELINED:
             raise InvalidRequest("too many requests are pipelined")
-        self._capacity.began(self, is_probe=self.url in (b"/health", b"/ready", b"/metrics"))
+        if self._keyring:
+            self.tenant = self._keyring.sharer(dict(self.headers).get(b"authorization", b""))
+        self.capacity.began(self, is_probe=self.url in (b"/health", b"/ready", b"/metrics"))
         super().on_headers_complete()
         self._in_head, self._in_body = False, True
         if self.scope["path"] in self._streamed:
@@ -192,20 +196,21 @@ class HttpConnection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         """In place of uvicorn's, which sets a timer for each idle spell."""
         self._call = None
+        self._hold_reply(self.transport.get_write_buffer_size() if self.flow.write_paused else 0)
         if self.transport.is_closing():
             return
         self.flow.resume_reading()
         if self.pipeline:
             waiting = sum(len(cycle.body) + MAX_HEAD_BYTES for cycle, _ in self.pipeline)
-            self._capacity.hold(self, min(self.held, waiting))
+            self.capacity.hold(self, min(self._held, waiting))
             self._start_asgi_task(*self.pipeline.pop())
             return
-        self._capacity.ended(self)
+        self.capacity.ended(self)
         if self._in_body:  # it was answered early, and the rest of it is dropped as it comes
             self.cycle.body.clear()
             self._most_held = MAX_HEAD_BYTES
         if self._in_head or self._in_body:
-            self._capacity.hold(self, min(self.held, MAX_HEAD_BYTES))
+            self.capacity.hold(self, min(self._held, MAX_HEAD_BYTES))
         else:
             self._rest()
 
@@ -213,6 +218,7 @@ class HttpConnection(HttpToolsProtocol):
         self._call = cycle
         cycle.transport = Outlet(cycle, self.transport)  # type: ignore[assignment]
         self._running += 1
+        current_connection.set(self)  # for the task, which copies the context
         task = self.loop.create_task(cycle.run_asgi(app))
         task.add_done_callback(self._returned)
         self.tasks.add(task)
@@ -221,8 +227,8 @@ class HttpConnection(HttpToolsProtocol):
         """A body counts for as long as the app has it, even if its caller has hung up."""
         self.tasks.discard(task)
         self._running -= 1
-        if self._lost and not self._running:
-            self._capacity.closed(self)
+        if self.is_lost and not self._running:
+            self.capacity.closed(self)
 
     def _parse(self, data: bytes) -> bytes:
         """Parse no more than the headers have room for, and return the rest."""
@@ -250,6 +256,14 @@ class HttpConnection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
         return b"%b %b HTTP/%b\r\n%b" % (method, self.url, version, _lines(headers))
 
+    @property
+    def _held(self) -> int:
+        return self.capacity.requests.held_by(self)
+
+    def _hold_reply(self, size: int) -> None:
+        if self in self.capacity.replies.holders:
+            self.capacity.replies.hold(self, self.tenant, size)
+
     def _hang_up(self) -> None:
         """Tell the call being answered, if any, that its caller has gone."""
         if call := self._call:
@@ -263,7 +277,7 @@ class HttpConnection(HttpToolsProtocol):
     def _forget_call(self) -> None:
         self._call = self.cycle = self.scope = self.headers = None  # type: ignore[assignment]
         self.url, self._most_held = b"", sys.maxsize
-        self._capacity.hold(self, 0)
+        self.capacity.hold(self, 0)
 
 
 def _target(head: bytes) -> bytes:

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 
 from busload.errors import BusloadError
 from busload.producers.gateway.data_folder import DataFolder
+from busload.producers.gateway.http.payloads import wait_for_room
 from busload.producers.session import Session
 from busload.store.connection.blocking import Connection
 from busload.store.tenants import KEY_PREFIX, Entry, Roster, key_hash, vacate
@@ -40,6 +41,7 @@ class Keyring:
         self._roster: Roster | None = None  # until Redis has answered
         self._stamp: str | None = None  # of the roster in Redis, when it last held all that ours does
         self._sessions: dict[str, Session] = {}
+        self._sharers: dict[str, str] = {}  # the tenant of each key's hash, if several tenants have keys
 
     async def follow(self) -> None:
         """Keep up with Redis until cancelled. While nothing changes, that is two small calls a second."""
@@ -54,8 +56,7 @@ class Keyring:
 
     async def session_for(self, authorization: bytes) -> Session:
         """The session of the caller's tenant. Raises if it has none, or if only Redis could say."""
-        scheme, _, key = authorization.partition(b" ")
-        key = key.strip() if scheme.lower() == b"bearer" else b""
+        key = _key_in(authorization)
         # Hashes are compared, so that the time taken gives away nothing of a key, not even its length.
         digest = key_hash(key) if key else ""
         if self._roster is None:
@@ -71,6 +72,13 @@ class Keyring:
             raise _wrong_key()
         return self._session_of(entry.tenant)
 
+    def sharer(self, authorization: bytes) -> str | None:
+        """The tenant in whose share a call counts. None for a wrong key, or with nobody to share with."""
+        return self._sharers.get(key_hash(_key_in(authorization))) if self._sharers else None
+
+    def was_removed(self, tenant: str | None) -> bool:
+        return bool(tenant and self._roster and self._roster.was_removed(tenant))
+
     def roster(self) -> Roster | None:
         """None until Redis has answered. Safe from any thread."""
         return self._roster
@@ -79,7 +87,7 @@ class Keyring:
         if name not in self._sessions:
             if not (tenant := self._roster and self._roster.get(name)):
                 raise _wrong_key()
-            self._sessions[name] = self._session.bound_to(tenant)
+            self._sessions[name] = self._session.bound_to(tenant, room=wait_for_room)
         return self._sessions[name]
 
     async def _sync(self) -> None:
@@ -117,11 +125,20 @@ class Keyring:
     def _adopt(self, roster: Roster) -> None:
         self._roster = roster
         self._sessions = {name: s for name, s in self._sessions.items() if s.tenant == roster.get(name)}
+        tenants = {digest: key.tenant for digest, key in roster.keys.items() if not key.revoked}
+        if self._api_key_hash:
+            tenants[self._api_key_hash] = DEFAULT_TENANT
+        self._sharers = tenants if len(set(tenants.values())) > 1 else {}
         if (roster.had_keys or roster.keys) and not self._folder.had_keys:
             self._folder.remember_keys()  # it blocks, once in the folder's life
         if roster.had_keys and not self.required:
             self.required = True
             log.info("API keys exist, so every call now needs one")
+
+
+def _key_in(authorization: bytes) -> bytes:
+    scheme, _, key = authorization.partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else b""
 
 
 def _wrong_key() -> BusloadError:

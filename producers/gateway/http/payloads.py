@@ -1,22 +1,26 @@
 """JSON in and out."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, TypeVar, TypeVarTuple
 
 import orjson
 from fastapi import Request, Response
 
 from busload.errors import BusloadError, InvalidRequest, RequestTooLarge
+from busload.producers.gateway.http.capacity import current_connection
 from busload.wire.json_reader import read_json
+from busload.wire.shares import Pool
+from busload.wire.tenants import DEFAULT_TENANT
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 # Past this many bytes, reading a body or shaping a reply would hold up the other callers.
 _INLINE_BYTES = 256 * 2**10
-_parsing = asyncio.Lock()
+_COPIES_OF_A_DOWNLOAD = 4  # on its way into a reply
+_parsing = Pool[object](2)  # so a tenant has one turn at a time
 
 
 class HungUp(BusloadError):
@@ -30,9 +34,34 @@ async def sized(size: int, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
     return work(*arguments) if size < _INLINE_BYTES else await asyncio.to_thread(work, *arguments)
 
 
+async def wait_for_room(size: int) -> None:
+    """Before a call downloads this much. Its largest download counts until it has been answered."""
+    connection = current_connection.get()
+    replies = connection.capacity.replies
+    wanted = min(_COPIES_OF_A_DOWNLOAD * size, replies.limit // 2)  # so that no one call fills the pool
+    if wanted > replies.held_by(connection):
+        await replies.acquire(connection, connection.tenant, wanted)
+    if connection.is_lost:
+        raise HungUp("the caller hung up")
+
+
+@asynccontextmanager
+async def turn(pool: Pool[object]) -> AsyncIterator[None]:
+    """This call's turn at slow work. Raises `HungUp` if its caller has not waited for it."""
+    connection = current_connection.get()
+    tenant = connection.tenant or DEFAULT_TENANT
+    await pool.acquire(connection, tenant, 1)
+    try:
+        if connection.is_lost:
+            raise HungUp("the caller hung up")
+        yield
+    finally:
+        pool.leave(connection, tenant)
+
+
 def parsing_turn(raw: bytes) -> AbstractAsyncContextManager[None]:
-    """Large bodies are parsed one at a time. Each takes many times its size meanwhile, and holds the GIL."""
-    return nullcontext() if len(raw) < _INLINE_BYTES else _parsing
+    """Large bodies take turns. Each takes many times its size while it is parsed, and holds the GIL."""
+    return nullcontext() if len(raw) < _INLINE_BYTES else turn(_parsing)
 
 
 async def read_body(request: Request) -> bytes:

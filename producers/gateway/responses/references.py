@@ -1,32 +1,29 @@
 """`item_reference`: an input item that stands for an output item of a stored response."""
 
 import re
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from busload.errors import RequestTooLarge, UnknownRequest
-from busload.producers.gateway.http.payloads import encode
+from busload.producers.gateway.http.payloads import encode, wait_for_room
 from busload.producers.gateway.responses.items import MAX_INPUT_ITEMS, is_reference
 from busload.producers.gateway.responses.output import ResponseWriter
-from busload.producers.gateway.responses.stored import LARGE_BYTES, WHY_GONE, large_turn, stored_size
+from busload.producers.gateway.responses.stored import WHY_GONE, stored_size
 from busload.producers.session import Session
 from busload.producers.submission import REQUEST_ID
 from busload.wire.limits import MAX_REQUEST_BYTES
 from busload.wire.results import Json
 
+_FEW_BYTES = 64 * 2**10
 _ITEM_ID = re.compile(rf"[a-z]+_({REQUEST_ID.pattern})_[0-9]+")
 
 
-async def resolve_references(session: Session, items: Any, size: int, use: AsyncExitStack) -> int:
-    """Put each item in its reference's place. Returns `size`, the bytes recalled before, with theirs added.
-
-    As with a previous response, a call that recalls much has the turn until `use` ends.
-    """
+async def resolve_references(session: Session, items: Any, size: int) -> int:
+    """Put each item in its reference's place. Returns `size`, the bytes recalled so far, plus theirs."""
     if not isinstance(items, list) or len(items) > MAX_INPUT_ITEMS:
         return size
     for request_id, places in _places(items).items():
         output = await _output(session, request_id)
-        before = size
         for place in places:
             item = output.get(items[place]["id"])
             if item and item["status"] != "in_progress":
@@ -35,8 +32,8 @@ async def resolve_references(session: Session, items: Any, size: int, use: Async
             if size > MAX_REQUEST_BYTES:
                 message = f"the items referred to take over {MAX_REQUEST_BYTES:,} bytes; send fewer"
                 raise RequestTooLarge(message, param="input")
-        if before <= LARGE_BYTES < size:
-            await use.enter_async_context(large_turn)
+        if size > _FEW_BYTES:
+            await wait_for_room(size)
     for place, item in enumerate(items):
         if is_reference(item):
             raise UnknownRequest(

@@ -17,7 +17,7 @@ from busload.producers.gateway.http.sse import EventStream, frame
 from busload.producers.gateway.responses.bodies import ResponseCall
 from busload.producers.gateway.responses.output import ResponseWriter
 from busload.producers.gateway.responses.schemas import DeletedResponse, ResponseReply, response_request
-from busload.producers.gateway.responses.stored import loaded
+from busload.producers.gateway.responses.stored import load_request
 from busload.producers.gateway.responses.submitting import submit
 from busload.wire.cursor import interrupted
 from busload.wire.results import Snapshot, decode_item_error
@@ -82,9 +82,9 @@ async def delete(caller: Caller, id: str) -> DeletedResponse:
 
 
 async def _load(caller: Caller, response_id: str) -> ResponseWriter:
-    async with loaded(caller.session, response_id) as stored:
-        caller.request_id = stored.request_id
-        return ResponseWriter(stored.request_id, stored.echo())
+    stored = await load_request(caller.session, response_id)
+    caller.request_id = stored.request_id
+    return ResponseWriter(stored.request_id, stored.echo())
 
 
 async def _current(caller: Caller, writer: ResponseWriter) -> Response:

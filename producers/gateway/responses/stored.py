@@ -1,8 +1,6 @@
 """What a response's request retains: its chat's body, and a note of the little that the body does not say."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
@@ -20,10 +18,6 @@ WHY_GONE = "it was never stored, was deleted, or has expired with its result (--
 _ECHOED_AS_THEY_ARE = ("temperature", "top_p", "parallel_tool_calls", "tool_choice")
 _DEFAULTS = {name: GenerateBody.model_fields[name].default for name in _ECHOED_AS_THEY_ARE}
 _REQUIRED_OF_A_TOOL = {"parameters": None, "strict": False}
-
-# A call of a few bytes can name a conversation of many MiB, which no limit on calls has counted.
-LARGE_BYTES = 256 * 2**10
-large_turn = asyncio.Lock()
 
 
 class Note(BaseModel):
@@ -77,18 +71,14 @@ class ResponseRequest:
         return echo | {"tools": [_REQUIRED_OF_A_TOOL | tool for tool in echo["tools"]]}
 
 
-@asynccontextmanager
-async def loaded(session: Session, response_id: str) -> AsyncIterator[ResponseRequest]:
-    """A stored response's request. Large ones are in use one at a time. Raises `UnknownRequest`."""
+async def load_request(session: Session, response_id: str) -> ResponseRequest:
+    """A stored response's request. Raises `UnknownRequest`."""
     request_id = response_id.removeprefix(ID_PREFIX)
     size = await stored_size(session, request_id) if response_id.startswith(ID_PREFIX) else None
-    async with large_turn if size and size > LARGE_BYTES else nullcontext():
-        if not (size and (retained := await session.retained(request_id))):
-            raise UnknownRequest(f"no response has the id {response_id[:256]!r}: {WHY_GONE}")
-        message = await sized(size, decode_message, retained)
-        yield ResponseRequest(
-            request_id, Note.model_validate_json(message.headers[NOTE]), message.kwargs, size
-        )
+    if not (size and (retained := await session.retained(request_id))):
+        raise UnknownRequest(f"no response has the id {response_id[:256]!r}: {WHY_GONE}")
+    message = await sized(size, decode_message, retained)
+    return ResponseRequest(request_id, Note.model_validate_json(message.headers[NOTE]), message.kwargs, size)
 
 
 async def stored_size(session: Session, request_id: str) -> int | None:

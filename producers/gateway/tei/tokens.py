@@ -3,17 +3,17 @@
 import asyncio
 from array import array
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, islice
 from typing import Any
 
 from pydantic import BaseModel, RootModel
 
 from busload.errors import RequestTooLarge
-from busload.producers.gateway.http.payloads import encode
+from busload.producers.gateway.http.payloads import encode, turn
 from busload.producers.gateway.tei.bodies import TokenizeRequest
 from busload.producers.tokenizer import ServedTokenizer
 from busload.wire.results import Json
+from busload.wire.shares import Pool
 
 # A byte can be a token, and a token takes some 70 bytes in the reply.
 MAX_TOKENIZE_BYTES = 2**20
@@ -24,8 +24,8 @@ _SMALL_TEXTS = 64
 # Encoding a reply holds the GIL, so it is done this many tokens at a time.
 _SLICE_TOKENS = 2048
 
-# Large calls take turns here, so that they hold one text's tokens in memory and leave the other threads free.
-_large_calls = ThreadPoolExecutor(1, thread_name_prefix="tokenize")
+# A tenant runs one call of each size at a time, which bounds their memory and leaves other threads free.
+_small_calls, _large_calls = Pool[object](2), Pool[object](2)
 
 
 class TeiToken(BaseModel):
@@ -57,7 +57,8 @@ async def tokenize(tokenizer: ServedTokenizer, request: TokenizeRequest) -> byte
         return b"[%b]" % b",".join(_listing(tokenizer, prompt + text, special) for text in request.inputs)
 
     is_small = size <= _SMALL_BYTES and len(request.inputs) <= _SMALL_TEXTS
-    return await asyncio.get_running_loop().run_in_executor(None if is_small else _large_calls, reply)
+    async with turn(_small_calls if is_small else _large_calls):
+        return await asyncio.to_thread(reply)
 
 
 def _listing(tokenizer: ServedTokenizer, text: str, add_special_tokens: bool) -> bytes:

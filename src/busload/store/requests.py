@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,6 +20,8 @@ from busload.wire.messages import FIRST_VERSION_WITH_PIECES, encode_stub
 from busload.wire.models import ModelInfo, kind_of_queue, name_of_queue, queue_name
 from busload.wire.results import Snapshot, Status, is_success
 from busload.wire.tenants import DEFAULT_TENANT, own_id
+
+Room = Callable[[int], Awaitable[None]]
 
 _SLICE_BYTES = 2**20
 _TOKENIZER_BYTES = 8 * 2**20  # a large one, packed; this sets the time allowed for reading any
@@ -69,6 +71,7 @@ class RequestStore:
         self.connection = MultiplexedConnection(address, patience, logs=logs, beside=self._large)
         self.registry = RegistryStore(self.connection)
         self.inbox = Inbox(address, self._is_known)
+        self.room: Room | None = None
         self._address = address
         self._full = OutageLog.of_memory() if logs else None
 
@@ -189,6 +192,8 @@ class RequestStore:
         """A request's message, if it was to be retained and has not gone with the result."""
         found: bytes | int | None = scripts.LARGE_BYTES
         while isinstance(found, int):
+            if self.room and found > scripts.LARGE_BYTES:
+                await self.room(found)
             connection = self._for_large() if found > scripts.LARGE_BYTES else self.connection
             query = {"id": request_id, "most": found}
             found = await connection.call(scripts.RETAINED, query, reply_bytes=found)
@@ -261,6 +266,8 @@ class RequestStore:
 
     async def _download(self, request_id: str, size: int) -> bytes | None:
         """A large result, or None if it went meanwhile. In slices, so that large reads take turns."""
+        if self.room:
+            await self.room(size)
         slices = []
         for start in range(0, size, _SLICE_BYTES):
             length = min(_SLICE_BYTES, size - start)

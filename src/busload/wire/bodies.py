@@ -18,6 +18,7 @@ from pydantic import (
 from busload.errors import InvalidRequest, RequestTooLarge
 from busload.wire.limits import MAX_ITEMS, MAX_NESTING, MAX_RESULT_BYTES, MAX_TEXT_CHARS
 from busload.wire.models import ModelInfo
+from busload.wire.tenants import DEFAULT_TENANT
 from busload.wire.text import mend
 
 # Fields of OpenAI's bodies that say who is asking or how to reply, and cannot change the answer.
@@ -169,11 +170,11 @@ class Body(StrictModel):
         """The fields that a dumped body sets, at any depth that has `later_fields`."""
         return fields
 
-    def start_check(self) -> Future[None] | None:
+    def start_check(self, tenant: str = DEFAULT_TENANT) -> Future[None] | None:
         """Begin whatever checking is too slow for `parse`. None if there is none to wait for.
 
         This, or else the future, raises `InvalidRequest`. A `ConfigurationError` means that this process
-        cannot do the check.
+        cannot do the check. Tenants take turns, and cancelling the future gives up its place in line.
         """
         return None
 

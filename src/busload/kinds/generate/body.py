@@ -27,6 +27,7 @@ from busload.wire.limits import (
 )
 from busload.wire.models import ModelInfo
 from busload.wire.results import Json
+from busload.wire.tenants import DEFAULT_TENANT
 
 _TOKEN_BYTES = 32
 _LOGPROB_BYTES = 64
@@ -192,8 +193,8 @@ class GenerateBody(Body):
     def _has_constraints(self) -> bool:
         return bool(self.tools or self.response_format or self.structured_outputs)
 
-    def start_check(self) -> Future[None] | None:
-        return checks.start(self._named_constraints()) if self._has_constraints else None
+    def start_check(self, tenant: str = DEFAULT_TENANT) -> Future[None] | None:
+        return checks.start(self._named_constraints(), tenant) if self._has_constraints else None
 
     def as_enforced(self) -> Self:
         """With its schemas narrowed, and GBNF as Lark. It waits, unless `start_check` came first."""

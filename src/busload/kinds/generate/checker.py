@@ -22,7 +22,7 @@ from busload.errors import ConfigurationError
 from busload.kinds.generate.schemas import Unsupported
 from busload.wire.limits import MAX_CHECK_SECONDS
 
-AT_ONCE = 4
+AT_ONCE = 5  # of which one tenant may use four
 
 # Half the smallest stack that glibc gives a thread, so what passes here is safe in an engine.
 _STACK_BYTES = 2**20

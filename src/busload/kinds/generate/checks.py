@@ -2,26 +2,34 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import orjson
 
 from busload.errors import InvalidRequest
 from busload.kinds.generate import checker, trial
 from busload.kinds.generate.constraints import ANY_OBJECT, Constraint
+from busload.wire.shares import Pool
 
 _CACHE_SIZE = 512
 
 Named = Mapping[str, Constraint]  # by the parameter that gave each
 
 
-def start(constraints: Named) -> Future[None] | None:
+def start(constraints: Named, tenant: str) -> Future[None] | None:
     """None if they are known to be good."""
-    verdict = _verdict(constraints)
-    if verdict.done() and not _error(verdict, constraints):
+    slot = _cache_slot(_digest(constraints), os.getpid())
+    if slot and slot[-1].done() and not _error(slot[-1], constraints):
         return None
+    outcome: Future[None] = Future()  # its own, though many requests may share the verdict
+    turns, lock = _turns(os.getpid())
+
+    def begin() -> None:
+        if outcome.set_running_or_notify_cancel():
+            _verdict(constraints).add_done_callback(pass_on)
 
     def pass_on(done: Future[checker.Verdict]) -> None:
         if error := _error(done, constraints):
@@ -29,10 +37,13 @@ def start(constraints: Named) -> Future[None] | None:
         else:
             outcome.set_result(None)
 
-    # Many requests may share the verdict, so each gets a future of its own, which cannot be cancelled.
-    outcome: Future[None] = Future()
-    outcome.set_running_or_notify_cancel()
-    verdict.add_done_callback(pass_on)
+    def leave(_: Future[None]) -> None:
+        with lock:
+            turns.leave(outcome, tenant)
+
+    outcome.add_done_callback(leave)
+    with lock:
+        turns.enqueue(outcome, tenant, 1, begin)
     return outcome
 
 
@@ -50,12 +61,21 @@ def _strict_first(constraints: Named) -> list[str]:
     return sorted(constraints, key=lambda name: not constraints[name].is_strict)
 
 
+def _digest(constraints: Named) -> bytes:
+    return hashlib.sha256(orjson.dumps([constraints[name] for name in _strict_first(constraints)])).digest()
+
+
 def _verdict(constraints: Named) -> Future[checker.Verdict]:
-    ordered = [constraints[name] for name in _strict_first(constraints)]
-    slot = _cache_slot(hashlib.sha256(orjson.dumps(ordered)).digest(), os.getpid())
+    slot = _cache_slot(_digest(constraints), os.getpid())
     if not slot or (slot[-1].done() and slot[-1].exception()):
-        slot[:] = [checker.run(trial.enforceable, [(each,) for each in ordered])]
+        calls = [(constraints[name],) for name in _strict_first(constraints)]
+        slot[:] = [checker.run(trial.enforceable, calls)]
     return slot[-1]
+
+
+@cache
+def _turns(pid: int) -> tuple[Pool[Future[None]], "threading.RLock"]:
+    return Pool(checker.AT_ONCE), threading.RLock()
 
 
 @lru_cache(_CACHE_SIZE)
