@@ -53,15 +53,6 @@ def rows_done(output):
         return 0
 
 
-def as_a_release_left_it(output, **options):
-    """Take out of a stopped job's checkpoint what the releases did not write, and add their options."""
-    path = beside(output, "partial") / "checkpoint.json"
-    stored = json.loads(path.read_text())
-    del stored["has_old_rules"], stored["probe"]
-    stored["identity"]["options"] |= options
-    path.write_text(json.dumps(stored))
-
-
 def computed(stack):
     return [text for call in stack.calls() for text in call]
 

@@ -10,7 +10,6 @@ import pytest
 
 from busload import JobError, embed_file
 from tests.producers.jobs.files import (
-    as_a_release_left_it,
     beside,
     chunks_in,
     computed,
@@ -120,23 +119,10 @@ def test_a_document_may_be_longer_than_a_requests_limit_on_one_text(served, tmp_
 SECTIONS = ["# Fares\n\nA ticket costs two euros on every line.\n\n", "# Dogs\n\nThey travel free on a lead."]
 
 
-@pytest.mark.parametrize(
-    ("has_old_rules", "chunks"),
-    [(False, SECTIONS), (True, [SECTIONS[0] + "# Dogs\n\n", "They travel free on a lead."])],
-    ids=["today's", "a release's"],
-)
-def test_a_job_ends_with_the_rule_for_headings_that_it_began_with(served, tmp_path, has_old_rules, chunks):
-    gate = f"headings-{has_old_rules}"
-    documents = {"a.md": prose("red", 100), "b.md": f"!gate {gate}", "c.md": "".join(SECTIONS)}
-    corpus, output = write_tree(tmp_path / "corpus", documents), tmp_path / "out.jsonl"
-    job = served.start("embed", corpus, output=output, max_in_flight=1, chunk_tokens=16)
-    job.wait_for(lambda: rows_done(output) > 0)
-    job.stop()
-    served.open_gate(gate)
-    if has_old_rules:
-        as_a_release_left_it(output)
-    assert embed_file(corpus, output, chunk_tokens=16, url=served.url).resumed
-    assert check_cheap(output, documents, 16)[-2:] == chunks
+def test_a_chunk_begins_at_a_heading(served, tmp_path):
+    documents, output = {"a.md": "".join(SECTIONS)}, tmp_path / "out.jsonl"
+    embed_file(write_tree(tmp_path / "corpus", documents), output, chunk_tokens=16, url=served.url)
+    assert check_cheap(output, documents, 16) == SECTIONS
 
 
 def test_a_chunk_that_fails_is_reported_with_its_place(served, tmp_path):

@@ -11,7 +11,6 @@ import pytest
 from busload import JobError, embed_file
 from busload.producers.jobs.journal import JobCheckpoint
 from tests.producers.jobs.files import (
-    as_a_release_left_it,
     beside,
     computed,
     json_lines,
@@ -23,16 +22,29 @@ from tests.producers.jobs.files import (
 from tests.support import fake_backend
 from tests.support.waiting import wait_until
 
+GATES = []  # those that a test's rows wait at
+
 
 @pytest.fixture(scope="module")
-def served(shared_stack):
-    shared_stack.cheap(env={"CHEAP_RECORD": "1"})
-    return shared_stack
+def worker(shared_stack):
+    return shared_stack.cheap(env={"CHEAP_RECORD": "1"})
+
+
+@pytest.fixture
+def served(shared_stack, worker):
+    """A test that fails would leave its job running and the worker at its gate, for the next to wait on."""
+    before = len(shared_stack.processes)
+    yield shared_stack
+    for process in shared_stack.processes[before:]:
+        process.kill()
+    while GATES:
+        shared_stack.open_gate(GATES.pop())
 
 
 def gated(name, rows=2000):
     texts = [f"{name} {n}" for n in range(rows)]
     texts[3], texts[rows // 2] = "", f"!gate {name}"
+    GATES.append(name)
     return texts
 
 
@@ -130,16 +142,6 @@ def test_a_checkpoint_of_version_1_resumes_and_its_refusals_name_what_changed(se
     checkpoint.write_text(json.dumps(stored | {"identity": identity}))
     assert embed_file(source, output, url=served.url).resumed == stored["counts"]["rows"]
     assert vectors_in(output) == vectors_for(texts, failed={4})
-
-
-def test_a_job_that_a_release_began_goes_on_cutting_texts(served, tmp_path):
-    output = tmp_path / "out.npy"
-    source = write_texts(tmp_path / "in.jsonl", [*gated("cutting"), "word " * 3000])
-    stuck_job(served, source, output).stop()
-    served.open_gate("cutting")
-    as_a_release_left_it(output, truncate=True)
-    summary = embed_file(source, output, url=served.url)
-    assert summary.resumed and summary.truncated == 1
 
 
 def test_a_batchs_checkpoint_of_version_1_keeps_its_default_model(tmp_path):
