@@ -83,16 +83,16 @@ def test_helpers_sleep_once_there_is_no_work():
 
 
 def test_helpers_sleep_after_an_interrupt_that_came_as_they_were_woken(monkeypatch):
-    shared, ring = chain(2), pool._ring
+    shared, wake = chain(2), pool._wake
     (helper,) = shared.helpers
 
-    def interrupted(bells):
-        ring(bells)
-        wait_until(lambda: all(bell.locked() for bell in bells))
+    def interrupted(wakeups):
+        wake(wakeups)
+        wait_until(lambda: all(wakeup.locked() for wakeup in wakeups))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pool, "_ring", interrupted)
+        patch.setattr(pool, "_wake", interrupted)
         shared.run(ROWS)
     wait_until(lambda: all(is_asleep(helper) for _ in range(500)))
 
