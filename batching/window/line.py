@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
@@ -66,6 +67,7 @@ class Line(Generic[T]):
         self.tickets: list[Ticket[T]] = []
         self.items = self.tokens = 0
         self.last_used = -math.inf
+        self.hurried = False  # its last batch put light tenants first
         self.item_tokens = 1.0  # a moving average of an item's length
         self.tenants: dict[str, _Waiting] = {}
         self._shares = TenantShares(lambda tenant: self.tenants[tenant].weight)
@@ -107,17 +109,22 @@ class Line(Generic[T]):
         """Those that light tenants have waiting."""
         return sum(waiting.tokens for tenant, waiting in self.tenants.items() if tenant in self._light)
 
-    def in_order(self) -> Iterator[Span[T]]:
+    def in_order(self, *, light_first: bool = False) -> Iterator[Span[T]]:
         """The items that can share a batch with the first, in the order in which they would leave."""
         # Of equal counts a light tenant goes first, and then the newest, since it has had nothing yet.
         counts = self._shares.counts
         newest_first = reversed(self.tenants)
         tenants = sorted(newest_first, key=lambda name: (counts[name], name not in self._light))
-        first = next(ticket for ticket in self.tickets if ticket.tenant == tenants[0])
+        ahead = [tenant for tenant in tenants if light_first and tenant in self._light]
+        behind = [tenant for tenant in tenants if tenant not in ahead]
+        first = next(ticket for ticket in self.tickets if ticket.tenant == (ahead or behind)[0])
         # A key may be unequal to itself, as NaN is.
         tickets = [ticket for ticket in self.tickets if ticket is first or ticket.key == first.key]
         if len(tenants) == 1:
             return (Span(ticket, ticket.taken, len(ticket.tokens)) for ticket in tickets)
+        return chain(self._by_weight(ahead, tickets), self._by_weight(behind, tickets))
+
+    def _by_weight(self, tenants: list[str], tickets: list[Ticket[T]]) -> Iterator[Span[T]]:
         turns = heapq.merge(*(self._turns(tenant, tickets) for tenant in tenants), key=itemgetter(0))
         return map(itemgetter(1), turns)
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 COST_MEMORY = 32  # batches
 # Batches whose sizes differ by less than this part of their mean say nothing about the cost of a token.
 MIN_SPREAD = 0.1
+# A batch counts as at most this many times slower than recent ones, so that a stall bends the fit little.
+STALL_FACTOR = 2
 
 ARRIVAL_MEMORY = 8  # requests
 # Of random arrivals whose mean gap equals the wait, this part follows another within the wait.
@@ -144,6 +146,9 @@ class CostModel:
         self._tokens = self._seconds = self._variance = self._covariance = 0.0  # moving averages
 
     def observe(self, tokens: int, seconds: float) -> None:
+        if self._batches:
+            in_proportion = self._seconds * max(1.0, tokens / max(self._tokens, 1))
+            seconds = min(seconds, STALL_FACTOR * in_proportion)
         self._batches += 1
         weight = 1 / min(self._batches, COST_MEMORY)
         more_tokens = tokens - self._tokens

@@ -26,6 +26,7 @@ class WindowBatch(Generic[T]):
     tokens: int
     oldest: float
     reason: Reason
+    hurried: bool = False  # light tenants' items went first
 
 
 class Window(Generic[T]):
@@ -79,9 +80,7 @@ class Window(Generic[T]):
         """The next batch, if the window has closed on one."""
         limits = self._limits(now)
         drafts = {
-            lane: _draft(line, self._hurried(line, limits[lane], now), now)
-            for lane, line in enumerate(self._lines)
-            if line.items
+            lane: self._draft(line, limits[lane], now) for lane, line in enumerate(self._lines) if line.items
         }
         if all(batch.reason == "priority" for batch in drafts.values()):
             return None
@@ -91,20 +90,24 @@ class Window(Generic[T]):
         for span in batch.spans:
             line.advance(span.ticket, span.stop, served=True)
         line.tickets = [ticket for ticket in line.tickets if ticket.taken < len(ticket.tokens)]
-        line.last_used = now
+        line.last_used, line.hurried = now, batch.hurried
         return batch
 
     def _capped(self, limits: Limits) -> Limits:
         ceiling = self._ceiling
         return Limits(min(limits.size, ceiling.size), min(limits.tokens, ceiling.tokens), limits.wait)
 
-    def _hurried(self, line: Line[T], limits: Limits, now: float) -> Limits:
-        """A light tenant's batch takes only as much of a backlog as costs less than another batch would."""
+    def _draft(self, line: Line[T], limits: Limits, now: float) -> WindowBatch[T]:
+        """The batch that a lane would send now.
+
+        Light tenants get a short one, with only as much of a backlog as costs less than another batch would.
+        Two such never follow each other, or busy light tenants could shut the backlog out.
+        """
         break_even = self._pace.break_even_tokens()
-        if break_even is None or not (line.crowds_a_light_tenant(now) and (light := line.light_tokens())):
-            return limits
-        # One stall can make the fixed cost look like nothing, and tenants must still mix.
-        return _within(limits, max(light + break_even, limits.tokens // SLICES_PER_BATCH))
+        light = line.light_tokens() if line.crowds_a_light_tenant(now) else 0
+        if break_even is None or not light or line.hurried:
+            return _gather(line, limits, now, hurried=False)
+        return _gather(line, _within(limits, light + break_even), now, hurried=True)
 
     def _limits(self, now: float) -> list[Limits]:
         """The limits of each lane's next batch."""
@@ -124,10 +127,10 @@ def _within(limits: Limits, tokens: float) -> Limits:
     return Limits(limits.size, max(1, int(min(limits.tokens, tokens))), limits.wait)
 
 
-def _draft(line: Line[T], limits: Limits, now: float) -> WindowBatch[T]:
-    """The batch that a lane would send now. Its reason stays "priority" if nothing else closes it."""
-    batch: WindowBatch[T] = WindowBatch([], 0, 0, math.inf, "priority")
-    if any(_fill(batch, span, limits) for span in line.in_order()):
+def _gather(line: Line[T], limits: Limits, now: float, *, hurried: bool) -> WindowBatch[T]:
+    """A lane's next items, up to the limits. The reason stays "priority" if nothing closes the batch."""
+    batch: WindowBatch[T] = WindowBatch([], 0, 0, math.inf, "priority", hurried)
+    if any(_fill(batch, span, limits) for span in line.in_order(light_first=hurried)):
         return batch
     # Requests with other keys can use up the lane's room, and then no more will be claimed.
     if line.items >= limits.size:
