@@ -17,6 +17,8 @@ T = TypeVar("T")
 # request finds the engine nearly free. So does a tenant with a backlog, after one with none used its lane.
 URGENCY_SECONDS = 2.0
 SLICES_PER_BATCH = 5
+# A full worker claims more for light tenants until they have this many items waiting, all together.
+FEW_ITEMS = 8
 
 # Nearer deadlines go first, but only past requests that were claimed less than this long ago. Otherwise
 # steady traffic with deadlines would starve a request that has none.
@@ -108,6 +110,12 @@ class Line(Generic[T]):
     def light_tokens(self) -> int:
         """Those that light tenants have waiting."""
         return sum(waiting.tokens for tenant, waiting in self.tenants.items() if tenant in self._light)
+
+    def well_stocked(self) -> set[str]:
+        """The tenants with items waiting, but for light ones while those have only a few."""
+        light = self.tenants.keys() & self._light.keys()
+        few = sum(self.tenants[tenant].items for tenant in light) < FEW_ITEMS
+        return (self.tenants.keys() - light if few else set()) or set(self.tenants)
 
     def in_order(self, *, light_first: bool = False) -> Iterator[Span[T]]:
         """The items that can share a batch with the first, in the order in which they would leave."""

@@ -68,8 +68,8 @@ class Window(Generic[T]):
         return room
 
     def tenants(self, lane: int) -> Collection[str]:
-        """Those with items waiting in a lane."""
-        return self._lines[lane].tenants.keys()
+        """Those that have enough waiting in a lane, so that a further claim should be for others."""
+        return self._lines[lane].well_stocked()
 
     def due(self, now: float) -> float:
         """When time will close a batch, if nothing else arrives."""
