@@ -6,9 +6,11 @@ import math
 import random
 import re
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from datetime import date
+from functools import partial
+from typing import TypeVar
 
 from busload.errors import (
     ConfigurationError,
@@ -21,22 +23,29 @@ from busload.errors import (
 from busload.kinds import KINDS
 from busload.producers.submission import Submission
 from busload.producers.tokenizer import ServedTokenizer, no_tokenizer
+from busload.store import keys
+from busload.store.catalog.entries import Catalog
 from busload.store.connection.address import Address
-from busload.store.connection.inbox import Waiter
-from busload.store.registry import Outlook, Registry
+from busload.store.connection.inbox import Watch
+from busload.store.records import parse_line
 from busload.store.requests import RequestStore, Room, unknown
 from busload.store.tenants import RosterStore
+from busload.store.tokenizers import tokenizer_key
 from busload.store.usage import DailyUsage, fetch_usage
+from busload.store.workers import READ_WORKERS, Availability, Workers
 from busload.wire.cursor import Cursor
 from busload.wire.messages import NOTE
 from busload.wire.models import ModelInfo
 from busload.wire.results import Snapshot, Status
 from busload.wire.tenants import Tenant, checked_name, own_id, scoped_id
 
+T = TypeVar("T")
+
 # Wider than the ids that we accept, since a stock Celery caller chooses its own.
 _STORED_ID = re.compile(r"[ -~]{1,256}")
 _TENANT_FRESH_SECONDS = 2.0
 _FEW_ITEMS = 64
+_HOLD_AFTER_SECONDS = 2.0  # a large request that has waited this long for room makes others wait behind it
 
 
 class Session:
@@ -44,7 +53,7 @@ class Session:
 
     It holds at most three Redis connections, and coalesces concurrent calls into one.
     A call that cannot reach Redis is repeated for `patience` seconds and then raises `RedisUnavailable`.
-    Waits outlast any outage unless told not to `endure`; bound them with `asyncio.timeout`.
+    Waits have no limit of their own; bound them with `asyncio.timeout`.
     With `logs`, as in a server, it says when Redis is unreachable or full, and when that ends.
     """
 
@@ -55,7 +64,7 @@ class Session:
         self.tenant = Tenant(name=checked_name(tenant))
         self._requests = RequestStore(address, patience, logs=logs)
         self.roster = RosterStore(self._requests.connection)
-        self._registry = Registry({}, {})
+        self._room: Room | None = None
         self._tokenizers: dict[str, tuple[str | None, ServedTokenizer]] = {}  # by queue, with its fingerprint
         self._loading_tokenizer = asyncio.Lock()
         self._tenant_fresh_until = 0.0
@@ -66,40 +75,38 @@ class Session:
         `room` is awaited with the size of each large download, before it begins.
         """
         bound = copy.copy(self)
-        bound.tenant = tenant
-        bound._requests = copy.copy(self._requests)
-        bound._requests.room = room
-        bound._registry = Registry({}, {})
-        bound._tenant_fresh_until = math.inf
+        bound.tenant, bound._room, bound._tenant_fresh_until = tenant, room, math.inf
         return bound
 
-    async def registry(self) -> Registry:
-        """The models and tasks, read afresh."""
+    async def catalog(self) -> Catalog:
+        """The models and tasks, as they are now."""
         await self._refresh_tenant()
-        self._registry = (await self._requests.registry.read()).only(self.tenant.models)
-        return self._registry
+        return (await self._requests.catalog.refresh()).only(self.tenant.models)
 
     async def keep_choices(self) -> None:
-        """Until cancelled, put back the defaults, versions, pins and aliases that Redis loses."""
-        await self._requests.registry.keep_choices()
+        """Until cancelled, put back the models, defaults, pins and aliases that Redis loses."""
+        await self._requests.catalog.keep_restoring()
 
     async def model(self, kind: str, name: str | None = None, fingerprint: str | None = None) -> ModelInfo:
-        """The named model or the default of its kind, read afresh: its current version, or the one given.
+        """The named model or the default of its kind, as it is now: its current version, or the one given.
 
         Raises `UnknownModel`, or `Conflict` if the model has no such version.
         """
-        return (await self.registry()).find(kind, name, fingerprint)
+        return (await self.catalog()).find(kind, name, fingerprint)
 
-    async def outlook(self, version: ModelInfo) -> Outlook:
+    async def availability(self, version: ModelInfo) -> Availability:
         """Whether this version can be counted on to answer its model's next requests."""
-        return await self._requests.outlook(version)
+        workers = Workers.decode(await self._requests.connection.query(*READ_WORKERS))
+        entry = (await self.catalog()).entry(version.queue)
+        return workers.availability(version.queue, entry, version.fingerprint)
 
     async def tokenizer(self, model: ModelInfo) -> ServedTokenizer:
         """A loaded model's own tokenizer, fetched once. Raises `InvalidRequest` if it has none."""
         async with self._loading_tokenizer:
             fingerprint, tokenizer = self._tokenizers.get(model.queue, (None, None))
             if not tokenizer or fingerprint != model.fingerprint:
-                if (packed := await self._requests.tokenizer(model)) is None:
+                [size] = await self._requests.connection.query(("STRLEN", tokenizer_key(model)))
+                if not (packed := await self._requests.download(tokenizer_key(model), size)):
                     raise no_tokenizer(model)
                 tokenizer = await asyncio.to_thread(ServedTokenizer, packed)
                 self._tokenizers[model.queue] = model.fingerprint, tokenizer
@@ -111,79 +118,94 @@ class Session:
 
     async def submit(self, submission: Submission, *, block: float = 0) -> bool:
         """Queue a request, waiting up to `block` seconds for room. False if its id was already there."""
-        give_up = time.monotonic() + block
+        began, may_hold = time.monotonic(), False
         while True:
             try:
-                return await self._submit(submission)
+                # A session that has waited is likely to again, and watching from the start saves a read.
+                return await self._submit(submission, watch=self._requests.inbox.listening, may_hold=may_hold)
             except Overloaded as refusal:
-                left = give_up - time.monotonic()
-                if left <= 0:
+                if (waited := time.monotonic() - began) >= block:
                     raise
-                await asyncio.sleep(min(left, min(refusal.retry_after, 1.0) * random.uniform(0.5, 1)))
+                may_hold = waited >= _HOLD_AFTER_SECONDS
+                await asyncio.sleep(
+                    min(block - waited, min(refusal.retry_after, 1.0) * random.uniform(0.5, 1))
+                )
 
     async def call(self, submission: Submission) -> Snapshot:
-        """`submit` and `wait` in one, which saves a read. A transient request is released here."""
-        return await self._call(submission, endure=True, brief=False, first_wait=submission.expires)
+        """`submit` and `wait`, for one who waits no longer than the request's expiry.
 
-    async def call_for_http(self, submission: Submission) -> Snapshot:
-        """`call`, for one who gives up in an outage, and has a timeout no later than the request's expiry.
-
-        That needs neither a timer for the expiry, nor a result that outlasts an outage.
+        A transient request is released here.
         """
-        brief = submission.transient and _has_a_plain_result(submission)
-        return await self._call(submission, endure=False, brief=brief, first_wait=None)
+        is_call = submission.transient and _has_a_plain_result(submission)
+        stored_id = scoped_id(self.tenant.name, submission.id)
+        await self._submit(submission, watch=True, is_call=is_call)
+        snapshot = await self._wait(stored_id)
+        if is_call:
+            self._requests.release_call(stored_id)
+        elif submission.transient:
+            self._requests.release(stored_id, self.tenant.name)
+        return snapshot
 
     async def read(self, request_id: str, offset: int | None = None) -> Snapshot:
         """A request as it is now, with its events after `offset` if given. Raises `UnknownRequest`."""
-        return await self._requests.read(self._stored_id(request_id), offset=offset)
+        return await self._read(self._stored_id(request_id), watch=False, offset=offset)
 
-    async def wait(self, request_id: str, *, endure: bool = True) -> Snapshot:
+    async def wait(self, request_id: str) -> Snapshot:
         """A request once it is final."""
-        stored_id = self._stored_id(request_id)
-        parked = self._requests.inbox.unpark(stored_id)
-        with parked or self._requests.inbox.waiter(stored_id) as waiter:
-            if parked:
-                await waiter.wait(None)
-            return await self._until_final(stored_id, waiter, endure)
+        return await self._wait(self._stored_id(request_id))
 
     async def follow(self, request_id: str, seen: int = 0) -> AsyncGenerator[Snapshot]:
         """A request now and after each change, with the events not yet seen. The last one is final.
 
-        Raises `stream_interrupted` rather than go on with another answer than the one that was seen.
+        It outlasts outages, and raises `stream_interrupted` rather than go on with another answer.
         """
         stored_id, cursor = self._stored_id(request_id), Cursor(seen)
-        with self._requests.inbox.waiter(stored_id, on_events=True) as waiter:
+        with self._requests.inbox.watch(stored_id, on_events=True) as watch:
             while True:
-                snapshot = cursor.advance(await self._watch(stored_id, cursor.offset, endure=True))
+                read = partial(self._read, stored_id, watch=True, offset=cursor.offset)
+                snapshot = cursor.advance(await self.through_outages(read))
                 if snapshot.events or snapshot.look_again_in != 0:
                     yield snapshot
                 if snapshot.final:
                     return
-                await waiter.wait(snapshot.look_again_in)
+                watch.look_again_in(snapshot.look_again_in)
+                await watch.changed()
+
+    async def through_outages(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a read or a wait for as long as Redis is away, unless it has never answered."""
+        while True:
+            try:
+                return await attempt()
+            except RedisUnavailable:
+                if not self._requests.connection.has_connected:
+                    raise
 
     async def retained(self, request_id: str) -> bytes | None:
         """The message of a request that has a note, for as long as its result is kept."""
-        return await self._requests.retained(self._stored_id(request_id))
+        size = await self.retained_size(request_id)
+        blob = keys.blob_key(self._stored_id(request_id), 1)
+        return await self._requests.download(blob, size, self._room) if size else None
 
     async def retained_size(self, request_id: str) -> int | None:
         """The bytes that `retained` would read."""
-        return await self._requests.retained_size(self._stored_id(request_id))
+        record = await self._requests.record(self._stored_id(request_id))
+        return record["size"] if record and record.get("retains") else None
 
     async def cancel(self, request_id: str) -> Status:
         """Cancel a request unless it is final already, and return its state."""
-        return await self._requests.cancel(self._stored_id(request_id))
+        return await self._requests.cancel(self._stored_id(request_id), self.tenant.name)
 
     async def forget(self, request_id: str) -> bool:
         """Drop a final request's result from Redis. False if it is open or unknown."""
-        return await self._requests.forget(self._stored_id(request_id))
+        return await self._requests.forget(self._stored_id(request_id), self.tenant.name)
 
     def release(self, request_id: str) -> None:
         """Drop a delivered result from Redis. Its id stays taken for a minute. Does not wait."""
-        self._requests.release(self._stored_id(request_id))
+        self._requests.release(self._stored_id(request_id), self.tenant.name)
 
     def abandon(self, request_id: str) -> None:
         """`cancel` and `release`. Does not wait, so it is safe in a task that is being cancelled."""
-        self._requests.abandon(self._stored_id(request_id))
+        self._requests.abandon(self._stored_id(request_id), self.tenant.name)
 
     async def close(self) -> None:
         await self._requests.close()
@@ -199,84 +221,55 @@ class Session:
         if time.monotonic() < self._tenant_fresh_until:
             return
         # A Redis that has lost its data lifts no restriction.
-        tenant = await self.roster.tenant(self.tenant.name) or self.tenant
-        if tenant.models != self.tenant.models:
-            self._registry = Registry({}, {})
-        self.tenant = tenant
+        self.tenant = await self.roster.tenant(self.tenant.name) or self.tenant
         self._tenant_fresh_until = time.monotonic() + _TENANT_FRESH_SECONDS
 
-    async def _call(
-        self, submission: Submission, *, endure: bool, brief: bool, first_wait: float | None
-    ) -> Snapshot:
-        stored_id = scoped_id(self.tenant.name, submission.id)
-        with self._requests.inbox.waiter(stored_id) as waiter:
-            waiter.kind = submission.body.kind
-            if await self._admit(submission, watch=True, brief=brief):
-                await waiter.wait(first_wait)
-            snapshot = await self._until_final(stored_id, waiter, endure)
-        if brief:
-            self._requests.release_brief(stored_id)
-        elif submission.transient:
-            self._requests.release(stored_id)
-        return snapshot
-
-    async def _submit(self, submission: Submission) -> bool:
-        """A session that has waited is likely to again, and watching from the start saves a read."""
-        inbox = self._requests.inbox
-        if not inbox.listening or submission.expires:
-            return await self._admit(submission, watch=False)
-        stored_id = scoped_id(self.tenant.name, submission.id)
-        with inbox.waiter(stored_id) as waiter:
-            waiter.kind = submission.body.kind
-            accepted = await self._admit(submission, watch=True)
-        if accepted:
-            inbox.park(stored_id, waiter)
-        return accepted
-
-    async def _admit(self, submission: Submission, *, watch: bool, brief: bool = False) -> bool:
+    async def _submit(
+        self, submission: Submission, *, watch: bool, is_call: bool = False, may_hold: bool = False
+    ) -> bool:
         await self._refresh_tenant()
         if check := submission.body.start_check(self.tenant.name):
             with suppress(ConfigurationError):  # the worker checks too
                 await asyncio.wrap_future(check)
-        wanted = submission.body.kind, submission.model, submission.body.fingerprint
-        try:
-            model = self._registry.get(*wanted) or await self.model(*wanted)
-            while True:
-                admission = submission.admission(model, self.tenant, standby=self._registry.stands_by(model))
-                verdict = await self._requests.admit(admission, watch=watch, brief=brief)
-                if verdict != "stale":
-                    return verdict == "accepted"
-                model = await self.model(*wanted)
-        except (UnknownModel, Conflict, RequestTooLarge):
-            # A repeat is the same request, whatever has become of its model, alias, default or version.
-            first = await self._requests.admitted_as(scoped_id(self.tenant.name, submission.id))
-            named = self._registry.get(submission.body.kind, submission.model)
-            if first and submission.repeats(*first, named):
-                return False
-            raise
-
-    async def _until_final(self, stored_id: str, waiter: Waiter, endure: bool) -> Snapshot:
-        while True:
-            if waiter.kind and waiter.result_size:
-                try:
-                    if snapshot := await self._requests.collect(stored_id, waiter.kind, waiter.result_size):
-                        return snapshot
-                except RedisUnavailable:
-                    if not endure:
-                        raise
-            snapshot = await self._watch(stored_id, None, endure)
-            if snapshot.final:
-                return snapshot
-            waiter.kind = snapshot.kind
-            await waiter.wait(snapshot.look_again_in)
-
-    async def _watch(self, stored_id: str, offset: int | None, endure: bool) -> Snapshot:
+        catalog, is_fresh = self._requests.catalog.latest.only(self.tenant.models), False
         while True:
             try:
-                return await self._requests.read(stored_id, watch=True, offset=offset)
-            except RedisUnavailable:
-                if not (endure and self._requests.connection.has_connected):
+                admission = submission.admission(catalog, self.tenant)
+                admission.may_hold, admission.life = may_hold, "call" if is_call else admission.life
+                if (verdict := await self._requests.admit(admission, watch=watch)) != "stale":
+                    return verdict == "accepted"
+            except (UnknownModel, Conflict, RequestTooLarge):
+                if is_fresh and await self._is_a_repeat(submission, catalog):
+                    return False
+                if is_fresh:
                     raise
+            catalog, is_fresh = await self.catalog(), True
+
+    async def _is_a_repeat(self, submission: Submission, catalog: Catalog) -> bool:
+        """A repeat is the same request, whatever has become of its model, alias, default or version."""
+        first = await self._requests.record(scoped_id(self.tenant.name, submission.id))
+        if not (first and first.get("digest")):
+            return False
+        queue = keys.name_queue(parse_line(first["line"]).queue)
+        return submission.repeats(first["digest"], queue, catalog.get(submission.body.kind, submission.model))
+
+    async def _wait(self, stored_id: str) -> Snapshot:
+        with self._requests.inbox.resume(stored_id) as watch:
+            while True:
+                await watch.changed()
+                snapshot = await self._collect(watch) or await self._read(stored_id, watch=True)
+                if snapshot.final:
+                    return snapshot
+                watch.kind = snapshot.kind
+                watch.look_again_in(snapshot.look_again_in)
+
+    async def _collect(self, watch: Watch) -> Snapshot | None:
+        if watch.kind and watch.result_size:
+            return await self._requests.collect(watch.request_id, watch.kind, watch.result_size)
+        return None
+
+    async def _read(self, stored_id: str, *, watch: bool, offset: int | None = None) -> Snapshot:
+        return await self._requests.read(stored_id, self.tenant.name, self._room, watch=watch, offset=offset)
 
 
 def _has_a_plain_result(submission: Submission) -> bool:

@@ -10,7 +10,9 @@ from typing import Any
 import orjson
 
 from busload.errors import InvalidRequest, RequestTooLarge
-from busload.store.requests import Admission
+from busload.store.admission import Admission
+from busload.store.catalog.entries import Catalog
+from busload.store.records import Line
 from busload.wire.bodies import Body
 from busload.wire.json_reader import check_nodes
 from busload.wire.lanes import lane_of
@@ -21,7 +23,6 @@ from busload.wire.tenants import DEFAULT_TENANT, TENANT_HEADER, Tenant, scoped_i
 
 # Safe as it is in a key, a URL's path, a header, an event and a log line.
 REQUEST_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@=+~-]{0,199}")
-_UNLIMITED = Tenant(name=DEFAULT_TENANT)
 
 
 class Submission:
@@ -45,9 +46,7 @@ class Submission:
         _check_options(model, request_id, priority, expires)
         fields = body.model_dump(exclude_defaults=True)
         try:
-            kwargs = orjson.dumps(
-                dict.fromkeys(body.former_defaults) | fields, option=orjson.OPT_SERIALIZE_NUMPY
-            )
+            kwargs = orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
         except TypeError as error:
             raise InvalidRequest(f"input cannot be sent as JSON: {error}", param="input") from None
         if (size := len(kwargs) + len(note)) > MAX_REQUEST_BYTES:
@@ -68,11 +67,10 @@ class Submission:
         self.kwargs = kwargs
         # Nobody else can repeat a request whose id is made here and never handed out.
         self.digest = "" if transient and not request_id else _digest(body, fields, retained=bool(note))
-        names = body.names_in(fields)
-        self.later_fields = {name: version for name, version in body.later_fields.items() if name in names}
 
-    def admission(self, model: ModelInfo, tenant: Tenant = _UNLIMITED, *, standby: bool = False) -> Admission:
-        """Raises `RequestTooLarge` if this model's result would be."""
+    def admission(self, catalog: Catalog, tenant: Tenant) -> Admission:
+        """Raises as `Catalog.find` does, or `RequestTooLarge` if this model's result would be."""
+        model = catalog.find(self.body.kind, self.model, self.body.fingerprint)
         result_bytes = self.body.expected_result_bytes(model)
         if model.fingerprint is not None:  # until it has loaded, its sizes are guesses, and its worker judges
             self.body.check_result_size(result_bytes)
@@ -83,23 +81,20 @@ class Submission:
         headers = self.headers
         if tenant.name != DEFAULT_TENANT:
             headers = headers | {TENANT_HEADER: tenant.name}
+        digest = self.digest and self._digest_in(queue) + self._name_digest()
         return Admission(
             id=stored_id,
-            tenant=tenant.name,
+            digest=digest,
             model=model,
-            as_default=self.model is None,
-            alias=None if self.model == model.name else self.model,
-            standby=standby,
-            lane=lane_of(priority),
-            later_fields=self.later_fields,
-            digest=self._digest_in(queue) + self._name_digest() if self.digest else "none",
+            line=Line(lane_of(priority), tenant.name, catalog.queue_of(model)),
+            generation=catalog.generation,
+            message=encode_message(stored_id, digest, task, queue, priority, self.kwargs, headers),
             items=self.body.item_count,
             tokens=self.body.expected_tokens(model, len(self.kwargs)),
             result_bytes=result_bytes * self.body.result_copies,
+            life="transient" if self.transient else "kept",
             expires=self.expires,
-            transient=self.transient,
-            retain=NOTE in self.headers,
-            message=encode_message(stored_id, task, queue, priority, self.kwargs, headers),
+            retains=NOTE in self.headers,
         )
 
     def repeats(self, digest: str, queue: str, model: ModelInfo | None) -> bool:
@@ -107,10 +102,7 @@ class Submission:
         body, name = digest[:32], digest[32:]
         if kind_of_queue(queue) != self.body.kind or body != self._digest_in(queue):
             return False
-        if model and model.queue == queue:
-            return True
-        # Earlier releases stored no name, so any alias may have been the one.
-        return name == self._name_digest() if name else not (model and model.name == self._callers_name)
+        return name == self._name_digest() or (model is not None and model.queue == queue)
 
     def _digest_in(self, queue: str) -> str:
         return _hash(f"{self.digest}{queue}".encode())
@@ -142,7 +134,7 @@ def _check_options(model: Any, request_id: Any, priority: Any, expires: Any) -> 
         isinstance(priority, int | numbers.Integral) and 0 <= int(priority) <= 9
     ):
         raise InvalidRequest("priority must be a whole number from 0 (first) to 9", param="priority")
-    is_number = isinstance(expires, numbers.Real) and not isinstance(expires, bool)
+    is_number = isinstance(expires, float | numbers.Real) and not isinstance(expires, bool)
     if not (expires is None or (is_number and 0 < expires <= MAX_EXPIRES_SECONDS)):
         raise InvalidRequest("expires must be a number of seconds, above 0 and up to a year", param="expires")
 

@@ -10,18 +10,15 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 from busload import logs
 from busload.errors import BusloadError, ModelLoadError
 from busload.settings import WorkerSettings
-from busload.store.claims import Renewal
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
-from busload.store.connection.outages import MemoryWatch
-from busload.store.leases import Lease, notices
 from busload.wire.lanes import LANES
 from busload.wire.models import queue_name, task_name
 from busload.workers.celery_node.app import create_app, share_users_app
@@ -73,13 +70,9 @@ class Worker:
         self._identity = Identity(
             node, task_name(kind, loader.name), queue_name(kind, loader.name), (*settings.adapter,)
         )
-        self._connection = self._connect()
-        self._uptime = check_redis(self._connection, allow_eviction=settings.allow_eviction)
-        shared = self._connection, self._connect(), MemoryWatch(self._connection)
-        # By adapter. The model itself is "", and comes first, so that no adapter becomes the default.
-        self._members = {"": Membership(settings, node, loader.name, None, *shared)}
-        for adapter in settings.adapter:
-            self._members[adapter] = Membership(settings, node, adapter, loader.name, *shared)
+        with closing(self._connect()) as connection:
+            uptime = check_redis(connection, allow_eviction=settings.allow_eviction)
+        self._member = Membership(settings, node, loader.name, uptime, self._connect)
         self._threads = Threads()
         self._stopping = False
 
@@ -87,7 +80,7 @@ class Worker:
         app = create_app(self._address, settings.result_ttl)
         self._node = Node(app, self._identity, self)
         self._progress = Progress(_STALLED_LEASES * settings.lease)
-        self._canvas = Canvas(app, self._leases()[""], self._progress)
+        self._canvas = Canvas(app, self._member.new_lease(), self._progress)
         self._events = Events(app, self._identity, settings.events)
         self._observer = Observers(self._node, self._events)
         self._heartbeat = Heartbeat(self._renew, renewal_interval(settings.lease), self._progress)
@@ -111,6 +104,7 @@ class Worker:
         self._reserve_names()
         log.info("%s is loading %s", self._identity.node, self._settings.source)
         self._threads.start("heartbeat", self._heartbeat.run, self._settings.batch_timeout)
+        self._threads.start("upkeep", self._member.keep_up, self._progress)
         self._threads.start("canvas", self._canvas.run)
         self._threads.start("celery", self._node.run)
         while not (self._stopping or self._threads.broken):
@@ -132,15 +126,13 @@ class Worker:
         return list(self._drain.held.values()) if self._drain else []
 
     def revoke(self, request_ids: Sequence[str]) -> None:
-        self._members[""].lease_on(self._connection).revoke(request_ids)
+        self._member.lease.revoke(request_ids)
 
     def _reserve_names(self) -> None:
         try:
-            for member in self._members.values():
-                member.registration.reserve()
+            self._member.registration.reserve()
         except BusloadError as error:
-            for member in reversed(self._members.values()):
-                member.leave(error, None)
+            self._member.leave(error, None)
             raise
 
     def _load_and_work(self) -> None:
@@ -157,20 +149,19 @@ class Worker:
     def _work(self, engine: Engine) -> None:
         self._remote = engine if isinstance(engine, RemoteEngine) else None
         info = engine.info
-        for member in self._members.values():
-            member.registration.note_loaded(info)
-        models = {adapter: member.model for adapter, member in self._members.items()}
+        self._member.registration.note_loaded(info)
+        models = self._member.registration.models
         self._recent = {adapter: RecentCounts(info, adapter) for adapter in models}
         self._observer = Observers(*monitors(models, info), *self._recent.values(), self._node, self._events)
         gc.freeze()  # or each full collection walks the whole of torch and the model
         self._node.wait_until_listening(timeout=3)
 
-        wake, leases = threading.Event(), self._leases()
+        wake, lease = threading.Event(), self._member.new_lease()
         runner = self._runner = make_runner(engine, self._loader, self._settings, self._observer, wake.set)
-        intakes = {adapter: Intake(models[adapter], engine, leases[adapter].local_time) for adapter in models}
+        intakes = {adapter: Intake(models[adapter], engine, lease.local_time) for adapter in models}
         drain = Drain(
             models,
-            leases,
+            lease,
             intakes,
             runner,
             self._observer,
@@ -185,8 +176,10 @@ class Worker:
         self._threads.start("notices", self._listen, drain)
         for lane in LANES:
             for number in range(THREADS_PER_LANE):
-                self._threads.start(f"prepare-{lane}-{number}", drain.preparer.work, lane, self._leases())
-            self._threads.start(f"encode-{lane}", drain.replies.work, lane)
+                self._threads.start(
+                    f"prepare-{lane}-{number}", drain.preparer.work, lane, self._member.new_lease()
+                )
+            self._threads.start(f"encode-{lane}", drain.replies.work, lane, self._member.new_lease())
         self._drain = drain
         helpers = [f"engine-{number}" for number in range(1, info.concurrency)]
         for name in helpers:
@@ -200,18 +193,17 @@ class Worker:
     def _engine_options(self) -> EngineOptions:
         """A restart must not take whatever the hub's `main` has become, if the name is pinned."""
         options = engine_options(self._settings)
-        if not options.revision and (commit := self._members[""].registration.pinned_commit()):
+        if not options.revision and (commit := self._member.registration.pinned_commit()):
             log.info("its name is pinned to the commit %s; `--revision main` loads the newest", commit)
             return replace(options, revision=commit)
         return options
 
     def _listen(self, drain: Drain) -> None:
-        connection = self._connect()
-        adapters = {member.model.queue: adapter for adapter, member in self._members.items()}
+        lease = self._member.new_lease()
         while True:
             with suppress(BusloadError):
-                for queue, notice in notices(connection, adapters):
-                    drain.notice(adapters[queue], notice)
+                for queue, subject in lease.notices(drain.feeds.by_queue):
+                    drain.notice(queue, subject)
             time.sleep(0.1)
 
     def _watch(self) -> None:
@@ -224,7 +216,7 @@ class Worker:
                 self._threads.fail(f"a model call has run for more than {limit:g} s (--batch-timeout)")
             elif now - (self._drain.preparer.oldest_call() or now) > limit + 30:
                 self._threads.fail(f"a request has taken more than {limit + 30:g} s to prepare")
-            elif now - self._drain.last_turn > limit + 30:
+            elif now - self._drain.last_pass > limit + 30:
                 self._threads.fail("the drain thread is stuck", "drain")
 
     def _wind_down(self) -> None:
@@ -246,9 +238,8 @@ class Worker:
         # What a broken worker holds may be the cause, so it stays under the lease, and the death is counted.
         # If the drain thread broke, so may any message that it claimed.
         may_be_guilty = self._threads.broken and not self._threads.engine_is_to_blame
-        for adapter, member in reversed(self._members.items()):
-            suspects = [each.claim for each in self.held() if may_be_guilty and each.adapter == adapter]
-            member.leave(self._load_error, None if "drain" in self._threads.failed else suspects)
+        suspects = [request.claim for request in self.held() if may_be_guilty]
+        self._member.leave(self._load_error, None if "drain" in self._threads.failed else suspects)
         self._observer.close()
         for name in ("canvas", "celery"):
             self._threads.join(name, 2.5)
@@ -264,13 +255,8 @@ class Worker:
         return status
 
     def _renew(self) -> None:
-        uptime, self._uptime = self._uptime, 0  # only the first renewal gives it
-        worker = self._describe()
-        for adapter, member in self._members.items():
-            recent = self._recent[adapter].take() if self._recent else {}
-            self._note_renewal(member.renew(worker, uptime, recent))
-
-    def _note_renewal(self, renewal: Renewal) -> None:
+        recent = {adapter: counts.take() for adapter, counts in self._recent.items()}
+        renewal = self._member.renew(self._describe(), self.held(), recent)
         if renewal.callbacks_due or self._progress.failing("send callbacks"):
             self._canvas.wake()
         if renewal.redone:
@@ -307,8 +293,3 @@ class Worker:
 
     def _connect(self) -> Connection:
         return Connection(self._address, timeout=min(5.0, max(1.0, lease_seconds(self._settings.lease) / 3)))
-
-    def _leases(self) -> dict[str, Lease]:
-        """By adapter, on a new connection for one thread."""
-        connection = self._connect()
-        return {adapter: member.lease_on(connection) for adapter, member in self._members.items()}

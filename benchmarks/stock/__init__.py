@@ -35,7 +35,7 @@ def _measure(plan: Plan, name: str, case: Case) -> list[Table]:
         if case.model in SHAPES:
             lone = {"busload": (Queue(stack.url, model).token_times, 2)}
             tables.append(lone_step(plan, model, lone, THROUGH_THE_QUEUE))
-        (serving,) = stack.survey().workers.values()
+        (serving,) = stack.survey().workers
     tables[0].notes.append(f"busload's engine: {serving.engine}.")
     return tables
 

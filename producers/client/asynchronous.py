@@ -98,7 +98,8 @@ class AsyncHandle(Generic[R]):
                     return
 
     async def _wait(self) -> Snapshot:
-        self._final = self._final or await self._client._session().wait(self.id)
+        session = self._client._session()
+        self._final = self._final or await session.through_outages(lambda: session.wait(self.id))
         return self._final
 
 

@@ -29,7 +29,7 @@ async def health() -> Health:
 @api.route("GET /ready", public=True, errors=[503])
 async def ready(caller: Caller) -> Health:
     """Redis answered just now. No worker need be running: requests queue until one is."""
-    await caller.app.state.session.registry()
+    await caller.app.state.session.catalog()
     return Health(status="ok")
 
 

@@ -24,7 +24,7 @@ from busload.producers.session import Session
 from busload.producers.submission import Submission
 from busload.producers.tokenizer import ServedTokenizer
 from busload.store.connection.address import Address
-from busload.store.registry import Outlook
+from busload.store.workers import Availability
 from busload.wire.bodies import Body
 from busload.wire.lanes import BULK_PRIORITY
 from busload.wire.models import ModelInfo, promotion_advice
@@ -77,11 +77,11 @@ class BulkSender:
         """
         while True:
             model = await self.model(kind, name, outlast_outage=outlast_outage)
-            outlook = await self._outlook(model)
-            is_unserved = outlook in ("no worker", "only standbys")
-            if outlook == "settled" or (is_unserved and not wakes):
+            availability = await self._availability(model)
+            is_unserved = availability in ("no worker", "only standbys")
+            if availability == "settled" or (is_unserved and not wakes):
                 return model
-            if outlook in ("changing", "no worker"):
+            if availability in ("changing", "no worker"):
                 self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
             if is_unserved:
                 await self.send(_small_body(kind), model.name)
@@ -99,8 +99,8 @@ class BulkSender:
         try:
             while not (await asyncio.wait([task], timeout=_PAUSE_SECONDS))[0]:
                 for version in on_trial() or used:
-                    outlook = await self._outlook(version)
-                    if outlook == "replaced" and version in on_trial() and not task.done():
+                    availability = await self._availability(version)
+                    if availability == "replaced" and version in on_trial() and not task.done():
                         return version
             return task.result()
         finally:
@@ -138,26 +138,21 @@ class BulkSender:
                 self._session.abandon(submission.id)
                 raise
 
-    async def _outlook(self, version: ModelInfo) -> Outlook:
+    async def _availability(self, version: ModelInfo) -> Availability:
         try:
-            outlook = await self._session.outlook(version)
+            availability = await self._session.availability(version)
         except RedisUnavailable:
             return "changing"
-        if outlook == "only standbys":
+        if availability == "only standbys":
             self._note(promotion_advice(version.name))
-        return outlook
+        return availability
 
     async def _until_final(self, submission: Submission) -> Snapshot:
         missing_since = None
         while True:
             try:
-                with suppress(Overloaded):
-                    if not self._full_lane.locked():
-                        return await self._session.call(submission)
-                # One request at a time retries a full lane, and the rest wait behind it.
-                async with self._full_lane:
-                    await self._session.submit(submission, block=math.inf)
-                snapshot = await self._session.wait(submission.id)
+                await self._submit(submission)
+                snapshot = await self._session.through_outages(lambda: self._session.wait(submission.id))
                 self._session.release(submission.id)
                 return snapshot
             except RedisUnavailable:
@@ -170,6 +165,15 @@ class BulkSender:
                 ):
                     raise
             await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _submit(self, submission: Submission) -> None:
+        with suppress(Overloaded):
+            if not self._full_lane.locked():
+                await self._session.submit(submission)
+                return
+        # One request at a time retries a full lane, and the rest wait behind it.
+        async with self._full_lane:
+            await self._session.submit(submission, block=math.inf)
 
 
 def _small_body(kind: str) -> Body:

@@ -121,7 +121,7 @@ class Ledger:
         for queue in stack.survey().queues.values():
             seen = self._totals[queue.model.kind]
             for name in ("accepted", *FINAL):
-                if (counted := queue.counters.get(name, 0)) != seen[name]:
+                if (counted := queue.totals.get(name, 0)) != seen[name]:
                     yield f"{queue.model.queue} counts {counted} {name}, and callers saw {seen[name]}"
 
     def _check_poison(self, stack):

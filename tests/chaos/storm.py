@@ -24,8 +24,8 @@ def run_storm(stack, seed, requests, fault_count, report=lambda ledger, struck: 
         endure(stack, ledger, traffic, faults, requests, fault_count, report)
     ledger.figures["replies lost"] = faults.replies_lost
     queues = stack.survey().queues.values()
-    ledger.figures["redone after a lapse"] = sum(queue.counters.get("redone", 0) for queue in queues)
-    ledger.figures["refusals, retried ones too"] = sum(queue.counters.get("refused", 0) for queue in queues)
+    ledger.figures["redone after a lapse"] = sum(queue.totals.get("redone", 0) for queue in queues)
+    ledger.figures["refusals, retried ones too"] = sum(queue.totals.get("refused", 0) for queue in queues)
     return ledger
 
 
@@ -50,4 +50,4 @@ def endure(stack, ledger, traffic, faults, requests, fault_count, report):
 
 def _drained(survey):
     in_line = any(lane.length for queue in survey.queues.values() for lane in queue.lanes)
-    return not (in_line or survey.callbacks or survey.delayed or any(w.held for w in survey.workers.values()))
+    return not (in_line or survey.callbacks or survey.delayed or any(w.held for w in survey.workers))

@@ -65,7 +65,7 @@ def test_truncate_reaches_it_too(embed):
 
 
 def test_dtype_reaches_the_worker(up):
-    assert any(", float16, " in worker.engine for worker in up.stack.survey().workers.values())
+    assert any(", float16, " in worker.engine for worker in up.stack.survey().workers)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_everything_leaves_a_frozen_primary_for_the_one_that_the_sentinels_choos
             file = api.files.create(file=("in.jsonl", json.dumps(line).encode()), purpose="batch")
             batch = api.batches.create(input_file_id=file.id, endpoint=line["url"], completion_window="24h")
             # The waiter's request, the job's and the batch's.
-            wait_until(lambda: stack.survey().queues["busload.embed.cheap"].counters.get("accepted", 0) >= 3)
+            wait_until(lambda: stack.survey().queues["busload.embed.cheap"].totals.get("accepted", 0) >= 3)
 
             stack.redis.process.signal(signal.SIGSTOP)
             stack.open_gate("g")

@@ -73,7 +73,7 @@ def test_a_worker_stores_a_large_result_under_its_lease_and_serves_others_meanwh
         assert large.status() == "running"
         assert np.array_equal(large.result(120).vectors, [vector_of(text, 4096) for text in texts])
     assert sorted(text for call in stack.calls() for text in call) == sorted([*texts, "urgent"])
-    assert "redone" not in stack.survey().queues["busload.embed.cheap"].counters
+    assert "redone" not in stack.survey().queues["busload.embed.cheap"].totals
     assert "WARNING" not in worker.log
 
 

@@ -171,7 +171,7 @@ class Stack:
 
         def entry():
             with suppress(BusloadError):
-                workers = self.survey().workers.values()
+                workers = self.survey().workers
                 return next((w for w in workers if w.pid == process.pid and w.state == "ready"), None)
 
         worker = process.wait_for(entry)

@@ -28,13 +28,13 @@ def stack(shared_stack):
 
 def read_through_a_kill(stack, handle):
     def redone():
-        return stack.survey().queues[f"busload.generate.{GENERATOR}"].counters.get("redone", 0)
+        return stack.survey().queues[f"busload.generate.{GENERATOR}"].totals.get("redone", 0)
 
     before = redone()
     stream = handle.stream(timeout=120)
     chunks = [next(stream) for _ in range(2)]
     alive = {worker.pid: worker for worker in stack.generators}
-    (busy,) = (w.pid for w in stack.survey().workers.values() if w.held and w.pid in alive)
+    (busy,) = (w.pid for w in stack.survey().workers if w.held and w.pid in alive)
     stack.generators.remove(alive[busy])
     alive[busy].kill()
     chunks += stream

@@ -57,7 +57,7 @@ def readiness(worker):
 
 
 def held(stack):
-    return sum(worker.held for worker in stack.survey().workers.values())
+    return sum(worker.held for worker in stack.survey().workers)
 
 
 def test_requests_wait_in_redis_while_a_backend_is_down_and_another_worker_takes_them(stack, client, backend):
@@ -70,7 +70,7 @@ def test_requests_wait_in_redis_while_a_backend_is_down_and_another_worker_takes
     handles = [client.rerank(query, ["a", "b"]) for query in "xyz"]
     worker.wait_for(lambda: readiness(worker) == 503 and not held(stack))
     assert [handle.status() for handle in handles] == ["queued"] * 3
-    (described,) = wait_until(lambda: [w for w in stack.survey().workers.values() if w.state == "loading"])
+    (described,) = wait_until(lambda: [w for w in stack.survey().workers if w.state == "loading"])
     assert described.engine == f"waiting for {backend.url}: the backend answered 503"
 
     with fake.FakeBackend() as other:

@@ -32,7 +32,7 @@ def test_a_thought_and_a_call_go_on_through_a_killed_worker(stack, client, tmp_p
     stream, chunks = handle.stream(timeout=120), []
     while not (chunks and chunks[-1].tool_calls):
         chunks.append(next(stream))
-    (busy,) = (w.pid for w in stack.survey().workers.values() if w.held)
+    (busy,) = (w.pid for w in stack.survey().workers if w.held)
     next(worker for worker in workers if worker.pid == busy).kill()
     chunks += stream
 
@@ -41,7 +41,7 @@ def test_a_thought_and_a_call_go_on_through_a_killed_worker(stack, client, tmp_p
     pieces = [piece for chunk in chunks for piece in chunk.tool_calls]
     written = tokenizer.decode([token for chunk in chunks for token in chunk.token_ids])
     thought, _, calls = written.partition("</think>\n\n")
-    assert sum(queue.counters.get("redone", 0) for queue in stack.survey().queues.values()) == 1
+    assert sum(queue.totals.get("redone", 0) for queue in stack.survey().queues.values()) == 1
     assert (result.finish_reason, result.text) == ("tool_calls", "")
     assert "".join(chunk.reasoning for chunk in chunks) == result.reasoning == thought.strip() != ""
     assert [piece.id for piece in pieces if piece.id] == [call.id]

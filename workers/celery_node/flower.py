@@ -86,7 +86,7 @@ async def _run(address: Address, guard: Guard | None) -> None:
 def _probe_for_failover(connection: Connection) -> None:
     """Flower only listens. A call is what shows that its node has frozen or turned read-only."""
     with suppress(BusloadError):
-        connection.run(scripts.HAS_ROOM, 0)
+        connection.run(scripts.HAS_ROOM, [])
 
 
 class _Flower(Flower):  # type: ignore[misc]
@@ -197,7 +197,7 @@ class _Queues:
         rows = []
         for name, queue in sorted(seen.queues.items()):
             waiting = sum(lane.length for lane in queue.lanes)
-            held = [worker.held for worker in seen.workers.values() if worker.queue == name]
+            held = [worker.held for worker in queue.workers]
             counts = {"messages_ready": waiting, "messages_unacknowledged": sum(held), "consumers": len(held)}
             rows.append({"name": name, "messages": waiting, **counts})
         return rows

@@ -148,7 +148,7 @@ class Metrics(Observer, Collector):
             self._queue_seconds[lane].add(started - arrived if started > arrived else 0.0)
             self._compute_seconds.add(request.compute)
         # A resumed stream's caller had its first token from an earlier worker.
-        if request.first_token is not None and not request.claim.streamed:
+        if request.first_token is not None and not request.claim.streamed_by:
             self._first_token_seconds.add(max(0.0, request.first_token - arrived))
 
     def _count(self, request: Request, verdict: Verdict) -> None:

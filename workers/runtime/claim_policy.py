@@ -1,21 +1,16 @@
-"""When a claim is worth a call to Redis."""
+"""When a claim from a queue is worth a call to Redis."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from busload.store.claims import Claimed, Reservation
+from busload.store.claims import Claimed
 from busload.wire.lanes import LANES
 from busload.wire.tenants import CONTENDERS
 
 # A stock `send_task` comes without a notice, so a worker also polls: soon after one, and then less often.
-_FIRST_POLL, _LONGEST_POLL = 0.004, 0.05
-# A worker with adapters has a queue for each, and polls only as often as this many queues would in all.
-# A poll takes about a millisecond, which a busy worker takes from its model.
-_QUEUES_WHEN_IDLE, _QUEUES_WHEN_BUSY = 8, 1
+_FIRST_POLL = 0.004
 # A busy worker heeds a notice this much later, so that an idle one gets the request.
 _BUSY_DELAY = 0.002
-# While a worker makes room for a request that must run alone, more urgent work goes on for this long.
-_URGENT_FIRST_SECONDS = 30.0
 
 
 class Order(NamedTuple):
@@ -32,39 +27,25 @@ class ClaimPolicy:
     So one tenant's next batch, or its huge request, keeps no other waiting.
     """
 
-    def __init__(
-        self, batch_size: int, saturated_tenants: Callable[[int], set[str]], queues: int = 1
-    ) -> None:
-        self._batch_size, self._saturated_tenants, self._queues = batch_size, saturated_tenants, queues
+    def __init__(self, batch_size: int, saturated_tenants: Callable[[int], set[str]]) -> None:
+        self._batch_size, self._saturated_tenants = batch_size, saturated_tenants
         self._shared = False
         self._passed: dict[int, set[str]] = {}
         self.next_poll = 0.0
-        self._pause = _LONGEST_POLL
+        self._pause = 1.0
         self._backlog: Sequence[int] = [0 for _ in LANES]
-        self._reserved: Reservation | None = None
-        self._reserved_at = 0.0
 
-    @property
-    def reserved_id(self) -> str | None:
-        """The request that this worker is making room for."""
-        return self._reserved.id if self._reserved else None
+    def may_have_work(self, now: float) -> bool:
+        return now >= self.next_poll or any(self._backlog)
 
     def noticed(self, now: float, busy: bool, of_a_tenant: bool) -> None:
         self._shared |= of_a_tenant
         self.next_poll = min(self.next_poll, now + _BUSY_DELAY * busy)
 
-    def open_lanes(self, now: float) -> int:
-        """How many of the first lanes the worker may claim from, in any of its queues."""
-        if not self._reserved:
-            return len(LANES)
-        return self._reserved.lane if now < self._reserved_at + _URGENT_FIRST_SECONDS else 0
-
-    def wanted(self, room: list[int], open_lanes: int, in_hand: int, now: float) -> Order | None:
-        """What to ask of each lane now, if anything."""
+    def wanted(self, room: list[int], open_lanes: int, now: float) -> Order | None:
+        """What to ask now of the first so many lanes, if anything."""
         room = [room[lane] if lane < open_lanes else 0 for lane in LANES]
-        if self._reserved and (not in_hand or now >= self.next_poll):  # to take it, or to keep it reserved
-            return Order(room, {})
-        passing = self._to_pass(room) if open_lanes == len(LANES) else {}
+        passing = self._to_pass(room) if self._shared and open_lanes == len(LANES) else {}
         due = now >= self.next_poll
         for_more = any(room[lane] and (due or self._backlog[lane]) for lane in LANES)
         # Asking again for the same tenants would find nothing new.
@@ -77,16 +58,12 @@ class ClaimPolicy:
         spare = {lane: max(1, self._batch_size // (len(tenants) + 1)) for lane, tenants in passing.items()}
         return Order([spare.get(lane, room[lane]) for lane in LANES], passing)
 
-    def note_claim(self, order: Order, claimed: Claimed, now: float, busy: bool) -> None:
-        self._shared = claimed.shared
+    def note_claim(self, order: Order, claimed: Claimed, now: float, longest_pause: float) -> None:
+        self._shared, self._backlog = claimed.shared, claimed.left
         self._passed = {lane: set(tenants) for lane, tenants in order.passing.items()}
         for claim in claimed.claims:
             self._passed.setdefault(claim.lane, set()).add(claim.tenant)
-        if claimed.reserved != self._reserved:
-            self._reserved, self._reserved_at = claimed.reserved, now
-        self._backlog = claimed.left
-        at_full_rate = _QUEUES_WHEN_BUSY if busy and not self._reserved else _QUEUES_WHEN_IDLE
-        self._pause = min(self._pause * 2, _LONGEST_POLL * max(1, self._queues / at_full_rate))
+        self._pause = min(self._pause * 2, longest_pause)
         self.next_poll = now + self._pause
 
     def note_stock_message(self, now: float) -> None:
@@ -95,5 +72,5 @@ class ClaimPolicy:
 
     def _to_pass(self, room: list[int]) -> dict[int, set[str]]:
         """For each lane with no room, the tenants that fill it, unless they are many already."""
-        saturated = {lane: self._saturated_tenants(lane) for lane in LANES if self._shared and not room[lane]}
+        saturated = {lane: self._saturated_tenants(lane) for lane in LANES if not room[lane]}
         return {lane: tenants for lane, tenants in saturated.items() if 0 < len(tenants) < CONTENDERS}

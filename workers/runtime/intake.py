@@ -42,7 +42,7 @@ class Intake:
             if body.fingerprint:
                 self._check_version(request, body.fingerprint, "the request is pinned to")
             if fetched.events:
-                self._check_version(request, fetched.fingerprint, "its first tokens came from")
+                self._check_version(request, request.claim.streamed_by or "", "its first tokens came from")
             if not request.is_checked and (check := body.start_check(tenant)):
                 request.check = check
                 return

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
@@ -65,10 +65,14 @@ class Preparer:
         aside = self._set_aside[lane] if self._is_full(lane) else {}
         return {*self._pending_tenants[lane], *(request.claim.tenant for request in aside)}
 
-    def add(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._count(request, 1)
-            self._line_up(request)
+    def add(self, request: Request) -> None:
+        self._count(request, 1)
+        claim = request.claim
+        # A resumed generation comes with all of its events so far, however many.
+        if claim.size <= _SMALL_BYTES and claim.is_whole:
+            self._small[claim.lane].append(request)
+        else:
+            self._large[claim.lane].put(request)
 
     def collect(self) -> list[Request]:
         """The requests that have become ready since the last call, and are still wanted."""
@@ -88,11 +92,11 @@ class Preparer:
                 ready.append(request)
         return [request for request in ready + self._release() if not request.dropped]
 
-    def work(self, lane: int, leases: Mapping[str, Lease]) -> None:
-        """`leases`, by adapter, are this thread's own, so that a long read keeps no other call waiting."""
+    def work(self, lane: int, lease: Lease) -> None:
+        """`lease` is this thread's own, so that a long read keeps no other call waiting."""
         while True:
             request = self._large[lane].get()
-            self._work_on(request, leases[request.adapter])
+            self._work_on(request, lease)
             del request  # it may be large, and the next may be long in coming
             self._wake_drain()
 
@@ -104,14 +108,6 @@ class Preparer:
         aside = self._set_aside[lane]
         size = self._pending_bytes[lane] + sum(request.claim.size for request in aside)
         return size >= _MAX_PENDING_BYTES or len(aside) >= _MAX_SET_ASIDE
-
-    def _line_up(self, request: Request) -> None:
-        claim = request.claim
-        # A resumed generation comes with all of its events so far, however many.
-        if claim.size <= _SMALL_BYTES and not claim.streamed:
-            self._small[claim.lane].append(request)
-        else:
-            self._large[claim.lane].put(request)
 
     def _work_on(self, request: Request, lease: Lease) -> None:
         claim = request.claim
@@ -146,7 +142,7 @@ class Preparer:
                             request.error = as_failure(request, error)
                     if request.check and not (request.error or request.dropped):
                         request.check, request.is_checked = None, True
-                        self.add([request])  # only now may its engine see it
+                        self.add(request)  # only now may its engine see it
                     else:
                         ready.append(request)
         return ready
@@ -170,4 +166,4 @@ def _awaited(request: Request) -> set[Future[Any]]:
 
 def _in_hand(claim: Claim) -> Fetched | None:
     """All that there is to fetch, if it came with the claim."""
-    return None if claim.message is None or claim.streamed else Fetched(claim.message)
+    return Fetched(claim.message) if claim.message and claim.is_whole else None

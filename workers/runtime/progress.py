@@ -13,7 +13,14 @@ from busload.store.connection.replicas import TooFewReplicas
 
 log = logging.getLogger(__name__)
 
-Duty = Literal["settle or claim", "fetch a large request", "renew its lease", "send callbacks"]
+Duty = Literal[
+    "settle or claim",
+    "fetch a large request",
+    "store a large result",
+    "renew its lease",
+    "run the timers",
+    "send callbacks",
+]
 
 # One failure on each side of a pause, such as that of a suspended machine, is no stall.
 _FEWEST_ATTEMPTS = 4

@@ -8,11 +8,13 @@ from queue import SimpleQueue
 
 from busload.errors import BusloadError, ItemError, RequestExpired, RequestFailed
 from busload.kinds import KINDS, AnyKind
+from busload.store import keys
+from busload.store.blobs import Upload
 from busload.store.claims import Update
 from busload.store.history import Work
+from busload.store.leases import Lease
 from busload.wire.json_writer import PIECE_BYTES, Written, is_large
 from busload.wire.lanes import LANES
-from busload.wire.limits import MAX_RESULT_BYTES
 from busload.wire.messages import UnreadableMessage
 from busload.wire.models import ModelInfo
 from busload.wire.results import Json, Usage, encode_failure, encode_success
@@ -20,29 +22,34 @@ from busload.wire.text import mend_all
 from busload.workers.engines.protocol import Item
 from busload.workers.runtime import streams
 from busload.workers.runtime.intake import check_stock_size
+from busload.workers.runtime.progress import Progress
 from busload.workers.runtime.request import PartialAnswer, Request, detached
 
 # The drain thread spends no longer than this on small results before it settles them.
 _SLICE_SECONDS = 0.02
-# A lane is not claimed from while it has this many results to encode, or this much to upload.
-_MAX_ENCODING, _MAX_UNSTORED_BYTES = 64, 2 * MAX_RESULT_BYTES
+# One settle carries no more than this, so that it holds up neither Redis nor the next.
+_MAX_UPDATES, _MAX_SETTLE_BYTES = 256, 2**20
+# A lane is not claimed from while it has this many large results to store.
+_MAX_ENCODING = 64
+_UPLOAD_SECONDS, _RETRY_SECONDS = 60, 0.1
 
 
 class Replies:
     """What Redis has yet to hear of the held requests.
 
-    Small results are encoded on the drain thread, in short slices, and large ones on their lane's thread.
-    `work` runs on those threads, and the rest on the drain's.
+    Small results are encoded on the drain thread, in short slices. Large ones are encoded and uploaded on
+    their lane's thread. `work` runs on those threads, and the rest on the drain's.
     """
 
-    def __init__(self, models: Mapping[str, ModelInfo], wake: Callable[[], None]) -> None:
+    def __init__(self, models: Mapping[str, ModelInfo], progress: Progress, wake: Callable[[], None]) -> None:
+        self._progress = progress
         self._models = models  # by adapter
         self._kind = KINDS[models[""].kind]
         self._wake_drain = wake
         # A request with news is in one of these three.
         self._changed: dict[Request, None] = {}
         self._encoding = [set[Request]() for _ in LANES]
-        self._final: dict[Request, Update] = {}  # until it is dropped, which can take several settles
+        self._final: dict[Request, Update] = {}  # until it is dropped
         # To and from the lanes' threads.
         self._large = [SimpleQueue[Request]() for _ in LANES]
         self._encoded = deque[tuple[Request, Update]]()
@@ -58,16 +65,9 @@ class Replies:
 
     def room(self, wanted: list[int]) -> list[int]:
         """Claim nothing for a lane whose results come faster than they can be stored."""
-        if not (self._final or any(self._encoding)):
-            return wanted
-        unstored = [0 for _ in LANES]
-        for update in self._final.values():
-            unstored[update.claim.lane] += len(update.result)
-        lanes = zip(wanted, self._encoding, unstored, strict=True)
-        return [
-            room if len(encoding) < _MAX_ENCODING and size < _MAX_UNSTORED_BYTES else 0
-            for room, encoding, size in lanes
-        ]
+        if len(self._final) > _MAX_UPDATES:
+            return [0 for _ in LANES]
+        return [wanted[lane] if len(self._encoding[lane]) < _MAX_ENCODING else 0 for lane in LANES]
 
     def add(self, requests: Iterable[Request]) -> None:
         """Note that these have news, which replaces any earlier result."""
@@ -91,27 +91,35 @@ class Replies:
         stop = time.monotonic() + _SLICE_SECONDS
         for request in sorted(self._changed, key=lambda request: request.claim.lane):
             if request.eta is not None or not request.done:
-                running[request] = _news(request)
+                running[request] = _news(request, self._models[request.adapter])
             elif time.monotonic() < stop:
                 self._finish(request)
-        return running | self._final
+        return _within_one_settle(running | self._final)
 
     def note_settled(self, updates: dict[Request, Update]) -> None:
         for request, update in updates.items():
             self._changed.pop(request, None)
             request.stored_events += len(update.events)
             request.new_events = []
-            update.offset += len(update.events)
-            update.events = []
 
-    def work(self, lane: int) -> None:
+    def work(self, lane: int, lease: Lease) -> None:
+        """`lease` is this thread's own, so that a long upload keeps no other call waiting."""
         while True:
-            self._work_on(self._large[lane].get())
+            self._work_on(self._large[lane].get(), lease)
             self._wake_drain()
 
-    def _work_on(self, request: Request) -> None:
-        if not request.dropped:
-            self._encoded.append((request, _ending(request, self._models[request.adapter], large=True)))
+    def _work_on(self, request: Request, lease: Lease) -> None:
+        if request.dropped:
+            return
+        update = _ending(request, self._models[request.adapter], large=True)
+        upload = Upload(update.result, _UPLOAD_SECONDS)
+        while not (update.upload or request.dropped):
+            with self._progress.attempt("store a large result"):
+                if lease.upload(upload):
+                    update.upload, update.result = upload.key, b""
+            if not update.upload:
+                time.sleep(_RETRY_SECONDS)
+        self._encoded.append((request, update))
 
     def _finish(self, request: Request) -> None:
         del self._changed[request]
@@ -136,15 +144,28 @@ def work_on(request: Request, model: ModelInfo) -> Work:
     )
 
 
-def _news(request: Request) -> Update:
+def _within_one_settle(updates: dict[Request, Update]) -> dict[Request, Update]:
+    """The most urgent."""
+    taken, size = dict[Request, Update](), 0
+    for request in sorted(updates, key=lambda request: request.claim.lane)[:_MAX_UPDATES]:
+        taken[request] = updates[request]
+        if (size := size + len(taken[request].result)) >= _MAX_SETTLE_BYTES:
+            break
+    return taken
+
+
+def _news(request: Request, model: ModelInfo) -> Update:
     work = Work(streams.usage(request)) if request.new_events else None
-    return Update(request.claim, request.new_events, request.stored_events, eta=request.eta, work=work)
+    fingerprint = model.fingerprint or ""
+    return Update(
+        request.claim, request.new_events, request.stored_events, fingerprint, work, eta=request.eta
+    )
 
 
 def _ending(request: Request, model: ModelInfo, *, large: bool) -> Update:
-    update = _news(request)
-    update.canvas = request.message is not None and request.message.has_canvas
-    update.begin_again = request.claim.streamed and streams.cannot_continue(request)
+    update = _news(request, model)
+    update.callbacks = request.message is not None and request.message.has_canvas
+    update.begin_again = request.claim.streamed_by is not None and streams.cannot_continue(request)
     if request.error is None:
         try:
             update.result, update.work = _result(request, model, large)
@@ -155,8 +176,9 @@ def _ending(request: Request, model: ModelInfo, *, large: bool) -> Update:
     update.state = "expired" if isinstance(request.error, RequestExpired) else "failed"
     update.result = encode_failure(request.id, request.error)
     update.work = work_on(request, model)
-    update.pinned = request.pinned if update.state == "failed" else None
-    update.dead = request.error.message if isinstance(request.error, UnreadableMessage) else None
+    if request.pinned and update.state == "failed":
+        update.pass_to = keys.version_queue(model.queue, request.pinned)
+    update.unreadable = request.error.message if isinstance(request.error, UnreadableMessage) else None
     return update
 
 

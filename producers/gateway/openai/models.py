@@ -40,16 +40,16 @@ class ModelList(BaseModel):
 @api.route("GET /v1/models", errors=[503])
 async def list_models(caller: Caller) -> ModelList:
     """Every model and alias that the caller may use, whether or not a worker is serving it now."""
-    registry = await caller.session.registry()
-    data = [Model.of(name, model) for name, model in registry.names() if model.kind in MODEL_KINDS]
+    catalog = await caller.session.catalog()
+    data = [Model.of(name, model) for name, model in catalog.names() if model.kind in MODEL_KINDS]
     return ModelList(object="list", data=data)
 
 
 @api.route("GET /v1/models/{model:path}", errors=[404, 503])
 async def get_model(caller: Caller, model: str) -> Model:
     """One model, by its name."""
-    registry = await caller.session.registry()
+    catalog = await caller.session.catalog()
     for kind in sorted(MODEL_KINDS):
-        if known := registry.get(kind, model):
+        if known := catalog.get(kind, model):
             return Model.of(model, known)
     raise UnknownModel(f"there is no model named {model[:256]!r}; /v1/models lists them", param="model")

@@ -64,7 +64,7 @@ async def poll(
     snapshot = None
     if wait:
         with suppress(ResultTimeout, ShuttingDown), caller.wait(wait, resumable=True):
-            snapshot = await caller.session.wait(id, endure=False)
+            snapshot = await caller.session.wait(id)
     view = _view(snapshot or await caller.session.read(id))
     caller.request_id = id
     if result := view.get("result"):
@@ -117,7 +117,7 @@ def _new_request(raw: bytes, options: QueueOptions) -> NewRequest:
 async def _kind_named(session: Session, name: str) -> AnyKind:
     """Any name but a kind's is a task's. A task also keeps a name that a later kind has taken."""
     kind = MODEL_KINDS.get(name)
-    if kind is None or (kind.since > 1 and (await session.registry()).get("task", name)):
+    if kind is None or (kind.since > 1 and (await session.catalog()).get("task", name)):
         return KINDS["task"]
     return kind
 

@@ -43,7 +43,7 @@ async def respond(caller: Caller) -> Response:
         return _Stream(caller, writer).awaited(call)
     try:
         with caller.wait(caller.gateway.request_timeout):
-            _raise_early_failure(call, await caller.session.wait(writer.request_id, endure=False))
+            _raise_early_failure(call, await caller.session.wait(writer.request_id))
             reply = await _current(caller, writer)
         call.is_kept |= call.note.store
         return reply

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pydantic import BaseModel, Field
 
 from busload.errors import BusloadError, UnknownModel
-from busload.store.registry import Registry
+from busload.store.catalog.entries import Catalog
 from busload.wire.limits import MAX_ITEMS
 from busload.wire.models import ModelInfo
 
@@ -43,12 +43,12 @@ class TeiInfo(BaseModel):
     docker_label: None = None
 
 
-def loaded_encoder(registry: Registry, name: str | None) -> ModelInfo:
+def loaded_encoder(catalog: Catalog, name: str | None) -> ModelInfo:
     """The named model, or else the default of the first of embed, rerank and classify that has one."""
-    model = next(filter(None, (registry.get(kind, name) for kind in _TYPES)), None)
+    model = next(filter(None, (catalog.get(kind, name) for kind in _TYPES)), None)
     if model is None:
         missing = "is the default" if name is None else f"is named {name[:256]!r}"
-        known = ", ".join(repr(other) for kind, other in registry.models if kind in _TYPES)
+        known = ", ".join(repr(other) for kind, other in catalog.models if kind in _TYPES)
         advice = f"the known ones are {known}" if known else "start one with `busload worker --embed MODEL`"
         raise UnknownModel(f"no embed, rerank or classify model {missing}; {advice}", param="model")
     if model.fingerprint is None:
@@ -57,7 +57,7 @@ def loaded_encoder(registry: Registry, name: str | None) -> ModelInfo:
 
 
 def describe(model: ModelInfo, connections: int) -> TeiInfo:
-    """A remote engine and an old registry entry leave some facts out, and TEI's form has no null."""
+    """A remote engine and an old catalog entry leave some facts out, and TEI's form has no null."""
     batch_tokens = model.max_batch_tokens or (model.max_tokens or 0) * (model.max_batch_size or 1)
     return TeiInfo(
         model_id=model.name,

@@ -18,7 +18,7 @@ from busload.producers.gateway.http.options import QUEUE_HEADERS
 from busload.producers.gateway.http.schemas import TEXT, parameter
 from busload.producers.gateway.synchronous import Parser, answer, synchronous
 from busload.producers.gateway.tei import bodies, info, tokens
-from busload.store.registry import Registry
+from busload.store.catalog.entries import Catalog
 from busload.wire.results import Json
 
 api = Api("text-embeddings-inference", TEI_ERRORS)
@@ -147,7 +147,7 @@ class TeiPredictCall(Call):
         return predictions if self._is_batch else predictions[0]
 
 
-def _any_call(registry: Registry, fields: Json) -> Call:
+def _any_call(catalog: Catalog, fields: Json) -> Call:
     """The body's own fields say what it asks for. Where they do not, the models that exist do."""
     if "query" in fields or "texts" in fields:
         return TeiRerankCall(fields)
@@ -157,8 +157,8 @@ def _any_call(registry: Registry, fields: Json) -> Call:
     if options & _EMBED_ONLY:
         return TeiEmbedCall(fields)
     model = model_of(fields)
-    prefers_labels = fields.get("parameters") is not None or not registry.get("embed", model)
-    if options & _PREDICT_ONLY or (prefers_labels and registry.get("classify", model)):
+    prefers_labels = fields.get("parameters") is not None or not catalog.get("embed", model)
+    if options & _PREDICT_ONLY or (prefers_labels and catalog.get("classify", model)):
         return TeiPredictCall(fields)
     return TeiEmbedCall(fields)
 
@@ -166,7 +166,7 @@ def _any_call(registry: Registry, fields: Json) -> Call:
 @api.route("POST /", body=bodies.any_request, parameters=[_MODEL, *QUEUE_HEADERS], response_model=TeiReply)
 async def tei_root(caller: Caller) -> Response:
     """Embed, compare, rerank or classify, as the body and the registered models decide."""
-    return await _answer(partial(_any_call, await caller.session.registry()), caller)
+    return await _answer(partial(_any_call, await caller.session.catalog()), caller)
 
 
 @api.route(
@@ -182,7 +182,7 @@ async def tei_tokenize(caller: Caller) -> Response:
         return bodies.TokenizeRequest.parse(fields), model_of(fields | _model_in_url(caller))
 
     request, name = await caller.parse(read)
-    model = info.loaded_encoder(await caller.session.registry(), name)
+    model = info.loaded_encoder(await caller.session.catalog(), name)
     if request.fingerprint not in (None, model.fingerprint):
         model = await caller.session.model(model.kind, model.name, request.fingerprint)
     caller.answered_by(model.fingerprint)
@@ -193,6 +193,6 @@ async def tei_tokenize(caller: Caller) -> Response:
 @api.route("GET /info", parameters=[_MODEL])
 async def tei_info(caller: Caller) -> info.TeiInfo:
     """One model and its limits."""
-    model = info.loaded_encoder(await caller.session.registry(), model_of(_model_in_url(caller)))
+    model = info.loaded_encoder(await caller.session.catalog(), model_of(_model_in_url(caller)))
     caller.answered_by(model.fingerprint)
     return info.describe(model, caller.gateway.limits.connections)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,7 +19,8 @@ from busload.cli.extras import require
 from busload.errors import ConfigurationError, RedisUnavailable
 from busload.kinds import DEFAULT_MODELS, KINDS
 from busload.settings import DEFAULT_GRACE_PERIOD
-from busload.store import registry
+from busload.store.catalog import edits
+from busload.store.catalog.storage import edit_catalog, read_catalog
 from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
 from busload.store.connection.blocking import Connection
 from busload.store.status import summarise
@@ -69,7 +71,7 @@ class LocalStack:
 
     def unregistered(self, kind: str) -> bool:
         """Whether a model of this kind was started, and yet the kind has no default."""
-        return kind in self._kinds and kind not in registry.Registry.read(self._connection).defaults
+        return kind in self._kinds and not read_catalog(self._connection).default_of(kind)
 
     def notes(self) -> Iterator[str]:
         """Why requests would wait though our workers are ready: an earlier run chose other weights."""
@@ -83,8 +85,8 @@ class LocalStack:
                 )
 
     def unpin(self) -> None:
-        for model in registry.Registry.read(self._connection).models.values():
-            registry.set_pinned(self._connection, model, False)
+        for model in read_catalog(self._connection).models.values():
+            edit_catalog(self._connection, partial(edits.set_pinned, model=model, pinned=False))
 
     def start_server(self, name: str, port: int, *arguments: str) -> None:
         server = self._start(name, [name, f"--port={port}", *arguments], {})
@@ -130,7 +132,7 @@ class LocalStack:
 
     def _drains(self, worker: Child) -> bool:
         with suppress(RedisUnavailable):
-            workers = survey(self._connection).workers.values()
+            workers = survey(self._connection).workers
             return any(
                 (w.pid, w.host, w.state) == (worker.pid, socket.gethostname(), "ready") for w in workers
             )

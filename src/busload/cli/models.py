@@ -1,4 +1,4 @@
-"""`busload models`: the registry."""
+"""`busload models`: the catalog."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -11,11 +11,14 @@ from busload.cli.views.status import role_of
 from busload.cli.views.tables import print_table
 from busload.errors import ConfigurationError, UnknownModel
 from busload.kinds import KINDS
-from busload.store import registry
+from busload.store import upkeep
+from busload.store.catalog import edits
+from busload.store.catalog.storage import edit_catalog, read_catalog
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.status import ModelStatus, summarise
 from busload.store.survey import survey
+from busload.store.workers import Workers
 from busload.wire.models import ModelInfo, queue_name
 
 models = typer.Typer(rich_markup_mode=None)
@@ -62,7 +65,7 @@ def default(name: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
     model = _find(connection, name, kind)
     if model.kind == "task":
         raise ConfigurationError(f"{name!r} is a task, and a task is always called by name")
-    registry.set_default(connection, model)
+    edit_catalog(connection, lambda catalog: edits.set_default(catalog, model))
     print(f"{name} is now the default {model.kind} model.")
 
 
@@ -70,7 +73,11 @@ def default(name: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
 def promote(name: str, fingerprint: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
     """Make a standby the current version, at once."""
     connection = Connection(Address.parse(redis_url))
-    registry.promote(connection, _find(connection, name, kind), fingerprint)
+    model = _find(connection, name, kind)
+    ready = [each.fingerprint for each in Workers.read(connection).live(model.queue) if each.state == "ready"]
+    if model.fingerprint and fingerprint not in (model.fingerprint, *ready):
+        raise edits.no_ready_worker(model, fingerprint)
+    edit_catalog(connection, lambda catalog: edits.promote(catalog, model, fingerprint))
     print(f"The current version of {name} is now {fingerprint}.")
 
 
@@ -78,15 +85,17 @@ def promote(name: str, fingerprint: str, kind: OfKind = None, redis_url: RedisUr
 def pin(name: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
     """Keep the current version even when it has no worker, so that only `promote` changes it."""
     connection = Connection(Address.parse(redis_url))
-    fingerprint = registry.set_pinned(connection, _find(connection, name, kind), True)
-    print(f"{name} is pinned to {fingerprint}.")
+    model = _find(connection, name, kind)
+    pinned = edit_catalog(connection, lambda catalog: edits.set_pinned(catalog, model, True))
+    print(f"{name} is pinned to {pinned.entry(model.queue).current}.")
 
 
 @models.command()
 def unpin(name: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
     """Let a standby take over when the current version has no worker."""
     connection = Connection(Address.parse(redis_url))
-    registry.set_pinned(connection, _find(connection, name, kind), False)
+    model = _find(connection, name, kind)
+    edit_catalog(connection, lambda catalog: edits.set_pinned(catalog, model, False))
     print(f"{name} is no longer pinned.")
 
 
@@ -99,7 +108,7 @@ def alias(alias: str, name: str, kind: OfKind = None, redis_url: RedisUrl = None
     model = _find(connection, name, kind)
     if model.kind == "task":
         raise ConfigurationError(f"{name!r} is a task, and a task is always called by its own name")
-    registry.set_alias(connection, alias, model)
+    edit_catalog(connection, lambda catalog: edits.set_alias(catalog, alias, model))
     print(f"{alias} now stands for {name}.")
 
 
@@ -107,8 +116,8 @@ def alias(alias: str, name: str, kind: OfKind = None, redis_url: RedisUrl = None
 def unalias(alias: str, kind: OfKind = None, redis_url: RedisUrl = None) -> None:
     """Remove an alias."""
     connection = Connection(Address.parse(redis_url))
-    aliases = registry.Registry.read(connection).aliases
-    registry.remove_alias(connection, _kind_of(alias, "alias", aliases, kind), alias)
+    its_kind = _kind_of(alias, "alias", read_catalog(connection).aliases, kind)
+    edit_catalog(connection, lambda catalog: edits.remove_alias(catalog, its_kind, alias))
     print(f"Removed the alias {alias}.")
 
 
@@ -122,8 +131,8 @@ def remove(
     """Forget a model that has no workers, so that requests for it are refused instead of queued."""
     connection = Connection(Address.parse(redis_url))
     model = _find(connection, name, kind)
-    was_default = registry.Registry.read(connection).defaults.get(model.kind) == name
-    registry.remove(connection, model, force=force)
+    was_default = read_catalog(connection).default_of(model.kind) == name
+    upkeep.remove_model(connection, model, force=force)
     print(f"Removed {name}.")
     if was_default:
         print(f"No {model.kind} model is the default until you run `busload models default NAME`.")
@@ -155,7 +164,7 @@ def _rows(model: ModelStatus) -> Iterator[list[Any]]:
 
 
 def _find(connection: Connection, name: str, kind: str | None) -> ModelInfo:
-    known = registry.Registry.read(connection).models
+    known = read_catalog(connection).models
     return known[_kind_of(name, "model", known, kind), name]
 
 

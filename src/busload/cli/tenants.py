@@ -12,9 +12,9 @@ from busload.cli import RedisUrl
 from busload.cli.views.tables import print_table
 from busload.errors import ConfigurationError
 from busload.store import tenants as store
+from busload.store.catalog.storage import read_catalog
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
-from busload.store.registry import Registry
 from busload.store.tenants import KeyEntry, Roster
 from busload.store.tenants_file import listing
 from busload.wire.tenants import Tenant, checked_name
@@ -64,7 +64,7 @@ def set_tenant(
     except ValidationError as error:
         first = error.errors()[0]
         raise ConfigurationError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
-    registered = {model.name for model in Registry.read(connection).models.values()}
+    registered = {model.name for model in read_catalog(connection).models.values()}
     for model in sorted(set(settings.get("models") or ()) - registered):
         print(f"busload: note that no model or task is named {model!r} yet", file=sys.stderr)
     print_table(_COLUMNS, [_row(Roster.read(connection).find(name))])

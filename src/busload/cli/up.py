@@ -20,7 +20,6 @@ from busload.kinds import DEFAULT_MODELS, KINDS, AnyKind
 from busload.settings import WorkerSettings, default_data_dir
 from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
 from busload.store.connection.blocking import Connection
-from busload.store.registry import Registry
 
 _GPU_BYTES_FOR_A_WORKER = 2 * 2**30  # a CUDA context, and an encoder of bge-large's size at work
 
@@ -135,7 +134,7 @@ def _provide_redis(stack: LocalStack, folder: Path) -> None:
     address = Address.parse(stack.url)
     if not address.is_started_by_up or is_listening(DEFAULT_PORT):
         with closing(Connection(address)) as connection:
-            Registry.read(connection)  # one error from us, in place of one from each child
+            connection.query()  # one error from us, in place of one from each child
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -52,7 +52,6 @@ TextsOrPairs = Annotated[
 
 class ClassifyBody(Body):
     kind = "classify"
-    former_defaults = {"truncate": True}
     to_shrink_result = "lower top_n, or split the request"
 
     input: TextsOrPairs = Field(description='A text, or a list of texts and of pairs such as [["a", "b"]].')

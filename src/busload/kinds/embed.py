@@ -18,8 +18,6 @@ from busload.wire.results import Json, Result, not_finite
 
 class EmbedBody(Body):
     kind = "embed"
-    later_fields = {"truncation_direction": 2}
-    former_defaults = {"truncate": True}
 
     input: Texts
     dimensions: int | None = Field(None, ge=1, le=2**16)

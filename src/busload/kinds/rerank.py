@@ -14,7 +14,6 @@ from busload.wire.results import Json, Result, not_finite
 class RerankBody(Body):
     kind = "rerank"
     items_field = "documents"
-    later_fields = dict.fromkeys(("truncation_direction", "max_tokens_per_doc", "activation"), 2)
 
     query: Text
     documents: Texts

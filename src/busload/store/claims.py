@@ -21,38 +21,33 @@ class Claim:
     lane: int
     arrived: float
     deadline: float
-    alone: bool  # it was in hand when two workers died
-    streamed: bool  # an earlier worker stored events for it
     message: bytes | None  # None for a large one, which is left for `Lease.fetch`
-    items: int = 1  # for a stock message, a guess from its size
     size: int = 0  # of the message
+    items: int = 1  # for a stock message, a guess from its size
     tenant: str = DEFAULT_TENANT
     weight: float = 1.0  # its tenant's
     generation: int = 0  # its tenant's
     backlog: bool = False  # its tenant has more waiting in this lane
-    in_pinned_queue: bool = False
+    is_suspect: bool = False  # it was in hand when two workers died, and must run alone
+    streamed_by: str | None = None  # the fingerprint of an earlier worker that stored events for it
+    attachments: int = 0
 
     @property
     def cache_salt(self) -> str:
         """Unlike its tenant's name, this is never given out again."""
         return f"{self.tenant}~{self.generation}" if self.generation else self.tenant
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether there is nothing to fetch."""
+        return not (self.message is None or self.streamed_by or self.attachments)
+
 
 @dataclass(slots=True)
 class Fetched:
-    """A claim's message, and what earlier workers stored if it is a generation."""
-
     message: bytes
-    fingerprint: str = ""  # of their model
-    events: Sequence[bytes] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Reservation:
-    """A request that must run alone, and waits out of line until this worker holds nothing else."""
-
-    id: str
-    lane: int
+    attachments: Sequence[bytes] = ()
+    events: Sequence[bytes] = ()  # what earlier workers stored of a generation
 
 
 @dataclass(slots=True)
@@ -60,40 +55,33 @@ class Claimed:
     """What one claim took, and what it left."""
 
     claims: list[Claim]
-    left: list[int]  # about how many messages in each lane this worker could still take; 0 only if none
-    reserved: Reservation | None
+    left: list[int]  # about how many messages are in each lane; 0 only if none
     shared: bool = False  # tenants exist
-
-    def room_left(self, room: Sequence[int]) -> list[int]:
-        left = list(room)
-        for claim in self.claims:
-            left[claim.lane] = max(0, left[claim.lane] - claim.items)
-        return left
-
-    def joined(self, later: "Claimed") -> "Claimed":
-        left = [mine + theirs for mine, theirs in zip(self.left, later.left, strict=True)]
-        return Claimed(self.claims + later.claims, left, later.reserved, self.shared or later.shared)
 
 
 @dataclass(slots=True)
 class Update:
     """News of a held request: events, a final state, or both; or else an `eta` to set it aside until.
 
-    `work` comes with events or a final state; or alone, for a request ended over the worker's head.
+    `work` comes with events or a final state; or by itself, for a request ended over the worker's head.
     """
 
     claim: Claim
     events: list[bytes] = field(default_factory=list)
     offset: int = 0  # how many events come before these
+    fingerprint: str = ""  # of the version that wrote them
+    work: Work | None = None
     state: Status | None = None
     result: bytes = b""
-    canvas: bool = False
-    dead: str | None = None  # why the message belongs with the dead letters
-    eta: float | None = None
-    pinned: str | None = None  # the version to pass it on to; the `state` is for when there is no such one
+    upload: str | None = None  # the key of a large result, in place of `result`
+    callbacks: bool = False  # it has some to be sent
+    unreadable: str | None = None  # why the message belongs with the dead letters
+    pass_to: str | None = (
+        None  # the queue of the version that it needs; the `state` is for when there is none
+    )
     begin_again: bool = False  # rather than either of those, if nobody has seen its events
-    work: Work | None = None
-    uploaded: int = 0  # how much of a large result Redis has
+    eta: float | None = None
+    alone: bool = False  # it is a suspect, and is about to run with nothing else
 
 
 @dataclass(frozen=True)
@@ -107,13 +95,12 @@ class Poisoned:
 
 @dataclass(frozen=True)
 class Renewal:
-    """What a renewal found and did."""
+    """What a heartbeat found and did."""
 
-    registered: bool
+    generation: str  # the catalog's
     callbacks_due: bool
     redone: int
     poisoned: list[Poisoned]
-    current: str | None = None  # the fingerprint of its model's current version, once it has one of its own
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from busload.store import scripts
+from busload.store import keys, scripts
 from busload.store.connection.blocking import Connection
+from busload.store.scripts import as_dict, transaction
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,9 @@ class DeadLetter:
 def read(connection: Connection) -> Iterator[DeadLetter]:
     """Oldest first."""
     entry = "0-0"
-    while page := connection.run(scripts.DEAD, {"after": entry}):
+    while page := connection.query(("XRANGE", keys.DEAD, f"({entry}", "+", "COUNT", 16))[0]:
         for key, pairs in page:
-            entry, fields = key.decode(), dict(zip(pairs[::2], pairs[1::2], strict=True))
+            entry, fields = key.decode(), as_dict(pairs)
             yield DeadLetter(
                 entry=entry,
                 id=fields[b"id"].decode() or entry,
@@ -37,8 +38,15 @@ def read(connection: Connection) -> Iterator[DeadLetter]:
 
 
 def remove(connection: Connection, letters: Sequence[DeadLetter]) -> int:
-    return int(connection.run(scripts.DEAD, {"remove": [letter.entry for letter in letters]}))
+    removals = [
+        transaction(
+            ("DECRBY", keys.DEAD_BYTES, len(each.message)), expect=[(("XDEL", keys.DEAD, each.entry), 1)]
+        )
+        for each in letters
+    ]
+    return sum(outcome is not None for outcome in connection.run(scripts.QUERY, removals))
 
 
 def purge(connection: Connection) -> int:
-    return int(connection.run(scripts.DEAD, {"purge": True}))
+    count, _ = connection.query(("XTRIM", keys.DEAD, "MAXLEN", 0), ("DEL", keys.DEAD_BYTES))
+    return int(count)

@@ -1,8 +1,4 @@
-"""What became of a request, without its caller's text. Its record keeps this for a minute after its result.
-
-A final record's `ending` is words: the time in milliseconds and the error's code, or "-". A worker that had
-the request adds its queue_ms, compute_ms, batch size, prompt tokens, completion tokens, and its own name.
-"""
+"""What became of a request, without its caller's text. Its record outlasts a dropped result by a minute."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,15 +7,16 @@ from typing import Any
 import orjson
 from pydantic import BaseModel
 
-from busload.store import scripts
+from busload.store import keys, scripts
 from busload.store.connection.blocking import Connection
+from busload.store.records import Record, parse_line, status_of
+from busload.store.workers import worker_name
 from busload.wire.lanes import first_priority
-from busload.wire.models import kind_of_queue, name_of_queue
 from busload.wire.results import Status, Timing, Usage
 from busload.wire.tenants import DEFAULT_TENANT, own_id, scoped_id
 
-_NO_ERROR = "-"
-_WORK = ("queue_ms", "compute_ms", "batch_size", "prompt_tokens", "completion_tokens", "worker")
+_WORK = ("queue_ms", "compute_ms", "batch_size", "worker")  # the words of a record's `work`
+_IDS_PER_READ = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +27,18 @@ class Work:
     timing: Timing = Timing(0, 0, 0)  # noqa: RUF009
     error: str | None = None  # its code
 
-    def ending(self, at_ms: int, worker: str) -> str:
-        # A task can give its errors any code.
-        error = "_".join(self.error[:64].split()).encode("ascii", "replace").decode() if self.error else ""
-        usage, timing = self.usage, self.timing
-        return (
-            f"{at_ms} {error or _NO_ERROR} {timing.queue_ms} {timing.compute_ms} {timing.batch_size} "
-            f"{usage.prompt_tokens} {usage.completion_tokens} {worker}"
-        )
+    def fields(self, worker: str, *, has_ended: bool) -> dict[str, Any]:
+        """What a record keeps of it."""
+        usage, timing, fields = self.usage, self.timing, dict[str, Any]()
+        if usage.total_tokens:
+            fields["prompt"] = usage.prompt_tokens
+        if usage.completion_tokens or usage.cached_tokens:
+            fields.update(completion=usage.completion_tokens, cached=usage.cached_tokens)
+        if has_ended:
+            fields["work"] = f"{timing.queue_ms} {timing.compute_ms} {timing.batch_size} {worker}"
+        if self.error:  # a task can give its errors any code
+            fields["error"] = "_".join(self.error[:64].split()).encode("ascii", "replace").decode()
+        return fields
 
 
 class History(BaseModel):
@@ -62,39 +63,38 @@ class History(BaseModel):
     completion_tokens: int | None = None
 
 
-def read_history(connection: Connection, stored_id: str) -> History | None:
-    return _decode(stored_id, connection.run(scripts.HISTORY, [stored_id])[0])
-
-
 def find_histories(connection: Connection, request_id: str) -> list[History]:
     """Of every tenant's request that has this id, as the tenant knows it or as it is stored."""
-    tenants = [DEFAULT_TENANT, *map(bytes.decode, connection.run(scripts.TENANTS_SEEN, 0))]
-    stored_ids = [scoped_id(tenant, request_id) for tenant in tenants]
-    replies = connection.run(scripts.HISTORY, stored_ids)
-    return [history for history in map(_decode, stored_ids, replies) if history]
+    [seen] = connection.query(("SMEMBERS", keys.TENANTS_SEEN))
+    queries = [{"id": scoped_id(tenant, request_id)} for tenant in [DEFAULT_TENANT, *map(bytes.decode, seen)]]
+    histories = []
+    while queries:
+        asked, queries = queries[:_IDS_PER_READ], queries[_IDS_PER_READ:]
+        for query, reply in zip(asked, connection.run(scripts.READ, asked), strict=True):
+            if reply == 0:
+                queries.append(query)
+            elif reply:
+                histories.append(_history(connection, orjson.loads(reply[0])))
+    return histories
 
 
-def _decode(stored_id: str, reply: bytes | None) -> History | None:
-    if reply is None:
-        return None
-    record = {name: value for name, value in orjson.loads(reply).items() if value is not False}
-    facts: dict[str, Any] = {"worker": record.get("worker")}
-    if queue := record.get("queue"):
-        facts |= {"kind": kind_of_queue(queue), "model": name_of_queue(queue), "tenant": record["tenant"]}
-        facts |= {"priority": first_priority(record["lane"]), "items": record["items"]}
-        facts["arrived"] = _moment(record["arrived"])
-    if "ending" in record:
-        ended, error, *work = record["ending"].split(" ", len(_WORK) + 1)
-        facts |= {"ended": _moment(ended), "error": None if error == _NO_ERROR else error}
-        facts |= zip(_WORK, work, strict=False)
-    if "used" in record:
-        facts["prompt_tokens"], facts["completion_tokens"], _ = orjson.loads(record["used"])
+def _history(connection: Connection, record: Record) -> History:
+    facts: dict[str, Any] = {"error": record.get("error"), "ended": _moment(record.get("ended"))}
+    if "line" in record:
+        line = parse_line(record["line"])
+        facts |= {"kind": line.kind, "model": line.model, "tenant": line.tenant, "items": record["items"]}
+        facts |= {"priority": first_priority(line.lane), "arrived": _moment(record["arrived"])}
+    if "work" in record:
+        facts |= zip(_WORK, record["work"].split(" ", len(_WORK) - 1), strict=True)
+    elif "owner" in record:
+        facts["worker"] = worker_name(connection, record["owner"])
+    if "work" in record or "prompt" in record:
+        facts |= {"prompt_tokens": record.get("prompt", 0), "completion_tokens": record.get("completion", 0)}
     # Each death ended an attempt, and there was one more if a worker has the request or reported on it.
-    deaths = int(record.get("deaths", 0))
-    one_more = record["state"] in ("running", "succeeded", "failed") or "queue_ms" in facts
-    attempts = deaths + ("claimed" in record and one_more and facts.get("error") != "poison")
-    return History(id=own_id(stored_id), status=record["state"], attempts=attempts, **facts)
+    one_more = record["state"] == "running" or ("work" in record and record.get("error") != "poison")
+    attempts = record.get("deaths", 0) + one_more
+    return History(id=own_id(record["id"]), status=status_of(record), attempts=attempts, **facts)
 
 
-def _moment(milliseconds: str) -> datetime:
-    return datetime.fromtimestamp(float(milliseconds) / 1000, UTC)
+def _moment(milliseconds: int | None) -> datetime | None:
+    return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)

@@ -4,57 +4,32 @@ import itertools
 import math
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import orjson
 
 from busload.store import keys, scripts
-from busload.store.claims import (
-    Callback,
-    Claim,
-    Claimed,
-    Fetched,
-    Poisoned,
-    Renewal,
-    Reservation,
-    Update,
-    Verdict,
-)
+from busload.store.blobs import Upload
+from busload.store.claims import Callback, Claim, Claimed, Fetched, Poisoned, Renewal, Update, Verdict
 from busload.store.connection.blocking import Connection
-from busload.store.history import Work
-from busload.store.uploads import upload_ends
+from busload.store.records import DEATHS_OF_A_SUSPECT, Record, parse_line
 from busload.wire.lanes import LANES
-from busload.wire.messages import LATEST_VERSION
-from busload.wire.models import kind_of_queue
 
 # As long as a stock Celery worker remembers a revoke.
 _REVOKE_MEMORY_MS = 3 * 3600 * 1000
 _EVENTS_PER_FETCH = 1024
-_FIELDS_PER_CLAIM = 6
-# The current version's pinned queue holds only what is left from its time as a standby.
-_PINNED_POLL_SECONDS = 1.0
-_NO_WORK = Work()
+_OPTIONAL_FIELDS = ("upload", "callbacks", "unreadable", "pass_to", "begin_again", "alone")
 
 
 class Lease:
-    """One worker's hold on one queue. Each thread has one, with its own connection and the same owner."""
+    """A worker's hold on its requests. Each thread has one, with its own connection and the same owner."""
 
     def __init__(
-        self,
-        connection: Connection,
-        queue: str,
-        owner: str,
-        seconds: float,
-        result_ttl: float,
-        name: str = "",
+        self, connection: Connection, owner: str, seconds: float, result_ttl: float, name: str = ""
     ) -> None:
+        self.connection, self.owner = connection, owner
+        self.lease_ms, self._ttl_ms = math.ceil(seconds * 1000), math.ceil(result_ttl * 1000)
         self._name = name or owner  # of the worker, for the requests' histories
-        self.connection, self.queue, self.owner = connection, queue, owner
-        self._lease_ms, self._ttl_ms = math.ceil(seconds * 1000), math.ceil(result_ttl * 1000)
-        self._default: Any = None  # of this queue's kind, to put back if Redis loses it
-        self._versions: Any = None  # likewise: its model's current version and aliases
-        self._next_pinned_claim = 0.0
         self._serials = itertools.count(1)
         self._clock_offset = time.time() - time.monotonic()
 
@@ -64,129 +39,65 @@ class Lease:
 
     def claim(
         self,
-        room: Sequence[int],
-        reserved_id: str | None = None,
-        passing: Mapping[int, Collection[str]] | None = None,
-        fingerprint: str | None = None,
-        busy: bool = False,
-    ) -> Claimed:
-        """Take about `room[lane]` items from each lane. After an error, `reconcile`: it may have run.
-
-        Pass the id of the last claim's reservation, which otherwise lapses after one lease.
-        Nothing is taken from the tenants in `passing[lane]`.
-        With a `fingerprint`, it takes what is pinned to that version, and the rest only if that is current.
-        `busy` says that the worker holds requests of another queue, under another lease.
-        """
-        take = partial(self._claim_from, reserved_id=reserved_id, passing=passing, busy=busy)
-        if fingerprint and time.monotonic() >= self._next_pinned_claim:
-            pinned = take(keys.pinned_queue(self.queue, fingerprint), room)
-            if pinned.reserved or any(claim.alone for claim in pinned.claims):
-                return pinned
-            if not (pinned.claims or any(pinned.left)):
-                self._next_pinned_claim = time.monotonic() + _PINNED_POLL_SECONDS
-            return pinned.joined(take(self.queue, pinned.room_left(room), if_current=fingerprint))
-        return take(self.queue, room, if_current=fingerprint)
-
-    def _claim_from(
-        self,
         queue: str,
+        generation: str,
         room: Sequence[int],
-        reserved_id: str | None,
-        passing: Mapping[int, Collection[str]] | None,
-        busy: bool,
-        if_current: str | None = None,
-    ) -> Claimed:
+        passing: Mapping[int, Collection[str]] | None = None,
+    ) -> Claimed | None:
+        """Take about `room[lane]` items from each lane, and none from the tenants in `passing[lane]`.
+
+        None if the catalog has another generation by now. After an error, `reconcile`: it may have run.
+        """
         serial = next(self._serials)
         arguments = {
             "queue": queue,
-            "fingerprint": if_current or False,
-            "version": LATEST_VERSION,
+            "generation": generation,
             "owner": self.owner,
-            "serial": str(serial),
-            "lease": self._lease_ms,
-            "ttl": str(self._ttl_ms),
+            "serial": serial,
+            "lease": self.lease_ms,
+            "ttl": self._ttl_ms,
             "room": room,
             "passing": [dict.fromkeys((passing or {}).get(lane, ()), True) for lane in LANES],
-            "reserved": reserved_id or False,
-            "busy": busy,
         }
         if not (reply := self.connection.run(scripts.CLAIM, arguments)):
-            self._next_pinned_claim = 0.0  # a standby has no other work
-            return Claimed([], [0 for _ in LANES], None)
-        encoded, *fields = reply
-        summary = orjson.loads(encoded)
-        self._clock_offset = offset = summary["now"] / 1000 - time.monotonic()
-        claims = []
-        for at in range(0, len(fields), _FIELDS_PER_CLAIM):
-            key, line, items, arrived, deadline, message = fields[at : at + _FIELDS_PER_CLAIM]
-            request_id, is_large = key.decode(), isinstance(message, int)
-            claim = Claim(
-                id=request_id,
-                serial=serial,
-                arrived=float(arrived) / 1000 - offset,
-                deadline=float(deadline or math.inf) / 1000 - offset,
-                alone="alone" in summary,
-                streamed=request_id in summary["streamed"],
-                message=None if is_large else message,
-                items=int(items),
-                size=message if is_large else len(message),
-                in_pinned_queue=queue != self.queue,
-                **summary["lines"][line - 1],
-            )
-            claims.append(claim)
-        reserved = Reservation(**summary["reserved"]) if "reserved" in summary else None
-        return Claimed(claims, summary["left"], reserved, summary["shared"])
+            return None
+        summary = orjson.loads(reply[0])
+        self._clock_offset = summary["now"] / 1000 - time.monotonic()
+        taken = zip(map(orjson.loads, reply[1::2]), reply[2::2], strict=True)
+        claims = [
+            self._claim_of(record, message, summary["lines"][record["line"]]) for record, message in taken
+        ]
+        return Claimed(claims, summary["left"], summary["shared"])
 
     def fetch(self, claim: Claim) -> Fetched | None:
-        """The part of a request that can be slow to read. None if the claim no longer counts."""
-        query = {"id": claim.id, "owner": self.owner, "serial": str(claim.serial), "count": _EVENTS_PER_FETCH}
-        message = claim.message or self._read_message(claim)
-        events: list[bytes] = []
-        while message and (reply := self.connection.run(scripts.FETCH, query | {"from": len(events)})):
-            fingerprint, page = reply
+        """The parts of a request that can be slow to read. None if the claim no longer counts."""
+        call, events = self.connection.call, list[bytes]()
+        message = claim.message or call("GET", keys.blob_key(claim.id, 1))
+        attachments = [call("GET", keys.blob_key(claim.id, 2 + n)) for n in range(claim.attachments)]
+        while claim.streamed_by:
+            page = call("LRANGE", keys.STREAM + claim.id, len(events), len(events) + _EVENTS_PER_FETCH - 1)
             events += page
             if len(page) < _EVENTS_PER_FETCH:
-                return Fetched(message, (fingerprint or b"").decode(), events)
-        return None
+                break
+        # Last, to show that all of that was read under this claim.
+        record = orjson.loads(call("GET", keys.RECORD + claim.id) or "{}")
+        holder = record.get("state"), record.get("owner"), record.get("serial")
+        is_ours = holder == ("running", self.owner, claim.serial)
+        return Fetched(message, attachments, events) if is_ours and message and all(attachments) else None
 
-    def settle(self, updates: Sequence[Update], fingerprint: str) -> list[Verdict]:
-        """Store updates. A large result goes a piece at a time, and small ones may have to wait their turn.
+    def upload(self, upload: Upload) -> bool:
+        """Send a large result ahead of its settle. False if Redis lost a part of it meanwhile."""
+        run = self.connection.run
+        return all(run(scripts.UPLOAD_RESULT, [entry], [piece])[0] for entry, piece in upload.pieces())
 
-        Until all of a result is stored, its verdict is "running", and the same `Update` must be passed again.
-        """
-        columns: dict[str, list[Any]] = {
-            name: [] for name in ("id", "serial", "state", "ending", "tokens", "more")
-        }
-        values = []
-        ends = upload_ends(updates)
-        now = self._redis_ms(time.monotonic())
-        for update, end in zip(updates, ends, strict=True):
-            state = end == len(update.result) and update.state
-            more = self._more(update, end)
-            if "events" in more:
-                values += update.events
-            if state or "at" in more:
-                values.append(update.result[update.uploaded : end])
-            claim, work = update.claim, update.work or _NO_WORK
-            columns["id"].append(claim.id)
-            columns["serial"].append(str(claim.serial))
-            columns["state"].append(state or False)
-            has_ended = bool(state or (update.work and not update.events))
-            columns["ending"].append(has_ended and work.ending(now, self._name))
-            columns["tokens"] += (
-                work.usage.prompt_tokens,
-                work.usage.completion_tokens,
-                work.usage.cached_tokens,
-            )
-            is_unusual = claim.streamed or claim.in_pinned_queue or claim.size > scripts.LARGE_BYTES
-            is_plain = not (more or update.offset or is_unusual)
-            columns["more"].append(False if is_plain else more)
-        arguments = {"queue": self.queue, "owner": self.owner, "fingerprint": fingerprint, **columns}
-        verdicts = self.connection.run(scripts.SETTLE, arguments, values)
-        for update, end in zip(updates, ends, strict=True):
-            if end < len(update.result):
-                update.uploaded = end
-        return [verdict.decode() for verdict in verdicts]
+    def settle(self, updates: Sequence[Update]) -> list[Verdict]:
+        values: list[bytes] = []
+        for update in updates:
+            values += update.events
+            if update.state and not update.upload:
+                values.append(update.result)
+        arguments = {"owner": self.owner, "updates": list(map(self._encode, updates))}
+        return [verdict.decode() for verdict in self.connection.run(scripts.SETTLE, arguments, values)]
 
     def reconcile(
         self, in_hand: Sequence[Claim], *, leaving: bool = False, blamed: Sequence[str] = ()
@@ -195,88 +106,94 @@ class Lease:
 
         For the `blamed`, that counts as a death.
         """
-        holding = {claim.id: str(claim.serial) for claim in in_hand}
-        reply = self.connection.run(
-            scripts.RECONCILE,
-            {
-                "owner": self.owner,
-                "holding": holding,
-                "leaving": leaving,
-                "blamed": dict.fromkeys(blamed, True),
-            },
-        )
-        return {key.decode(): verdict.decode() for key, verdict in zip(reply[::2], reply[1::2], strict=True)}
-
-    def renew(self, worker: Mapping[str, Any], uptime: float, recent: Mapping[str, int]) -> Renewal:
-        """`uptime` is Redis's, on the first call, and 0 afterwards. `recent` adds to `QueueSurvey.recent`."""
         arguments = {
             "owner": self.owner,
-            "lease": self._lease_ms,
-            "uptime": math.ceil(uptime * 1000),
-            "worker": {**worker, "queue": self.queue},
-            "recent": recent,
-            "kind": kind_of_queue(self.queue),
-            "default": self._default or False,
-            "versions": self._versions or False,
+            "holding": {claim.id: claim.serial for claim in in_hand},
+            "leaving": leaving,
+            "blamed": dict.fromkeys(blamed, True),
         }
-        report = orjson.loads(self.connection.run(scripts.RENEW, arguments))
-        self._default = report.get("default")
-        self._versions = report.get("versions")
-        current = self._versions and self._versions["choice"]["fingerprint"]
-        poisoned = [Poisoned(*fields) for fields in report["poisoned"]]
-        return Renewal(report["registered"], report["callbacks_due"], report["redone"], poisoned, current)
+        reply = self.connection.run(scripts.RECONCILE, arguments)
+        return {key.decode(): verdict.decode() for key, verdict in zip(reply[::2], reply[1::2], strict=True)}
+
+    def renew(self, **heartbeat: Any) -> Renewal:
+        """Takes the arguments of lua/heartbeat.lua, but for the owner and the lease."""
+        arguments = {"owner": self.owner, "lease": self.lease_ms, **heartbeat}
+        report = orjson.loads(self.connection.run(scripts.HEARTBEAT, arguments))
+        poisoned = [
+            Poisoned(record["id"], _name_queue(record), record["arrived"] / 1000)
+            for record in report["poisoned"]
+        ]
+        return Renewal(report["generation"], report["callbacks_due"], report["redone"], poisoned)
 
     def callbacks(self, sent: Sequence[str], limit: int) -> list[Callback]:
         """Close those that were `sent` and take the next, which come due again after one lease."""
-        reply = self.connection.run(
-            scripts.OUTBOX, {"sent": sent, "retry_in": self._lease_ms, "limit": limit}
-        )
-        return [
-            Callback(key.decode(), message, result, queue.decode()) for key, message, result, queue in reply
-        ]
+        due = self.connection.run(scripts.OUTBOX, {"sent": sent, "retry_in": self.lease_ms, "limit": limit})
+        callbacks = []
+        for record in map(orjson.loads, due):
+            blobs = keys.blob_key(record["id"], 1), keys.blob_key(record["id"], 2)
+            message, result = self.connection.call("MGET", *blobs)
+            callbacks.append(Callback(record["id"], message or b"", result or b"", _name_queue(record)))
+        return callbacks
 
     def revoke(self, request_ids: Sequence[str]) -> None:
         """Cancel requests, even stock ones that are still unclaimed."""
         orders = [{"id": request_id, "remember": _REVOKE_MEMORY_MS} for request_id in request_ids]
         self.connection.run(scripts.CANCEL, orders)
 
-    def _more(self, update: Update, end: int) -> dict[str, Any]:
-        """The parts of an update that most have no need of. Its result is sent up to `end`."""
-        more: dict[str, Any] = {}
-        # A result that had to wait comes after its events, and Redis may have lost those since.
-        if (update.events or (update.state and update.offset)) and not update.uploaded:
-            more.update(events=len(update.events), offset=update.offset)
-        if len(update.result) > scripts.LARGE_BYTES and end > update.uploaded:
-            more["at"] = update.uploaded
-        if update.canvas:
-            more["canvas"] = True
-        if update.pinned:
-            more["pinned"] = update.pinned
-        if update.begin_again:
-            more["begin_again"] = True
-        if update.dead:
-            more["dead"] = update.dead
-        if update.eta is not None:
-            more["eta"] = self._redis_ms(update.eta)
-            if update.claim.deadline < math.inf:
-                more["deadline"] = self._redis_ms(update.claim.deadline)
-        return more
+    def notices(self, queues: Collection[str]) -> Iterator[tuple[str | None, str]]:
+        """A queue, and a tenant with new work in it; or None, and a held request that was ended."""
+        ended = keys.ENDED + self.owner
+        for channel, notice in self.connection.listen([ended, *(keys.WORK + queue for queue in queues)]):
+            yield (
+                None if channel == ended else channel.removeprefix(keys.WORK),
+                notice.decode(errors="replace"),
+            )
 
-    def _read_message(self, claim: Claim) -> bytes | None:
-        """Not in a script, through which a large value takes Redis several times as long."""
-        key, pieces = keys.RECORD + claim.id, list[bytes]()
-        message = self.connection.read_field(key, "message")
-        if not message or len(message) == claim.size:
-            return message
-        while piece := self.connection.read_field(key, f"{keys.PIECE}{len(pieces)}"):
-            pieces.append(piece)
-        return b"".join(pieces) or message
+    def _claim_of(self, record: Record, message: bytes | None, tenancy: dict[str, Any]) -> Claim:
+        lane, tenant, _ = parse_line(record["line"])
+        arrived = record["arrived"] / 1000 - self._clock_offset
+        deadline = record.get("deadline", math.inf) / 1000 - self._clock_offset
+        return Claim(
+            record["id"],
+            record["serial"],
+            lane,
+            arrived,
+            deadline,
+            message,
+            record["size"],
+            record["items"],
+            tenant,
+            tenancy["weight"],
+            tenancy.get("generation", 0),
+            tenancy["backlog"],
+            record.get("deaths", 0) >= DEATHS_OF_A_SUSPECT,
+            record.get("fingerprint"),
+            record.get("blobs", 1) - 1,
+        )
+
+    def _encode(self, update: Update) -> dict[str, Any]:
+        """Only what is set, since Lua is slow to build tables."""
+        claim, work = update.claim, update.work
+        fields: dict[str, Any] = {"id": claim.id, "serial": claim.serial}
+        if update.state:
+            fields["state"] = update.state
+        # A result may come after its events, and Redis may have lost those since.
+        if update.events or (update.state and update.offset):
+            fields.update(events=len(update.events), offset=update.offset, fingerprint=update.fingerprint)
+        if work:
+            fields.update(work.fields(self._name, has_ended=bool(update.state or not update.events)))
+        if update.eta is not None:
+            fields["eta"] = self._redis_ms(update.eta)
+            if claim.deadline < math.inf:
+                fields["deadline"] = self._redis_ms(claim.deadline)
+        for name in _OPTIONAL_FIELDS:
+            if value := getattr(update, name):
+                fields[name] = value
+        return fields
 
     def _redis_ms(self, moment: float) -> int:
         return math.ceil((moment + self._clock_offset) * 1000)
 
 
-def notices(connection: Connection, queues: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Queues and their notices: "" or `TENANT_NOTICE` for work, or a held request's id when it is ended."""
-    for channel, notice in connection.listen(keys.WORK + queue for queue in queues):
-        yield channel.removeprefix(keys.WORK), notice.decode(errors="replace")
+def _name_queue(record: Record) -> str:
+    return keys.name_queue(parse_line(record["line"]).queue)

@@ -9,12 +9,14 @@ from pydantic import BaseModel
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.connection.replication import Replication
+from busload.store.scripts import KEPT_PARTS
 from busload.store.sizing import Demand, workers_wanted
 from busload.store.stranded import StrandedList, find_stranded
-from busload.store.survey import LaneSurvey, QueueSurvey, Survey, VersionSurvey, WorkerSurvey, survey
+from busload.store.survey import LaneSurvey, QueueSurvey, Survey, survey
+from busload.store.workers import WorkerSurvey
 from busload.wire import recent
 from busload.wire.lanes import lane_of
-from busload.wire.models import ModelInfo, name_of_queue
+from busload.wire.models import ModelInfo
 from busload.wire.results import FINAL_STATES
 
 _TOTALS = ("accepted", "refused", "redone", "dead_lettered", *FINAL_STATES)
@@ -95,20 +97,18 @@ class FleetStatus(BaseModel):
 def read_status(address: Address, timeout: float = 5.0, search_seconds: float = 0.02) -> FleetStatus:
     """`search_seconds` is the most that it spends on searching Redis's keys for stranded lists."""
     with closing(Connection(address, timeout)) as connection:
-        status = summarise(survey(connection), find_stranded(connection, search_seconds))
+        seen = survey(connection)
+        models = [queue.model for queue in seen.queues.values()]
+        status = summarise(seen, find_stranded(connection, models, search_seconds))
         info = connection.info()
     status.memory, status.replication = _memory(info), Replication.of(address, info)
     return status
 
 
 def summarise(seen: Survey, stranded: Sequence[StrandedList] = ()) -> FleetStatus:
-    workers = sorted(seen.workers.values(), key=lambda worker: worker.name)
     return FleetStatus(
         recent_seconds=seen.recent_seconds,
-        models=[
-            _model(queue, [worker for worker in workers if worker.queue == name], seen.recent_seconds)
-            for name, queue in sorted(seen.queues.items())
-        ],
+        models=[_model(queue, seen) for queue in seen.queues.values()],
         delayed=seen.delayed,
         callbacks=seen.callbacks,
         dead_letters=seen.dead_letters,
@@ -117,57 +117,60 @@ def summarise(seen: Survey, stranded: Sequence[StrandedList] = ()) -> FleetStatu
     )
 
 
-def _model(queue: QueueSurvey, workers: list[WorkerSurvey], seconds: float) -> ModelStatus:
-    model, activity = queue.model, _activity(Counter(queue.recent), seconds)
+def _model(queue: QueueSurvey, seen: Survey) -> ModelStatus:
+    model, activity = queue.model, _activity(queue.recent, seen.recent_seconds)
     return ModelStatus(
         kind=model.kind,
         name=model.name,
         base=model.base,
         default=queue.default,
         fingerprint=model.fingerprint,
-        pinned=queue.pinned,
-        awaits_promotion=_awaited_standby(queue, workers),
-        versions=_versions(queue, workers),
-        aliases=sorted(map(name_of_queue, queue.aliases)),
-        workers_wanted=workers_wanted(_demand(queue, workers, activity, seconds)),
-        workers=workers,
-        lanes=[_lane(lane, model) for lane in queue.lanes],
+        pinned=queue.entry.pinned,
+        awaits_promotion=_awaited_standby(queue),
+        versions=_versions(queue),
+        aliases=queue.entry.aliases,
+        workers_wanted=workers_wanted(_demand(queue, activity, seen.recent_seconds)),
+        workers=queue.workers,
+        lanes=[_lane(lane, model, seen) for lane in queue.lanes],
         recent=activity,
-        totals={name: queue.counters.get(name, 0) for name in _TOTALS},
+        totals={name: queue.totals[name] for name in _TOTALS},
     )
 
 
-def _awaited_standby(queue: QueueSurvey, workers: list[WorkerSurvey]) -> str | None:
-    staying = [worker for worker in workers if worker.state != "stopping"]
+def _awaited_standby(queue: QueueSurvey) -> str | None:
+    staying = [worker for worker in queue.workers if worker.state != "stopping"]
     # A worker that is loading has no fingerprint yet, and may turn out to have the pinned one.
-    if not queue.pinned or any(worker.fingerprint in (None, queue.model.fingerprint) for worker in staying):
+    may_be_served = any(worker.fingerprint in (None, queue.entry.current) for worker in staying)
+    if may_be_served or not queue.entry.pinned:
         return None
     return next((worker.fingerprint for worker in staying if worker.state == "ready"), None)
 
 
-def _versions(queue: QueueSurvey, workers: list[WorkerSurvey]) -> list[VersionStatus]:
-    current = queue.model.fingerprint
-    ready = Counter(worker.fingerprint for worker in workers if worker.state == "ready")
-    known = ({current: VersionSurvey(model=queue.model, waiting=0)} if current else {}) | queue.versions
-    return [
+def _versions(queue: QueueSurvey) -> list[VersionStatus]:
+    ready = Counter(worker.fingerprint for worker in queue.workers if worker.state == "ready")
+    versions = [
         VersionStatus(
             fingerprint=fingerprint,
-            current=fingerprint == current,
+            current=fingerprint == queue.entry.current,
             workers=ready[fingerprint],
-            waiting=version.waiting,
-            dimensions=version.model.dimensions,
-            max_tokens=version.model.max_tokens,
+            waiting=waiting,
+            dimensions=queue.entry.versions[fingerprint].dimensions,
+            max_tokens=queue.entry.versions[fingerprint].max_tokens,
         )
-        for fingerprint, version in sorted(known.items(), key=lambda each: (each[0] != current, each[0]))
+        for fingerprint, waiting in queue.waiting.items()
     ]
+    return sorted(versions, key=lambda version: (not version.current, version.fingerprint))
 
 
-def _lane(lane: LaneSurvey, model: ModelInfo) -> LaneStatus:
-    may_keep = model.max_kept_bytes[lane_of(lane.priority)]
+def _lane(lane: LaneSurvey, model: ModelInfo, seen: Survey) -> LaneStatus:
+    if model.max_kept_bytes:
+        kept, may_keep = lane.kept_bytes + lane.bytes, float(model.max_kept_bytes)
+    else:
+        kept, may_keep = seen.result_bytes, seen.maxmemory * KEPT_PARTS[lane_of(lane.priority)]
     return LaneStatus(
         **lane.model_dump(),
         usage=max(lane.items / model.max_queued_items, lane.bytes / model.max_queued_bytes),
-        kept_usage=(lane.kept_bytes + lane.bytes) / may_keep if may_keep else None,
+        kept_usage=kept / may_keep if may_keep else None,
     )
 
 
@@ -202,11 +205,10 @@ def _activity(counts: Counter[str], seconds: float) -> Activity:
     )
 
 
-def _demand(queue: QueueSurvey, workers: list[WorkerSurvey], activity: Activity, seconds: float) -> Demand:
-    waiting = sum(lane.length for lane in queue.lanes) + queue.unattended
-    in_hand = sum(worker.held for worker in workers)
+def _demand(queue: QueueSurvey, activity: Activity, seconds: float) -> Demand:
+    waiting, in_hand = sum(lane.length for lane in queue.lanes) + queue.callbacks_due, queue.running
     # Redis counts the items of all open requests together, so the waiting ones get their share.
     items = sum(lane.items for lane in queue.lanes) * waiting / max(waiting + in_hand, 1)
     # A call is counted when it ends, so one that took minutes would pass for several workers.
-    load = min(queue.recent.get(recent.WORK_US, 0) / 1e6 / seconds, len(workers))
+    load = min(queue.recent[recent.WORK_US] / 1e6 / seconds, len(queue.workers))
     return Demand(waiting, items, in_hand, activity.arrived_items_per_second, activity.worker_capacity, load)

@@ -1,16 +1,25 @@
-"""Queues and workers as an operator sees them, read from Redis alone."""
+"""Queues and workers as an operator sees them. A few queues are read at a time, so no script is long."""
 
-from typing import Literal
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
 
 import orjson
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from busload.kinds import KINDS
-from busload.store import scripts
+from busload.store import keys, scripts
+from busload.store.catalog.entries import Entry
+from busload.store.catalog.storage import read_catalog
 from busload.store.connection.blocking import Connection
-from busload.wire.models import ModelInfo, kind_of_queue
+from busload.store.records import parse_line
+from busload.store.upkeep import do_what_is_due
+from busload.store.workers import Workers, WorkerSurvey
+from busload.wire.lanes import LANES, first_priority
+from busload.wire.models import ModelInfo
 
-_RECENT_BUCKETS = 12  # of five seconds each
+_PERIODS, _PERIOD_MS = 12, 5000  # of a queue's `recent` counts
+_QUEUES_PER_SCRIPT = 8
+_MAX_CALLBACKS = 256
 
 
 class LaneSurvey(BaseModel):
@@ -22,49 +31,109 @@ class LaneSurvey(BaseModel):
     oldest_seconds: float | None = None  # unknown when a stock message is first in line
 
 
-class VersionSurvey(BaseModel):
-    model: ModelInfo
-    waiting: int  # requests in its pinned queue
+@dataclass(frozen=True)
+class QueueSurvey:
+    """A name's queue, together with its versions'."""
 
-
-class QueueSurvey(BaseModel):
     model: ModelInfo  # its current version
+    entry: Entry
     default: bool
-    lanes: list[LaneSurvey]  # its versions' pinned queues included
-    pinned: bool = False  # no standby is promoted unasked
-    versions: dict[str, VersionSurvey] = {}  # by fingerprint
-    aliases: dict[str, str] = {}  # by the queue that each would have
-    unattended: int = 0  # requests in no lane that need a worker: a due eta or callback, or a lapsed lease
+    workers: list[WorkerSurvey]  # those with a live lease
+    lanes: list[LaneSurvey]
+    waiting: dict[str, int]  # by fingerprint, the requests in line for that version alone
+    running: int  # under any lease, a lapsed one too
+    callbacks_due: int
     # Requests since the model was registered: accepted, refused, redone, dead_lettered, and each final state.
-    counters: dict[str, int]
+    totals: Counter[str]
     # Over `Survey.recent_seconds`: items `arrived` and `drained:LANE`, and whatever the workers add.
-    recent: dict[str, int]
+    recent: Counter[str]
 
 
-class WorkerSurvey(BaseModel):
-    name: str
-    queue: str = Field(exclude=True)  # `busload status` lists a worker under its model
-    state: Literal["loading", "ready", "stopping"]
-    host: str
-    pid: int
-    engine: str = ""
-    fingerprint: str | None = None  # unknown while it loads
-    failed_audits: int = 0
-    metrics_port: int | None = None
-    held: int
-
-
-class Survey(BaseModel):
+@dataclass(frozen=True)
+class Survey:
     queues: dict[str, QueueSurvey]
-    workers: dict[str, WorkerSurvey]  # those with a live lease, by owner token
     recent_seconds: float
     delayed: int
     callbacks: int
     dead_letters: int
+    result_bytes: int  # of all kept results, and of the open requests whose results are on their way
+    maxmemory: int  # 0 if Redis has none, or no worker could read it
+
+    @property
+    def workers(self) -> list[WorkerSurvey]:
+        return [worker for queue in self.queues.values() for worker in queue.workers]
 
 
 def survey(connection: Connection) -> Survey:
-    seen = orjson.loads(connection.run(scripts.SURVEY, {"buckets": _RECENT_BUCKETS}))
-    # Skip the kinds of later releases.
-    seen["queues"] = {name: queue for name, queue in seen["queues"].items() if kind_of_queue(name) in KINDS}
-    return Survey.model_validate(seen)
+    do_what_is_due(connection)
+    catalog, workers = read_catalog(connection), Workers.read(connection)
+    models = catalog.models.values()
+    versions = {
+        model.queue: {
+            each: keys.version_queue(model.queue, each)
+            for each in catalog.entry(model.queue).versions
+            if each
+        }
+        for model in models
+    }
+    seen = _read_queues(connection, [*versions, *(q for own in versions.values() for q in own.values())])
+    callbacks_due = _callbacks_due(connection, catalog.now)
+
+    def survey_of(model: ModelInfo) -> QueueSurvey:
+        named = seen[model.queue]
+        by_version = {
+            fingerprint: seen[queue]["lanes"] for fingerprint, queue in versions[model.queue].items()
+        }
+        all_lanes = [named["lanes"], *by_version.values()]
+        return QueueSurvey(
+            model=model,
+            entry=catalog.entry(model.queue),
+            default=catalog.default_of(model.kind) == model.name,
+            workers=workers.live(model.queue),
+            lanes=[_summed(lane, [lanes[lane] for lanes in all_lanes]) for lane in LANES],
+            waiting={each: sum(lane["length"] for lane in lanes) for each, lanes in by_version.items()},
+            running=sum(lane["running"] for lanes in all_lanes for lane in lanes),
+            callbacks_due=callbacks_due[model.queue],
+            totals=Counter(named["totals"]),
+            recent=Counter(named["recent"]),
+        )
+
+    account, callbacks, dead_letters, maxmemory = connection.query(
+        ("HGET", keys.ACCOUNTS, keys.FLEET_ACCOUNT),
+        ("ZCARD", keys.OUTBOX),
+        ("XLEN", keys.DEAD),
+        ("GET", keys.MAXMEMORY),
+    )
+    fleet = Counter(orjson.loads(account or "{}"))
+    return Survey(
+        queues={model.queue: survey_of(model) for model in models},
+        recent_seconds=((_PERIODS - 1) * _PERIOD_MS + catalog.now % _PERIOD_MS) / 1000,
+        delayed=fleet["delayed"],
+        callbacks=callbacks,
+        dead_letters=dead_letters,
+        result_bytes=fleet["kept"] + fleet["bytes"],
+        maxmemory=int(maxmemory or 0),
+    )
+
+
+def _read_queues(connection: Connection, queues: list[str]) -> dict[str, Any]:
+    seen: dict[str, Any] = {}
+    for first in range(0, len(queues), _QUEUES_PER_SCRIPT):
+        some = queues[first : first + _QUEUES_PER_SCRIPT]
+        reply = connection.run(scripts.SURVEY, {"queues": some, "periods": _PERIODS})
+        seen.update(zip(some, orjson.loads(reply), strict=True))
+    return seen
+
+
+def _summed(lane: int, parts: list[dict[str, Any]]) -> LaneSurvey:
+    sums = {name: sum(part[name] for part in parts) for name in ("length", "items", "bytes", "kept_bytes")}
+    ages = [part["oldest_seconds"] for part in parts if "oldest_seconds" in part]
+    return LaneSurvey(priority=first_priority(lane), oldest_seconds=max(ages, default=None), **sums)
+
+
+def _callbacks_due(connection: Connection, now: int) -> Counter[str]:
+    """By queue. Only a worker can send them."""
+    due = connection.call("ZRANGE", keys.OUTBOX, "-inf", now, "BYSCORE", "LIMIT", 0, _MAX_CALLBACKS)
+    records = connection.pipeline([("GET", keys.RECORD + request_id.decode()) for request_id in due])
+    lines = (parse_line(orjson.loads(record)["line"]) for record in records if record)
+    return Counter(keys.name_queue(line.queue) for line in lines)

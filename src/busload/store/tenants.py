@@ -14,13 +14,16 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from busload.errors import ConfigurationError
-from busload.store import fleet, scripts, tenant_removal
+from busload.store import fleet, keys, scripts, tenant_removal
 from busload.store.connection.blocking import Connection
 from busload.store.connection.multiplexed import MultiplexedConnection
+from busload.store.scripts import Words, milliseconds, transaction
 from busload.wire.tenants import DEFAULT_TENANT, Tenant
 
 KEY_PREFIX = "busload_"
 _KEY_ID_CHARS = 12
+_READ_STAMP = "GET", keys.ROSTER_STAMP
+_READ_ROSTER = _READ_STAMP, ("TIME",), ("HVALS", keys.TENANTS), ("HVALS", keys.API_KEYS)
 
 
 class TenantEntry(Tenant):
@@ -65,18 +68,18 @@ class Roster:
 
     @classmethod
     def decode(cls, reply: Any) -> Self:
-        stamp, now, tenants, keys = reply
+        stamp, time, tenants, keys = reply
         return cls(
-            {tenant.name: tenant for tenant in _readable(TenantEntry, tenants[1::2])},
-            {key.sha256: key for key in _readable(KeyEntry, keys[1::2])},
-            stamp.decode(),
-            now,
+            {tenant.name: tenant for tenant in _readable(TenantEntry, tenants)},
+            {key.sha256: key for key in _readable(KeyEntry, keys)},
+            (stamp or b"").decode(),
+            milliseconds(time),
             had_keys=bool(keys),
         )
 
     @classmethod
     def read(cls, connection: Connection) -> Self:
-        return cls.decode(connection.run(scripts.READ_ROSTER, [{}])[0])
+        return cls.decode(connection.query(*_READ_ROSTER))
 
     def get(self, name: str) -> Tenant | None:
         """A tenant that has not been removed. The default one always exists."""
@@ -141,7 +144,7 @@ def change(connection: Connection, changes: Callable[[Roster], list[Entry]]) -> 
     """Write what `changes` makes of the roster. If someone else writes first, it is asked again."""
     while True:
         roster = Roster.read(connection)
-        if connection.run(scripts.WRITE_ROSTER, [_write(roster, changes(roster))])[0]:
+        if connection.run(scripts.COMMIT, [_write(roster, changes(roster))])[0]:
             return
 
 
@@ -195,30 +198,32 @@ class RosterStore:
 
     async def tenant(self, name: str) -> Tenant | None:
         """One tenant's settings, or None if Redis has never heard of it."""
-        entry = await self._connection.call(scripts.READ_ROSTER, {"tenant": name})
+        [entry] = await self._connection.query(("HGET", keys.TENANTS, name))
         return next(_readable(TenantEntry, [entry]), None) if entry else None
 
     async def read(self, unless: str | None) -> Roster | None:
         """The roster, or None if it still has this stamp."""
-        reply = await self._connection.call(scripts.READ_ROSTER, {"unless": unless})
-        return Roster.decode(reply) if reply else None
+        [stamp] = await self._connection.query(_READ_STAMP)
+        if (stamp or b"").decode() == unless:
+            return None
+        return Roster.decode(await self._connection.query(*_READ_ROSTER))
 
     async def write(self, roster: Roster, entries: list[Entry]) -> bool:
         """False, with nothing written, if `roster` is out of date."""
-        return bool(await self._connection.call(scripts.WRITE_ROSTER, _write(roster, entries)))
+        return bool(await self._connection.call(scripts.COMMIT, _write(roster, entries)))
 
     async def announce(self, fleet_id: str, *, keyed: bool) -> str:
         return await fleet.announce(self._connection, fleet_id, keyed=keyed)
 
 
 def _write(roster: Roster, entries: list[Entry]) -> dict[str, Any]:
-    new = Roster().with_entries(entries)
-    return {
-        "was": roster.stamp,
-        "stamp": secrets.token_hex(8),
-        "tenants": {name: tenant.model_dump_json(exclude_none=True) for name, tenant in new.tenants.items()},
-        "keys": {digest: key.model_dump_json() for digest, key in new.keys.items()},
-    }
+    commands: list[Words] = [("SET", keys.ROSTER_STAMP, secrets.token_hex(8))]
+    for entry in entries:
+        place = (
+            (keys.TENANTS, entry.name) if isinstance(entry, TenantEntry) else (keys.API_KEYS, entry.sha256)
+        )
+        commands.append(("HSET", *place, entry.model_dump_json(exclude_none=True)))
+    return transaction(*commands, expect=[(_READ_STAMP, roster.stamp or None)])
 
 
 def _readable(shape: type[E], entries: list[bytes]) -> Iterator[E]:

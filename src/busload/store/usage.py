@@ -2,15 +2,15 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
-from typing import Any
 
 from pydantic import BaseModel
 
-from busload.store import scripts
+from busload.store import keys
 from busload.store.connection.blocking import Connection
 from busload.store.connection.multiplexed import MultiplexedConnection
+from busload.store.scripts import as_dict
 from busload.store.tenants import Roster
 from busload.wire.models import kind_of_queue, name_of_queue
 from busload.wire.results import FINAL_STATES
@@ -41,61 +41,71 @@ class DailyUsage(BaseModel):
 def read_usage(
     connection: Connection, tenant: str | None = None, since: date | None = None, until: date | None = None
 ) -> list[DailyUsage]:
-    """Of one tenant or of all, by day, tenant and model. A call for each day, so that none is long."""
-    usage: list[DailyUsage] = []
-    for query in _queries(tenant, since, until):
-        usage += _decode(query, connection.run(scripts.USAGE, [query])[0])
-    return usage
+    """Of one tenant or of all, by day, tenant and model."""
+    days = _days(since, until)
+    members = (connection.query(("SMEMBERS", f"{keys.USAGE}{day}"))[0] for day in days)
+    places = [
+        (day, name)
+        for day, names in zip(days, members, strict=True)
+        for name in sorted(map(bytes.decode, names))
+        if tenant in (None, name)
+    ]
+    replies = connection.pipeline([_read_day(day, name) for day, name in places])
+    return [row for place, reply in zip(places, replies, strict=True) for row in _rows(*place, reply)]
 
 
 async def fetch_usage(
     connection: MultiplexedConnection, tenant: str, since: date | None = None, until: date | None = None
 ) -> list[DailyUsage]:
     """`read_usage` of one tenant, for a producer's event loop."""
-    queries = _queries(tenant, since, until)
-    replies = await asyncio.gather(*(connection.call(scripts.USAGE, query) for query in queries))
-    return [row for query, reply in zip(queries, replies, strict=True) for row in _decode(query, reply)]
+    days = _days(since, until)
+    replies = await asyncio.gather(*(connection.call_plain(_read_day(day, tenant)) for day in days))
+    return [row for day, reply in zip(days, replies, strict=True) for row in _rows(day, tenant, reply)]
 
 
-def read_totals(connection: Connection, queues: Iterable[str]) -> Totals:
+def read_totals(connection: Connection, queues: Sequence[str]) -> Totals:
     """By queue and tenant, the same counts since the model was registered. They only rise.
 
     So that they stay few, only the roster's tenants have their own, and all other names share `UNLISTED`.
     """
     roster = Roster.read(connection)
     totals: Totals = {}
-    for queue in queues:
-        for tenant, counts in _grouped(connection.run(scripts.USAGE_TOTALS, queue)):
+    replies = connection.pipeline([("HGETALL", keys.queue_key(queue, "usage")) for queue in queues])
+    for queue, reply in zip(queues, replies, strict=True):
+        for tenant, counts in _grouped(reply):
             if tenant == UNLISTED or roster.get(tenant):
                 totals[queue, tenant] = Counter(counts)
     return totals
 
 
-def _queries(tenant: str | None, since: date | None, until: date | None) -> list[dict[str, Any]]:
+def _days(since: date | None, until: date | None) -> range:
     # A day more at each end, since Redis's clock may be on the other side of midnight.
     today = (datetime.now(UTC).date() - _EPOCH).days
     first = max(today - USAGE_DAYS - 1, ((since or _EPOCH) - _EPOCH).days)
     last = min(today + 1, ((until or date.max) - _EPOCH).days)
-    return [{"day": day, "tenant": tenant or False} for day in range(first, last + 1)]
+    return range(first, last + 1)
+
+
+def _read_day(day: int, tenant: str) -> tuple[str, str]:
+    return "HGETALL", f"{keys.USAGE}{day}:{tenant}"
 
 
 def _grouped(fields: list[bytes]) -> list[tuple[str, dict[str, int]]]:
     """A hash whose fields are "WHAT:GROUP", as each group's counts."""
     groups: defaultdict[str, dict[str, int]] = defaultdict(dict)
-    for field, amount in zip(fields[::2], fields[1::2], strict=True):
+    for field, amount in as_dict(fields).items():
         what, _, group = field.decode().partition(":")
         groups[group][what] = int(amount)
     return sorted(groups.items())
 
 
-def _decode(query: dict[str, Any], reply: list[Any]) -> Iterator[DailyUsage]:
-    for tenant, fields in sorted(reply):
-        for queue, counts in _grouped(fields):
-            yield DailyUsage(
-                tenant=tenant.decode(),
-                model=name_of_queue(queue),
-                kind=kind_of_queue(queue),
-                day=_EPOCH + timedelta(query["day"]),
-                requests=sum(counts.get(state, 0) for state in FINAL_STATES),
-                **counts,
-            )
+def _rows(day: int, tenant: str, fields: list[bytes]) -> Iterator[DailyUsage]:
+    for queue, counts in _grouped(fields):
+        yield DailyUsage(
+            tenant=tenant,
+            model=name_of_queue(queue),
+            kind=kind_of_queue(queue),
+            day=_EPOCH + timedelta(day),
+            requests=sum(counts.get(state, 0) for state in FINAL_STATES),
+            **counts,
+        )

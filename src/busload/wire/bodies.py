@@ -1,7 +1,7 @@
 """What every request's body is made of. Python, Celery and HTTP all validate against the same models."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -133,12 +133,6 @@ class Body(StrictModel):
 
     kind: ClassVar[str]
     items_field: ClassVar[str] = "input"
-    # Each field that came after the kind itself, with the format version that brought it. A request that
-    # sets one waits in that version's list.
-    later_fields: ClassVar[Mapping[str, int]] = {}
-    # What a field meant when a released client left it out. Today's send it as null, so that a request which
-    # was queued before an upgrade keeps its meaning.
-    former_defaults: ClassVar[Mapping[str, Any]] = {}
     result_copies: ClassVar[int] = 1  # how many times its result stands in Redis
     to_shrink_result: ClassVar[str] = "split the request"
 
@@ -164,11 +158,6 @@ class Body(StrictModel):
     def other_fields(cls) -> dict[str, dict[str, Any]]:
         """What `parse` accepts beside the body's own fields, each with its JSON schema."""
         return dict.fromkeys(sorted(HARMLESS_FIELDS), IGNORED_FIELD)
-
-    @classmethod
-    def names_in(cls, fields: dict[str, Any]) -> Iterable[str]:
-        """The fields that a dumped body sets, at any depth that has `later_fields`."""
-        return fields
 
     def start_check(self, tenant: str = DEFAULT_TENANT) -> Future[None] | None:
         """Begin whatever checking is too slow for `parse`. None if there is none to wait for.

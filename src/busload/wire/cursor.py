@@ -19,7 +19,7 @@ class Cursor:
     def __init__(self, seen: int = 0) -> None:
         self.offset = Offset()  # from which to read next
         self._seen = seen
-        self._writer: bytes | None = None
+        self._writer: tuple[str, int] | None = None
 
     def advance(self, snapshot: Snapshot) -> Snapshot:
         """A snapshot that was read from `offset`, with only its new events, and their `offsets`."""

@@ -37,7 +37,8 @@ class Kind(ABC, Generic[B, R]):
     started_by_up: ClassVar[bool] = False  # when `busload up` is given no model
     streams: ClassVar[bool] = False  # its engine works in steps, and its answers come in pieces
     unbounded: ClassVar[bool] = False  # nothing in a request tells how large its answers will be
-    since: ClassVar[int]  # the format version that brought it
+    # The release that brought it, from 1. A task may have the name of a kind that came after the first.
+    since: ClassVar[int]
 
     @property
     def name(self) -> str:

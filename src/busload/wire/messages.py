@@ -19,13 +19,10 @@ from busload.wire.bodies import Body
 from busload.wire.json_reader import read_json
 from busload.wire.tenants import DEFAULT_TENANT, NAME_RULE, TENANT_HEADER, TENANT_NAME
 
-VERSION = 1  # of a message and of a result
-# The latest format version that this code knows. What needs it waits where no earlier worker looks.
-LATEST_VERSION = 2
-FIRST_VERSION_WITH_PIECES = 2  # whose workers can fetch a message for which only a stub waits in line
+VERSION = 3
 
-# A Lua pattern for how `encode_message` begins, by which the scripts find an id without parsing.
-ID_PATTERN = '^{"headers":{"busload":1,"id":"([%w_.:@=+~-]+)"'
+# A Lua pattern for how `encode_message` begins, by which the scripts find a digest and an id without parsing.
+ADMITTED_PATTERN = '^{"headers":{"busload":3,"digest":"([^"]*)","id":"([^"]+)"'
 
 # A property of a callback whose queue a worker had to guess: when it was sent, in Unix seconds.
 SENT_AT = "busload_sent_at"
@@ -43,11 +40,24 @@ class UnreadableMessage(InvalidRequest):
 
 
 def encode_message(
-    request_id: str, task: str, queue: str, priority: int, kwargs: bytes, headers: Mapping[str, str]
+    request_id: str,
+    digest: str,
+    task: str,
+    queue: str,
+    priority: int,
+    kwargs: bytes,
+    headers: Mapping[str, str],
 ) -> bytes:
     body = b2a_base64(b"[[],%b,%b]" % (kwargs, _NO_CANVAS), newline=False)
     envelope = {
-        "headers": {"busload": VERSION, "id": request_id, "lang": "py", "task": task, **headers},
+        "headers": {
+            "busload": VERSION,
+            "digest": digest,
+            "id": request_id,
+            "lang": "py",
+            "task": task,
+            **headers,
+        },
         "content-type": "application/json",
         "content-encoding": "utf-8",
         "properties": {
@@ -60,11 +70,6 @@ def encode_message(
         "body": body.decode(),
     }
     return orjson.dumps(envelope)
-
-
-def encode_stub(request_id: str) -> bytes:
-    """What waits in line for a message that is stored in pieces."""
-    return orjson.dumps({"headers": {"busload": VERSION, "id": request_id}})
 
 
 @dataclass(slots=True)
@@ -108,8 +113,7 @@ class Message:
             raise RequestTooLarge(self.too_large)
         if len(self.args) > 1:
             raise InvalidRequest(f"got {len(self.args)} positional arguments; pass the body as kwargs")
-        fields = {**model.former_defaults, **self.kwargs} if self.admitted else self.kwargs
-        return model.parse(model.chained(fields, self.args[0]) if self.args else fields)
+        return model.parse(model.chained(self.kwargs, self.args[0]) if self.args else self.kwargs)
 
 
 def decode_message(raw: bytes) -> Message:

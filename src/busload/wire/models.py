@@ -4,8 +4,6 @@ import shlex
 
 from pydantic import BaseModel, ConfigDict
 
-from busload.wire.lanes import LANES
-
 CELERY_QUEUE = "celery"  # where Celery sends a task that names no queue
 VERSION_WAIT = 60  # seconds for which a version that is not current may be without a worker
 
@@ -28,18 +26,17 @@ def task_name(kind: str, name: str) -> str:
 
 
 class ModelInfo(BaseModel):
-    """An entry in the registry. What only the loaded model knows is None until a worker has loaded it."""
+    """A version, in the catalog. What only the loaded model knows is None until a worker has loaded it."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
 
-    v: int = 1
     kind: str
     name: str
     base: str | None = None  # for an adapter, the name of the model that it runs on
     created: int = 0
     max_queued_items: int
     max_queued_bytes: int
-    max_kept_bytes: list[int] = [0 for _ in LANES]  # for each lane; 0 is no limit
+    max_kept_bytes: int | None = None  # for each lane; unset, the fleet's limit holds
     result_ttl: float
     callback_queue: str = CELERY_QUEUE
     version_wait: float = VERSION_WAIT

@@ -169,7 +169,7 @@ class Snapshot:
     look_again_in: float | None  # it may change by then without a notice, as when it expires
     fingerprint: str | None = None  # of the version that wrote its events
     model: str = ""  # the name of the one that it was queued for
-    writer: bytes | None = None  # its last claim. Under one claim, events are only ever added
+    writer: tuple[str, int] | None = None  # its last claim. Under one claim, events are only ever added
     seam: int | None = None  # the events after this many may stand in the place of some that Redis lost
     offsets: Sequence[int] = ()  # of its events, set by a `Cursor`; past the seam, each is an `Offset`
 

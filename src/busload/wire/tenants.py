@@ -9,7 +9,6 @@ from busload.errors import ConfigurationError
 
 DEFAULT_TENANT = "default"  # of all work that names none
 TENANT_HEADER = "busload_tenant"  # of a message; the default tenant's have none
-FIRST_VERSION_WITH_TENANTS = 2  # of the format
 
 # Safe as it is in a key, an id, a metric's label and a log line.
 TENANT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
@@ -21,11 +20,10 @@ _SCOPE = re.compile(f"@{TENANT_NAME.pattern}:")
 USAGE_DAYS = 92  # for how many whole days after it a day's usage is kept
 UNLISTED = "(unlisted)"  # in the metrics, all the names that are not in the roster
 
-# The constants of fair shares, which the scripts and `batching.fairness` must agree on.
+# The constants of fair shares.
 COMPLETION_COST = 2  # a token costs twice as much to write as to read
-CONTENDERS = 8  # how many tenants take turns at once
-FEW_MESSAGES = 8  # a tenant with no more than these in line is light
-HEAD_START_TOKENS = 4096  # how far a light tenant may be served ahead of one that is passed over
+CONTENDERS = 8  # how many tenants take turns in a worker at once
+HEAD_START_TOKENS = 4096  # how far a tenant may be served ahead of one that a worker has enough of
 
 Limit = Annotated[int, Field(ge=1, le=10**12)]
 

@@ -176,12 +176,12 @@ def test_rerank_scores_every_document_and_ranks_the_best(client):
 
 def test_a_request_id_is_an_idempotency_key(client, stack):
     key = unique()
-    accepted = stack.survey().queues["busload.embed.cheap"].counters.get("accepted", 0)
+    accepted = stack.survey().queues["busload.embed.cheap"].totals.get("accepted", 0)
     first = client.embed("same", request_id=key)
     assert client.embed(["same"], request_id=key, model="cheap", priority=3).id == first.id == key
     first.result(60)
     assert client.embed("same", request_id=key).status() == "succeeded"
-    assert stack.survey().queues["busload.embed.cheap"].counters["accepted"] == accepted + 1
+    assert stack.survey().queues["busload.embed.cheap"].totals["accepted"] == accepted + 1
     with pytest.raises(busload.Conflict):
         client.embed("other", request_id=key)
 

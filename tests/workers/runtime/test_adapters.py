@@ -71,10 +71,10 @@ def test_an_adapter_shares_the_steps_of_another_whose_huge_request_fills_the_wor
     wait_until(has_begun(fleet, "!gate heavy"))
     assert client.generate("light", model="sales").result(30).text == answer_of("saleslight", 8)
     assert any({"light", "!gate heavy"} <= set(call) for call in fleet.calls())
-    held = {w.queue: w.held for w in fleet.survey().workers.values() if w.name == fleet.both.node}
+    held = {w.queue: w.held for w in fleet.survey().workers if w.name == fleet.both.node}
     assert held == {"busload.generate.base": 0, "busload.generate.support": 1, "busload.generate.sales": 0}
     heavy.cancel()
-    wait_until(lambda: not any(worker.held for worker in fleet.survey().workers.values()))
+    wait_until(lambda: not any(worker.held for worker in fleet.survey().workers))
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ RECORD = {"CHEAP_RECORD": "1"}
 
 
 def counters(stack, kind="embed"):
-    return stack.survey().queues[f"busload.{kind}.cheap"].counters
+    return stack.survey().queues[f"busload.{kind}.cheap"].totals
 
 
 def test_a_killed_workers_requests_go_back_to_the_front_of_their_own_lane(stack, client):

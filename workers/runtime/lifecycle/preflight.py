@@ -5,7 +5,6 @@ import time
 from busload.errors import RedisUnavailable
 from busload.store.connection.blocking import Connection
 from busload.store.connection.fitness import require_durability
-from busload.store.registry import Registry
 
 _PATIENCE_SECONDS = 3.0
 _A_LONG_TIME = 10**8
@@ -16,7 +15,7 @@ def check_redis(connection: Connection, *, allow_eviction: bool = False) -> floa
     give_up = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
-            Registry.read(connection)
+            connection.query()  # a script, which checks the store's format
             info = connection.info()
             break
         except RedisUnavailable:

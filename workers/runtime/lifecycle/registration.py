@@ -1,18 +1,21 @@
-"""A worker's entry in the registry and its tokenizer, kept true as its model loads and as Redis changes."""
+"""A worker's entries in the catalog and its tokenizer, kept true as its model loads and as Redis changes."""
 
 import logging
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from busload.errors import BusloadError, ConfigurationError, RedisUnavailable
+from busload.errors import BusloadError, ConfigurationError, Overloaded, RedisUnavailable
 from busload.settings import WorkerSettings
-from busload.store import registry
+from busload.store import scripts
+from busload.store.catalog import edits
+from busload.store.catalog.entries import Catalog, default_queue
+from busload.store.catalog.storage import edit_catalog
 from busload.store.connection.blocking import Connection
-from busload.store.connection.outages import MemoryWatch
-from busload.store.survey import survey
-from busload.wire.lanes import LANES
-from busload.wire.models import ModelInfo, promotion_advice, promotion_command
+from busload.store.tokenizers import keep_tokenizer
+from busload.store.workers import Workers
+from busload.wire.models import ModelInfo, promotion_advice, promotion_command, queue_name
 from busload.workers.engines.protocol import EngineInfo
 
 log = logging.getLogger(__name__)
@@ -32,108 +35,136 @@ _TOKENIZER_RENEWAL_SECONDS = 5.0
 
 
 class Registration:
-    """The engine's thread calls `note_loaded` once, and the heartbeat calls `refresh` at each renewal."""
+    """The engine's thread calls `note_loaded` once, and the heartbeat calls `follow` after each renewal."""
 
-    def __init__(
-        self,
-        settings: WorkerSettings,
-        name: str,
-        connection: Connection,
-        memory: MemoryWatch,
-        base: str | None,
-    ) -> None:
-        self.model = ModelInfo(
+    def __init__(self, settings: WorkerSettings, name: str, connection: Connection) -> None:
+        model = ModelInfo(
             kind=settings.kind.name,
             name=name,
-            base=base,
             created=int(time.time()),
             max_queued_items=settings.max_queued_items,
             max_queued_bytes=settings.max_queued_bytes,
+            max_kept_bytes=settings.max_kept_bytes,
             result_ttl=settings.result_ttl,
             version_wait=settings.version_wait,
             callback_queue=settings.callback_queue,
             remote=settings.backend_url is not None,
         )
-        self._source = settings.source
-        self._max_kept_bytes = settings.max_kept_bytes
-        self._connection, self._memory = connection, memory
-        self._written: ModelInfo | None = None
-        self._current: str | None = None
-        self._awaits_promotion = False
+        # By adapter. The model itself is "", and comes first, so that no adapter becomes the default.
+        self.models = {"": model}
+        for adapter in settings.adapter:
+            self.models[adapter] = model.model_copy(update={"name": adapter, "base": name})
+        self.catalog = Catalog()  # its own entries, as last read: its memory, should Redis lose them
+        self._settings, self._connection = settings, connection
+        self._lock = threading.Lock()
+        self._written: dict[str, ModelInfo] = {}
+        self._awaiting_promotion: set[str] = set()
         self._tokenizer: bytes | None = None
         self._tokenizer_renewed: float | None = None
 
+    @property
+    def aliases(self) -> dict[str, str]:
+        """By the queue that each would have, its model's."""
+        return {
+            queue_name(model.kind, alias): model.queue
+            for model in self.models.values()
+            for alias in self.catalog.entry(model.queue).aliases
+        }
+
     def reserve(self) -> None:
-        """Take the name, before the model loads. Raises `ConfigurationError` if it is an alias."""
-        with suppress(RedisUnavailable):
-            if not registry.register(self._connection, self.model):
-                name = self.model.name
-                flag = "--adapter name" if self.model.base else "--name"
-                advice = f"pass another {flag}, or run `busload models unalias {name}`"
-                raise ConfigurationError(f"{name!r} is an alias of another model; {advice}")
-        self.refresh()
+        """Take the names, before the model loads. Raises `ConfigurationError` if one is an alias."""
+        with suppress(RedisUnavailable):  # the heartbeat tries again
+            self._write()
+        for model in self.models.values():
+            if self.catalog.entry(model.queue).alias_of:
+                flag = "--adapter name" if model.base else "--name"
+                advice = f"pass another {flag}, or run `busload models unalias {model.name}`"
+                raise ConfigurationError(f"{model.name!r} is an alias of another model; {advice}")
 
     def pinned_commit(self) -> str | None:
         """If the name is pinned to a commit of this worker's repository on the hub, that commit."""
-        with suppress(RedisUnavailable):  # at worst, the worker then loads other weights and stands by
-            queue = survey(self._connection).queues.get(self.model.queue)
-            if (
-                queue
-                and queue.pinned
-                and queue.model.source == self._source
-                and not Path(self._source).is_dir()
-            ):
-                return queue.model.revision
+        entry, source = self.catalog.entry(self.models[""].queue), self._settings.source
+        if entry.pinned and entry.model and entry.model.source == source and not Path(source).is_dir():
+            return entry.model.revision
         return None
 
     def note_loaded(self, engine: EngineInfo) -> None:
         facts = {name: getattr(engine, name) for name in _KNOWN_ONCE_LOADED}
-        if self.model.base:
-            facts |= {"fingerprint": engine.adapters[self.model.name], "revision": None}
-        if facts["revision"]:
-            facts["source"] = self._source
+        loaded = {"": facts | {"source": self._settings.source if engine.revision else None}}
+        for adapter in self._settings.adapter:
+            loaded[adapter] = facts | {"fingerprint": engine.adapters[adapter], "revision": None}
         self._tokenizer = engine.tokenizer
-        self.model = self.model.model_copy(update=facts)
-        self.refresh()
+        self.models = {
+            adapter: self.models[adapter].model_copy(update=new) for adapter, new in loaded.items()
+        }
+        with suppress(BusloadError):  # the heartbeat tries again
+            self._write()
 
-    def refresh(self, *, lost: bool = False) -> None:
-        """Write the entry if it has changed, or if Redis has `lost` it."""
-        self._memory.check()
-        entry = self.model.model_copy(update={"max_kept_bytes": self._kept_limits()})
-        with suppress(BusloadError):  # the next renewal tries again
-            self._keep_tokenizer(entry, lost)  # first, so that whoever finds the entry finds this too
-            if lost or entry != self._written:
-                registry.register(self._connection, entry)
-                self._written = entry
+    def follow(self, generation: str) -> None:
+        """Put back what Redis has lost, and take over from a version that has no worker."""
+        is_stale = generation != self.catalog.generation or self._written != self.models
+        if is_stale or not self.aliases.keys() <= self.catalog.entries.keys():
+            self._write()
+        self._keep_tokenizer(at_once=False)
+        for model in self.models.values():
+            if model.fingerprint and self.catalog.entry(model.queue).current != model.fingerprint:
+                self._stand_by(model)
+            else:
+                self._awaiting_promotion.discard(model.queue)
 
-    def note_current(self, fingerprint: str | None) -> None:
-        """Log when this worker's version begins or ceases to stand by, and when requests wait for it."""
-        before, self._current = self._current, fingerprint or self._current
-        name, own = self.model.name, self.model.fingerprint
-        if self._current not in (before, own):
+    def _write(self) -> None:
+        with self._lock:
+            models, memory = self.models, self.catalog
+
+            def edit(catalog: Catalog) -> Catalog:
+                catalog = edits.restore(catalog, memory, round(self._settings.lease * 1000))
+                for adapter, model in models.items():
+                    entry = catalog.entry(model.queue)
+                    is_there = model.fingerprint in entry.versions if model.fingerprint else entry.versions
+                    if not is_there or self._written.get(adapter) != model:
+                        catalog = edits.register(catalog, model)
+                return catalog
+
+            self._keep_tokenizer(at_once=True)  # first, so that whoever finds the entry finds this too
+            queues = [
+                default_queue(models[""].kind),
+                *(each.queue for each in models.values()),
+                *self.aliases,
+            ]
+            self.catalog = edit_catalog(self._connection, edit, queues, script=scripts.QUERY)
+            for adapter, model in models.items():
+                knew_its_version = self._written.get(adapter) == model
+                self._log_a_switch(model, memory.entry(model.queue).current if knew_its_version else "")
+            self._written = models
+
+    def _stand_by(self, model: ModelInfo) -> None:
+        entry, workers = self.catalog.entry(model.queue), Workers.read(self._connection)
+        if successor := workers.successor(model.queue, entry):
+
+            def promote(catalog: Catalog) -> Catalog:
+                is_unchanged = catalog.entry(model.queue) == entry
+                return edits.promote(catalog, model, successor) if is_unchanged else catalog
+
+            edit_catalog(self._connection, promote, [model.queue], script=scripts.QUERY)
+        if workers.availability(model.queue, entry, entry.current) != "only standbys":
+            self._awaiting_promotion.discard(model.queue)
+        elif model.queue not in self._awaiting_promotion:
+            self._awaiting_promotion.add(model.queue)
+            log.warning("%s", promotion_advice(model.name, model.fingerprint))
+
+    def _log_a_switch(self, model: ModelInfo, before: str) -> None:
+        """When this worker's version begins or ceases to stand by."""
+        name, own, current = model.name, model.fingerprint, self.catalog.entry(model.queue).current
+        if own and current not in (before, own, ""):
             advice = f"`{promotion_command(name, own)}` switches to it"
-            log.warning(
-                "%s stands by, since the current version of %s is %s; %s", own, name, self._current, advice
-            )
-        elif before not in (None, self._current):
+            log.warning("%s stands by, since the current version of %s is %s; %s", own, name, current, advice)
+        elif own and before not in ("", current):
             log.warning("the current version of %s is now %s, in place of %s", name, own, before)
-        did_await = self._awaits_promotion
-        self._awaits_promotion = self._current not in (None, own) and self._has_only_standbys()
-        if self._awaits_promotion and not did_await:
-            log.warning("%s", promotion_advice(name, own))
 
-    def _has_only_standbys(self) -> bool:
-        current = self.model.model_copy(update={"fingerprint": self._current})
-        return registry.outlook(self._connection, current) == "only standbys"
-
-    def _keep_tokenizer(self, entry: ModelInfo, lost: bool) -> None:
-        renewed, now = self._tokenizer_renewed, time.monotonic()
-        is_due = lost or renewed is None or now - renewed > _TOKENIZER_RENEWAL_SECONDS
-        if is_due and self._tokenizer and entry.fingerprint:
-            registry.keep_tokenizer(self._connection, entry, self._tokenizer, replace=renewed is None)
-            self._tokenizer_renewed = now
-
-    def _kept_limits(self) -> list[int]:
-        """How many bytes of results each lane may keep. By default, the later lanes leave the first room."""
-        share = self._memory.limit // len(LANES)
-        return [self._max_kept_bytes or (share if lane else 0) for lane in LANES]
+    def _keep_tokenizer(self, *, at_once: bool) -> None:
+        renewed, now, model = self._tokenizer_renewed, time.monotonic(), self.models[""]
+        is_due = at_once or renewed is None or now - renewed > _TOKENIZER_RENEWAL_SECONDS
+        if is_due and self._tokenizer and model.fingerprint:
+            with suppress(Overloaded):  # Redis is full
+                keep_tokenizer(self._connection, model, self._tokenizer, replace=renewed is None)
+                self._tokenizer_renewed = now

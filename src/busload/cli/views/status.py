@@ -10,7 +10,7 @@ from rich.text import Text
 
 from busload.store.status import FleetStatus, LaneStatus, ModelStatus, VersionStatus
 from busload.store.stranded import Cause
-from busload.store.survey import WorkerSurvey
+from busload.store.workers import WorkerSurvey
 from busload.wire.models import promotion_advice
 
 _NEARLY_FULL = 0.9

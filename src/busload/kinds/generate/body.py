@@ -1,6 +1,6 @@
 """What a generation asks for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Annotated, Any, Literal, Self
 
@@ -86,22 +86,6 @@ class GenerateBody(Body):
     items_field = "prompt"
     result_copies = 2  # its stream is the other
     to_shrink_result = "lower max_tokens, n or logprobs, or send fewer prompts"
-    later_fields = dict.fromkeys(
-        (
-            "min_p",
-            "logit_bias",
-            "response_format",
-            "structured_outputs",
-            "tools",
-            "tool_choice",
-            "parallel_tool_calls",
-            "chat_template_kwargs",
-            "continue_final_message",
-            "tool_calls",  # this and the next are a message's
-            "tool_call_id",
-        ),
-        2,
-    )
 
     prompt: Texts | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=MAX_ITEMS)
@@ -248,10 +232,6 @@ class GenerateBody(Body):
             | neutral
             | dict.fromkeys(sorted(IGNORED_FIELDS), IGNORED_FIELD)
         )
-
-    @classmethod
-    def names_in(cls, fields: Json) -> Iterable[str]:
-        return set(fields).union(*fields.get("messages", ()))
 
     @classmethod
     def chained(cls, fields: Json, parents_result: Any) -> Json:

@@ -19,7 +19,7 @@ from busload.store.connection.replicas import (
     wait_commands,
 )
 from busload.store.connection.sockets import blocking_socket
-from busload.store.scripts import Script
+from busload.store.scripts import Script, Words, transaction
 
 _PIECE_BYTES = 256 * 2**10
 
@@ -42,11 +42,28 @@ class Connection:
             except redis.exceptions.NoScriptError:
                 self._call("SCRIPT", "LOAD", script.source)
                 reply = self._call(*command)
-            waits = script in scripts.REPLICATED and replicas_needed(self.address)
+            waits = script.replicated and replicas_needed(self.address)
             if waits and (replicas := self._wait_for_replicas()) < replicas_needed(self.address):
                 cause = describe_shortage(self.address, replicas)
                 raise TooFewReplicas(f"{cause}, so a failover could undo this")
             return reply
+
+    def query(self, *commands: Words) -> list[Any]:
+        """Small commands, run as one. Unlike `call`, it checks the format, and works in a full Redis."""
+        replies: list[Any] = self.run(scripts.QUERY, [transaction(*commands)])[0]
+        return replies
+
+    def call(self, *command: Any) -> Any:
+        """A plain command. A large value takes Redis several times as long to pass through a script."""
+        with self._diagnosed():
+            return self._call(*command)
+
+    def pipeline(self, commands: Sequence[Words]) -> list[Any]:
+        """Plain commands, with one round trip. Redis may serve others between them."""
+        with self._diagnosed():
+            self._connection.send_packed_command(self._connection.pack_commands(commands))
+            self._open = True
+            return [self._connection.read_response() for _ in commands]
 
     def count_replicas(self) -> int:
         """How many replicas have every write so far. It waits a while for `min_replicas` of them."""
@@ -58,14 +75,8 @@ class Connection:
         with self._diagnosed():
             return self._open
 
-    def read_field(self, key: str, field: str) -> bytes | None:
-        with self._diagnosed():
-            value: bytes | None = self._call("HGET", key, field)
-            return value
-
     def ping(self) -> None:
-        with self._diagnosed():
-            self._call("PING")
+        self.call("PING")
 
     def info(self) -> dict[str, str]:
         """The fields of INFO, or none of them if this user may not ask."""

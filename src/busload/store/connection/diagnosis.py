@@ -52,6 +52,13 @@ def diagnose(error: BaseException, address: Address) -> BusloadError:
         return ConfigurationError(f"the certificate of {address} is not trusted ({text}); set ssl_ca_certs")
     if text.startswith("unknown command 'EVALSHA'"):
         return ConfigurationError(f"{address} runs no scripts. If it is a Sentinel, use a sentinel:// URL")
+    if text.startswith("FORMAT old"):
+        return ConfigurationError(
+            f"Redis at {address} holds an earlier release's data; stop that, and run `busload migrate`",
+            code="old_store",
+        )
+    if text.startswith("FORMAT"):
+        return ConfigurationError(f"Redis at {address} holds a later release's data; upgrade busload")
     if is_read_only(error):
         return RedisUnavailable(f"Redis at {address} is a read-only replica; busload needs the primary")
     if isinstance(error, exceptions.OutOfMemoryError):

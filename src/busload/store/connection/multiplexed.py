@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import NoScriptError, OutOfMemoryError
+from redis.exceptions import NoScriptError, OutOfMemoryError, ResponseError
 
 from busload.errors import BusloadError, RedisUnavailable
 from busload.store import scripts
@@ -18,10 +18,10 @@ from busload.store.connection.outages import OutageLog
 from busload.store.connection.primary import watch_of
 from busload.store.connection.replicas import WAIT_SECONDS, Replicas
 from busload.store.connection.sockets import async_socket, pipeline
-from busload.store.scripts import KeyCommand, Script
+from busload.store.scripts import KeyCommand, Script, Words, transaction
 
 # Redis does nothing else during a script, so each stays short.
-_MAX_CALLS = 512
+_MAX_CALLS = 256
 _MAX_BYTES = 2**20
 # The slowest link that is allowed for: 10 Mbit/s.
 _MIN_BYTES_PER_SECOND = 1_250_000
@@ -30,7 +30,7 @@ _FIRST_CONTACT_SECONDS = 1.0
 
 @dataclass(slots=True)
 class _Call:
-    script: Script | KeyCommand
+    script: Script | KeyCommand | None  # None if the entry is a command of its own
     entry: Any
     value: bytes | None
     size: int  # of its value, and of its reply where that is known to be large
@@ -53,8 +53,36 @@ class _Call:
         return self.failures < 2 or time.monotonic() - self.began < seconds
 
 
+@dataclass(slots=True)
+class _Run:
+    """The calls that one command makes."""
+
+    script: Script | KeyCommand | None
+    calls: list[_Call]
+    values: list[bytes]
+
+    def command(self) -> tuple[Any, ...]:
+        entries = [call.entry for call in self.calls]
+        return self.script.command(entries, self.values) if self.script else tuple(entries[0])
+
+
+def _runs_of(calls: list[_Call]) -> list[_Run]:
+    # In the order of a request's life, so that no call overtakes an earlier one about the same request.
+    groups: dict[Script | KeyCommand | None, list[_Call]] = {
+        script: [] for script in (scripts.ADMIT, scripts.CANCEL, scripts.READ, None)
+    }
+    for call in calls:
+        groups.setdefault(call.script, []).append(call)
+    plain = [_Run(None, [call], []) for call in groups.pop(None)]
+    return [
+        _Run(script, group, [call.value for call in group if call.value is not None])
+        for script, group in groups.items()
+        if group
+    ] + plain
+
+
 class MultiplexedConnection:
-    """Calls that arrive while one is in flight leave together, as one run of each script.
+    """Calls that arrive while one is in flight leave together, with one run of each script.
 
     A script used here takes a list of entries and gives a reply for each, and is safe to run twice: through
     an outage, a call is repeated for `patience` seconds before it raises `RedisUnavailable`.
@@ -86,7 +114,12 @@ class MultiplexedConnection:
         return not (self._sender is None or self._sender.done())
 
     def call(
-        self, script: Script | KeyCommand, entry: Any, value: bytes | None = None, *, reply_bytes: int = 0
+        self,
+        script: Script | KeyCommand | None,
+        entry: Any,
+        value: bytes | None = None,
+        *,
+        reply_bytes: int = 0,
     ) -> asyncio.Future[Any]:
         reply = asyncio.get_running_loop().create_future()
         size = len(value or b"") + reply_bytes
@@ -94,6 +127,13 @@ class MultiplexedConnection:
         if not self.busy:
             self._sender = asyncio.create_task(self._send_all())
         return reply
+
+    def call_plain(self, command: Words, *, reply_bytes: int = 0) -> asyncio.Future[Any]:
+        return self.call(None, command, reply_bytes=reply_bytes)
+
+    def query(self, *commands: Words) -> asyncio.Future[list[Any]]:
+        """As `Connection.query`."""
+        return self.call(scripts.QUERY, transaction(*commands))
 
     def call_and_forget(self, script: Script | KeyCommand, entry: Any) -> None:
         self.call(script, entry).add_done_callback(asyncio.Future.exception)
@@ -147,7 +187,7 @@ class MultiplexedConnection:
         unconfirmed: list[_Call] = []
 
         def hold(call: _Call, reply: Any) -> None:
-            if call.script is scripts.GET or call.script in scripts.REPLICATED:
+            if call.script and call.script.replicated:
                 held.append((call, reply))
             else:
                 call.resolve(reply)
@@ -170,44 +210,30 @@ class MultiplexedConnection:
             if call.should_retry(self._patience):
                 self._calls.appendleft(call)
             elif not call.reply.done():
-                request_id = call.entry["id"] if call.script is scripts.ADMIT else None
+                request_id = call.entry[1][0] if call.script is scripts.ADMIT else None
                 call.reject(replicas.refusal(request_id, sent=call.sent))
 
     async def _send(self, calls: list[_Call], answer: Callable[[_Call, Any], None]) -> None:
-        # In the order of a request's life, so that no call overtakes an earlier one about the same request.
-        groups: dict[Script | KeyCommand, list[_Call]] = {
-            scripts.ADMIT: [],
-            scripts.CANCEL: [],
-            scripts.READ: [],
-        }
-        for call in calls:
-            groups.setdefault(call.script, []).append(call)
-        for script, group in groups.items():
-            if group:
-                entries = [call.entry for call in group]
-                values = [call.value for call in group if call.value is not None]
-                for call, reply in zip(group, await self._run(script, entries, values), strict=True):
-                    answer(call, reply)
+        """In one round trip, unless a script must be loaded or Redis is full."""
+        runs = _runs_of(calls)
+        while runs:
+            for reply in await pipeline(self._connection, [run.command() for run in runs]):
+                if isinstance(reply, ResponseError):
+                    await self._prepare_to_repeat(runs[0], reply)
+                    break  # and those after it run again too, so that they keep their order
+                run = runs.pop(0)
+                has_a_reply_for_each = run.script and isinstance(reply, list)
+                for place, call in enumerate(run.calls):
+                    answer(call, reply[place] if has_a_reply_for_each else reply)
 
-    async def _run(self, script: Script | KeyCommand, entries: list[Any], values: list[bytes]) -> Any:
-        if isinstance(script, KeyCommand):
-            if not script.takes_many:
-                return await pipeline(self._connection, [script.command(each, values) for each in entries])
-            reply = await self._command(*script.command(entries, values))
-            return reply if isinstance(reply, list) else [reply] * len(entries)
-        try:
-            return await self._command(*script.command(entries, values))
-        except NoScriptError:
-            await self._command("SCRIPT", "LOAD", script.source)
-            return await self._run(script, entries, values)
-        except OutOfMemoryError:
-            if script not in scripts.WHEN_FULL:
-                raise
-            return await self._run(scripts.WHEN_FULL[script], entries, [])
-
-    async def _command(self, *command: Any) -> Any:
-        (reply,) = await pipeline(self._connection, [command])
-        return reply
+    async def _prepare_to_repeat(self, run: _Run, error: ResponseError) -> None:
+        if isinstance(run.script, Script) and isinstance(error, NoScriptError):
+            await self._connection.send_command("SCRIPT", "LOAD", run.script.source)
+            await self._connection.read_response()
+        elif isinstance(run.script, Script) and run.script.when_full and isinstance(error, OutOfMemoryError):
+            run.script, run.values = run.script.when_full, []
+        else:
+            raise error
 
     def _retry_or_fail(self, calls: list[_Call], error: BusloadError) -> None:
         # A Redis that has never answered is more likely a wrong URL than a restart.

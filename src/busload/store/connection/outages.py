@@ -56,7 +56,7 @@ class MemoryWatch:
         with suppress(BusloadError):  # the drain loop reports any other trouble
             self.limit = int(self._connection.info().get("maxmemory", 0))
             try:
-                self._connection.run(scripts.HAS_ROOM, 0)
+                self._connection.run(scripts.HAS_ROOM, [])
                 self._outage.note_success()
             except Overloaded as error:
                 self._outage.note_failure(error.message)

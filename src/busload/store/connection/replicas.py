@@ -62,7 +62,10 @@ class Replicas:
         if not self._connection.is_connected:
             await self._connection.connect()  # by when the Sentinels have answered
         if replicas_needed(self._address):
-            *_, self._count = await pipeline(self._connection, wait_commands(self._address, seconds))
+            replies = await pipeline(self._connection, wait_commands(self._address, seconds))
+            if refusals := [reply for reply in replies if isinstance(reply, Exception)]:
+                raise refusals[0]
+            self._count = replies[-1]
             if self._count < replicas_needed(self._address):
                 return False
             self._kept_up_at = time.monotonic()

@@ -124,7 +124,13 @@ def async_socket(address: Address, *, is_subscriber: bool = False) -> Any:
 
 
 async def pipeline(connection: Any, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
-    """Send commands on an `async_socket`, and read their replies."""
+    """Send commands on an `async_socket`, and read their replies. One that is refused has its error."""
     # redis.asyncio packs in Python, which takes three to nine times as long.
     await connection.send_packed_command([hiredis.pack_command(command) for command in commands])
-    return [await connection.read_response() for _ in commands]
+    replies = []
+    for _ in commands:
+        try:
+            replies.append(await connection.read_response())
+        except redis.ResponseError as error:
+            replies.append(error)
+    return replies

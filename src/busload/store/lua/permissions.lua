@@ -3,7 +3,7 @@
 -- Out: the positions of those that are denied, from 0.
 
 local denied = {}
-for position, command in ipairs(args) do
+for position, command in ipairs(cjson.decode(ARGV[1])) do
   -- It raises for a command that the server has renamed or removed.
   local known, allowed = pcall(redis.acl_check_cmd, unpack(command))
   if not (known and allowed) then denied[#denied + 1] = position - 1 end

@@ -1,3 +1,0 @@
--- Does nothing, but Redis refuses it when it is full.
-
-return 1

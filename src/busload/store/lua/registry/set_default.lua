@@ -1,3 +1,0 @@
--- In: {kind, name}
-
-choose_default(args.kind, args.name)

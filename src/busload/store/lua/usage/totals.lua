@@ -1,5 +1,0 @@
--- Read what the tenants have used of one model, over all days.
--- In:  queue
--- Out: [field, amount, ...]
-
-return call('HGETALL', USAGE_TOTALS .. args)

@@ -1,0 +1,94 @@
+"""The workers, as they describe themselves in their heartbeats, and what follows for a model's versions."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import orjson
+from pydantic import BaseModel, Field
+
+from busload.store import keys
+from busload.store.catalog.entries import Entry
+from busload.store.connection.blocking import Connection
+from busload.store.scripts import as_dict, milliseconds
+
+# Whether a version will answer its model's next requests. It is current and has a worker; another is current;
+# a worker is loading, silent or about to be promoted; the name is pinned, and has no worker but standbys; or
+# it has none at all.
+Availability = Literal["settled", "replaced", "changing", "only standbys", "no worker"]
+
+READ_WORKERS = ("TIME",), ("HGETALL", keys.WORKERS), ("ZRANGE", keys.LEASES, 0, -1, "WITHSCORES")
+
+
+class WorkerSurvey(BaseModel):
+    """A worker of one name. With adapters, it has one of these for each."""
+
+    name: str
+    state: Literal["loading", "ready", "stopping"]
+    host: str
+    pid: int
+    engine: str = ""
+    fingerprint: str | None = None  # unknown while it loads
+    failed_audits: int = 0
+    metrics_port: int | None = None
+    held: int
+    queue: str = Field("", exclude=True)  # `busload status` lists a worker under its model
+    owner: str = Field("", exclude=True)
+    has_lapsed: bool = Field(False, exclude=True)  # which may only show an outage of Redis
+    is_silent: bool = Field(False, exclude=True)  # it has missed a few heartbeats, and may be dead
+
+
+@dataclass(frozen=True)
+class Workers:
+    by_queue: dict[str, list[WorkerSurvey]]  # all that are not known to be dead
+    now: int
+
+    @classmethod
+    def read(cls, connection: Connection) -> Self:
+        return cls.decode(connection.query(*READ_WORKERS))
+
+    @classmethod
+    def decode(cls, replies: list[Any]) -> Self:
+        now, descriptions, leases = milliseconds(replies[0]), as_dict(replies[1]), as_dict(replies[2])
+        by_queue = defaultdict(list)
+        for owner, description in descriptions.items():
+            worker = orjson.loads(description)
+            worker["owner"] = owner.decode()
+            worker["has_lapsed"] = float(leases.get(owner, 0)) < now
+            worker["is_silent"] = now - worker["renewed"] > worker["lease"] / 5
+            for queue, standing in worker["serves"].items():
+                by_queue[queue].append(WorkerSurvey.model_validate(worker | standing | {"queue": queue}))
+        return cls(dict(by_queue), now)
+
+    def live(self, queue: str) -> list[WorkerSurvey]:
+        live = (worker for worker in self.by_queue.get(queue, ()) if not worker.has_lapsed)
+        return sorted(live, key=lambda worker: worker.name)
+
+    def availability(self, queue: str, entry: Entry, fingerprint: str | None) -> Availability:
+        if not entry.current:
+            return "changing"
+        if entry.current != fingerprint:
+            return "replaced"
+        staying = [worker for worker in self.live(queue) if worker.state != "stopping"]
+        if any(worker.fingerprint == fingerprint and not worker.is_silent for worker in staying):
+            return "settled"
+        if not staying:
+            return "no worker"
+        may_come = not entry.pinned or any(worker.fingerprint in (fingerprint, None) for worker in staying)
+        return "changing" if may_come else "only standbys"
+
+    def successor(self, queue: str, entry: Entry) -> str | None:
+        """The version to promote, if the current one has no worker: the last to have started a ready one."""
+        staying = [worker for worker in self.by_queue.get(queue, ()) if worker.state != "stopping"]
+        is_served = any(worker.fingerprint == entry.current for worker in staying)
+        if is_served or entry.pinned or self.now < entry.safe_until:
+            return None
+        ready = {worker.fingerprint for worker in staying if worker.state == "ready"}
+        candidates = [version for fingerprint, version in entry.versions.items() if fingerprint in ready]
+        return max(candidates, key=lambda version: version.created).fingerprint if candidates else None
+
+
+def worker_name(connection: Connection, owner: str) -> str | None:
+    """None once it has gone."""
+    [description] = connection.query(("HGET", keys.WORKERS, owner))
+    return orjson.loads(description)["name"] if description else None
