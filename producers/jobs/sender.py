@@ -28,13 +28,13 @@ from busload.store.workers import Availability
 from busload.wire.bodies import Body
 from busload.wire.lanes import BULK_PRIORITY
 from busload.wire.models import ModelInfo, promotion_advice
-from busload.wire.results import Result, Snapshot
+from busload.wire.results import Snapshot
 
 # What a killed job left in the queue goes away by itself. A live job just sends it again.
 _EXPIRES_SECONDS = 3600
-# Workers register again within seconds of finding Redis empty, and a model's standbys about when the rest do.
-_NAME_PATIENCE_SECONDS = 60
-_VERSION_PATIENCE_SECONDS = 2
+# How long a name or a version may be missing. Workers register within seconds of finding Redis empty.
+_NAME_SECONDS = 60
+_VERSION_SECONDS = 2
 _PAUSE_SECONDS = 0.25
 _CLOSE_SECONDS = 3
 # Failures that are no row's fault, and that every later row would meet too.
@@ -84,7 +84,8 @@ class BulkSender:
             if availability in ("changing", "no worker"):
                 self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
             if is_unserved:
-                await self.send(_small_body(kind), model.name)
+                small = KINDS[kind].example | ({"max_tokens": 1} if KINDS[kind].streams else {})
+                await self.send(KINDS[kind].body.parse(small), model.name)
             await asyncio.sleep(_PAUSE_SECONDS)
 
     async def until_replaced(
@@ -109,11 +110,6 @@ class BulkSender:
 
     async def tokenizer(self, model: ModelInfo) -> ServedTokenizer:
         return await self._session.tokenizer(model)
-
-    async def result_of(self, body: Body, model: str, *, as_stored: bool = False) -> Result[Any]:
-        """A request's result. Raises `RequestFailed` if its own content failed it, or else `JobError`."""
-        result: Result[Any] = KINDS[body.kind].decode(await self.send(body, model), as_stored=as_stored)
-        return result
 
     async def send(self, body: Body, model: str) -> Snapshot:
         """The request, once it has succeeded or its own content has failed it."""
@@ -159,10 +155,8 @@ class BulkSender:
                 missing_since = None
             except (UnknownModel, Conflict) as error:
                 missing_since = missing_since or time.monotonic()
-                is_name = isinstance(error, UnknownModel)
-                if time.monotonic() - missing_since > (
-                    _NAME_PATIENCE_SECONDS if is_name else _VERSION_PATIENCE_SECONDS
-                ):
+                patience = _NAME_SECONDS if isinstance(error, UnknownModel) else _VERSION_SECONDS
+                if time.monotonic() - missing_since > patience:
                     raise
             await asyncio.sleep(_PAUSE_SECONDS)
 
@@ -174,9 +168,3 @@ class BulkSender:
         # One request at a time retries a full lane, and the rest wait behind it.
         async with self._full_lane:
             await self._session.submit(submission, block=math.inf)
-
-
-def _small_body(kind: str) -> Body:
-    declared = KINDS[kind]
-    body: Body = declared.body.parse(declared.example | ({"max_tokens": 1} if declared.streams else {}))
-    return body

@@ -12,7 +12,7 @@ import stat
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, cast
@@ -27,15 +27,11 @@ _BLOCK_BYTES = 2**20
 _PIECE_CHARS = 2**18
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1\x15"
-_NOT_TEXT = {
-    b"PK\x03\x04": ("a zip archive or a spreadsheet", "unpack it, or save it as CSV"),
-    b"\xd0\xcf\x11\xe0": ("a spreadsheet or another Office file", "save it as CSV"),
-    b"\x28\xb5\x2f\xfd": ("compressed with zstd", "pipe it in through zstdcat"),
-    b"\xfd7zXZ": ("compressed with xz", "pipe it in through xzcat"),
-    b"BZh91AY": ("compressed with bzip2", "pipe it in through bzcat"),
+_NOT_TEXT: dict[bytes | tuple[bytes, ...], tuple[str, str]] = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): ("a zip archive or an Office file", "unpack it, or save it as CSV"),
+    (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): ("compressed, but not with gzip", "pipe it in unpacked"),
     b"%PDF-": ("a PDF", "extract its text first"),
-    b"ARROW1\0\0": ("an Arrow file", "save it as Parquet"),
-    b"\x93NUMPY": ("a NumPy array, not text", None),
+    (b"ARROW1\0\0", b"\x93NUMPY"): ("an Arrow or NumPy file", "save it as Parquet"),
 }
 # The control characters that neither space text out nor colour it.
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
@@ -134,9 +130,8 @@ class InputFile:
         errors = "surrogateescape"  # kept for the row to judge
         if self.encoding.startswith(("utf-16", "utf-32")):
             # What does not decode is half a surrogate pair, unless only NULs suggested the encoding.
-            errors = (
-                "replace" if self._is_encoding_given or self.encoding in ("utf-16", "utf-32") else "strict"
-            )
+            is_sure = self._is_encoding_given or self.encoding in ("utf-16", "utf-32")
+            errors = "replace" if is_sure else "strict"
         with io.TextIOWrapper(self.stream(), self.encoding, errors) as text:
             try:
                 yield text
@@ -174,6 +169,17 @@ class InputFile:
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise UnreadableInput(f"its gzip is damaged or cut short ({error})", "fetch it again") from None
         return digest.digest(), lines
+
+
+def first_few(lines: Iterable[str], most: int, after: int = 0) -> list[str]:
+    """The lines that a file is judged by: the `most` that come `after` a number of them, or fewer if long."""
+    taken, chars = [], 0
+    for line in lines:
+        taken.append(line)
+        chars += len(line)
+        if len(taken) >= after + (most if chars < _PIECE_CHARS else 5):
+            break
+    return taken
 
 
 def decoded(text: str) -> str | None:

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
-from itertools import islice
 from typing import Any, Literal
 
 import orjson
 
 from busload.errors import JobError
 from busload.producers.jobs.columns import Column
-from busload.producers.jobs.readers.file import MAX_LINE_CHARS, InputFile
+from busload.producers.jobs.readers.file import MAX_LINE_CHARS, InputFile, first_few
 from busload.producers.jobs.readers.rows import InputOptions, InputRow, fold
 from busload.producers.jobs.readers.selection import ParsedFile, Selection
 from busload.producers.jobs.readers.text import parse_each
@@ -63,14 +62,7 @@ def _shape(file: InputFile) -> Literal["array", "objects", "spread"] | None:
 
 
 def _sample(lines: Lines) -> list[Any]:
-    values = []
-    chars = 0
-    for _, line in islice(lines(), _SAMPLE_ROWS):
-        values.append(_value(line))
-        chars += len(line)
-        if chars > 2 * MAX_LINE_CHARS:
-            break
-    return values
+    return [_value(line) for line in first_few((line for _, line in lines()), _SAMPLE_ROWS)]
 
 
 def _read(lines: Lines, options: InputOptions) -> ParsedFile:
@@ -81,7 +73,7 @@ def _read(lines: Lines, options: InputOptions) -> ParsedFile:
         return ParsedFile(lambda: parse_each(lines(), parse), kept=[Column("text")] if options.keep else [])
     records = [value for value in sample if isinstance(value, dict)]
     if not any(records):
-        raise JobError("it has no JSON objects, either one on each line or in an array; check --input-format")
+        raise JobError("it has no JSON objects, one on each line or in an array with nothing around it")
     # Some writers leave nulls out, so a column that was asked for may first appear far down.
     unseen = set(map(fold, (*options.text_columns, *options.keep)))
     unseen -= {fold(key) for record in records for key in record}
@@ -98,16 +90,18 @@ def _read(lines: Lines, options: InputOptions) -> ParsedFile:
             first = spellings.setdefault(fold(key), key)
             samples.setdefault(key if first in record else first, []).append(value)
     selection = Selection(list(samples), samples, options)
-    return selection.parsed_file(lambda: parse_each(lines(), partial(_object_row, selection, options)))
+    return selection.parsed_file(lambda: parse_each(lines(), partial(_object_row, selection)))
 
 
 def _string_row(selection: Selection, number: int, line: str) -> InputRow:
-    return selection.row(number, None, {"text": _value(line)}, line)
+    if isinstance(text := _value(line), str):
+        return selection.row(number, None, {"text": text}, line)
+    return InputRow.bad(number, None, line, "it is not a JSON string, as the first row is")
 
 
-def _object_row(selection: Selection, options: InputOptions, number: int, line: str) -> InputRow:
+def _object_row(selection: Selection, number: int, line: str) -> InputRow:
     try:
-        record = _parse(line, keep_digits=bool(options.keep or options.template))
+        record = _parse(line, keep_digits=bool(selection.kept or selection.options.template))
     except ValueError as error:
         return InputRow.bad(number, None, line, f"it is not JSON: {getattr(error, 'msg', error)}")
     if not isinstance(record, dict):

@@ -20,8 +20,7 @@ from busload.producers.jobs.readers.selection import MESSAGES, ParsedFile, Selec
 _READ_ROWS = 1024
 _READ_BYTES = 8 * 2**20  # fewer rows are read at once if they are long documents
 _DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
-_STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-_TEXT_TYPES = (*_STRING_TYPES, pa.binary(), pa.large_binary(), pa.binary_view())
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 # A slice of one of these would carry its whole column's bytes.
 _UNSHARED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 

@@ -34,7 +34,7 @@ class Selection:
     def __init__(
         self, names: Sequence[str], samples: Mapping[str, Sequence[Any]], options: InputOptions
     ) -> None:
-        self._names, self._options = names, options
+        self._names, self.options = names, options
         self._notes: list[str] = []
         self.id_column = None if options.id_column is None else self._find(options.id_column, "--id-column")
         self.kept = self._choose_kept()  # by their names in the output
@@ -53,18 +53,16 @@ class Selection:
         chat = [self._chat_column] if self._chat_column else []
         self.columns = list(dict.fromkeys([*self.text_columns, *chat, *self.kept.values()]))
 
-    def parsed_file(self, rows: Callable[[], Iterator[InputRow]], **layout: object) -> ParsedFile:
+    def parsed_file(self, rows: Callable[[], Iterator[InputRow]]) -> ParsedFile:
         """The reader's rows, with what has been settled here."""
-        column = None if self._options.template else self.text_columns[0]
-        layout |= {"column": column, "id_column": self.id_column}
+        column = None if self.options.template else self.text_columns[0]
+        layout: dict[str, object] = {"column": column, "id_column": self.id_column}
         return ParsedFile(rows, layout, self._notes, [Column(name) for name in self.kept])
 
     def row(self, line: int, row_id: RowId | None, cells: Mapping[str, Any], raw: str) -> InputRow:
         """A record's row. `cells` has those of `columns` that it holds; `raw` is shown if it is bad."""
         try:
-            row = self._row_of_text(line, row_id, cells, raw)
-            if not row.error:
-                row = self._checked(row)
+            row = self._checked(self._row_of_text(line, row_id, cells, raw))
             if self.kept:
                 row.kept = {name: cells.get(column) for name, column in self.kept.items()}
                 row.kept_size = len(to_json(row.kept))
@@ -83,27 +81,28 @@ class Selection:
             return InputRow(line, row_id, self._template.format(*texts) if any(texts) else "")
         value = plain(cells[column])
         # In a table a chat is a string of JSON, but so may a text be, in a column of another name.
-        may_be_chat = self._options.takes_chats and (isinstance(value, list) or fold(column) == MESSAGES)
+        may_be_chat = self.options.takes_chats and (isinstance(value, list) or fold(column) == MESSAGES)
         if may_be_chat and (messages := self._messages(value)):
             return InputRow(line, row_id, to_json(messages).decode(), messages=messages)
         if isinstance(value, str):
             return InputRow(line, row_id, value)
-        or_chat = " or a list of messages" if self._options.takes_chats else ""
+        or_chat = " or a list of messages" if self.options.takes_chats else ""
         return InputRow.bad(line, row_id, raw, f"its {column!r} is not a string{or_chat}")
 
     def _checked(self, row: InputRow) -> InputRow:
+        if row.error:
+            return row
         if not row.text:
             return InputRow.bad(row.line, row.id, "", "the text is empty", "empty_input")
         if row.id == "":
             return InputRow.bad(row.line, None, row.text, "the id is empty")
-        if len(row.text) > MAX_TEXT_CHARS and not self._options.takes_long_texts:
-            reason = f"the text is over the limit of {MAX_TEXT_CHARS:,} characters"
-            advice = "to embed it, pass --chunk-tokens"
-            return InputRow.bad(row.line, row.id, row.text, f"{reason}; {advice}", "request_too_large")
+        if len(row.text) > MAX_TEXT_CHARS and not self.options.takes_long_texts:
+            reason = f"the text has over {MAX_TEXT_CHARS:,} characters; to embed it, pass --chunk-tokens"
+            return InputRow.bad(row.line, row.id, row.text, reason, "request_too_large")
         return row
 
     def _messages(self, cell: Any) -> list[Any] | None:
-        value = plain(cell) if self._options.takes_chats else None
+        value = plain(cell) if self.options.takes_chats else None
         try:
             value = orjson.loads(value) if isinstance(value, str) else value
         except ValueError:
@@ -112,7 +111,7 @@ class Selection:
 
     def _choose_kept(self) -> dict[str, str]:
         kept = {}
-        for column in (self._find(name, "--keep") for name in self._options.keep):
+        for column in (self._find(name, "--keep") for name in self.options.keep):
             if fold(column) != ID.name:
                 kept[column] = column
             elif self.id_column in (None, column):

@@ -41,7 +41,8 @@ def read_document(file: InputFile, options: InputOptions) -> ParsedFile:
         row = selection.row(1, file.name, {"id": file.name, "text": text}, text)
         return replace(row, rest=pieces) if streams else row
 
-    parsed = selection.parsed_file(lambda: iter([_fault(file, streams) or row()]), name=file.name)
+    parsed = selection.parsed_file(lambda: iter([_fault(file, streams) or row()]))
+    parsed.layout["name"] = file.name
     return parsed if streams else replace(parsed, length=1)
 
 

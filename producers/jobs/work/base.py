@@ -11,7 +11,6 @@ from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.sender import BulkSender
 from busload.producers.jobs.writers.base import OutputRow
 from busload.wire.models import ModelInfo
-from busload.wire.results import Result
 
 SAMPLE = InputRow(0, None, "a text")  # for checking a job's options before its first row
 
@@ -28,8 +27,7 @@ class Work:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = {name: value for name, value in options.items() if value is not None}
         self.width: int | None = None  # of a vector
-        self._parse = KINDS[self.kind].body.parse
-        self._parse(self._fields([SAMPLE]))
+        KINDS[self.kind].body.parse(self._fields([SAMPLE]))
 
     def reusable(self, earlier: dict[str, Any]) -> set[bool | None]:
         """Which results of the `earlier` options would be the same with these, by their `truncated`."""
@@ -50,9 +48,10 @@ class Work:
         """The result of a request of one item. Raises `InvalidRequest` or `RequestFailed`."""
         return (await self._ask(fields))._values()[0]
 
-    async def _ask(self, fields: dict[str, Any], *, as_stored: bool = False) -> Result[Any]:
-        body = self._parse(fields | {"fingerprint": self._model.fingerprint})
-        return await self._sender.result_of(body, self._model.name, as_stored=as_stored)
+    async def _ask(self, fields: dict[str, Any], *, as_stored: bool = False) -> Any:
+        body = KINDS[self.kind].body.parse(fields | {"fingerprint": self._model.fingerprint})
+        snapshot = await self._sender.send(body, self._model.name)
+        return KINDS[self.kind].decode(snapshot, as_stored=as_stored)
 
     async def answer(self, rows: Sequence[InputRow]) -> list[OutputRow | ItemError]:
         try:

@@ -27,9 +27,7 @@ class AnswerSchema:
             self._required = list(self._top.get("required") or ())
             types = self._type_of(self._top, ())
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise JobError(
-                "--schema: it is not a JSON schema, or has a $ref to something outside it"
-            ) from None
+            raise JobError("--schema: it is no JSON schema, or has a $ref to something outside it") from None
         if not isinstance(types, dict):
             raise JobError(
                 '--schema must describe an object that has only its "properties", which become the columns, '
@@ -46,12 +44,8 @@ class AnswerSchema:
     def _type_of(self, node: Any, within: tuple[int, ...]) -> ColumnType:
         """`within` names the nodes that this one lies in. A schema that holds itself has no fixed type."""
         self._visits += 1
-        if (
-            isinstance(node, bool)
-            or id(node) in within
-            or len(within) > _MAX_DEPTH
-            or self._visits > _MAX_VISITS
-        ):
+        is_too_large = len(within) > _MAX_DEPTH or self._visits > _MAX_VISITS
+        if isinstance(node, bool) or id(node) in within or is_too_large:
             return object
         within += (id(node),)
         if "enum" in node or "const" in node:
@@ -69,8 +63,10 @@ class AnswerSchema:
             items = node.get("items", True)
             is_tuple = "prefixItems" in node or isinstance(items, list)
             return [object if is_tuple else self._type_of(items, within)]
-        if name != "object":
+        if name in _SCALARS:
             return _SCALARS[name]
+        if name != "object":
+            raise JobError(f"--schema: {name!r} is no type; use object, array, {', '.join(_SCALARS)}")
         fields = node.get("properties") or {}
         # Other fields that are allowed outright stay, in a column of JSON. At the top, they would have none.
         takes_others = node.get("additionalProperties", False) is not False and node is not self._top

@@ -200,3 +200,8 @@ def test_a_pydantic_models_schema_gives_its_fields_types():
 def test_a_schema_that_gives_no_columns_is_refused(schema):
     with pytest.raises(JobError, match="--schema"):
         AnswerSchema(schema)
+
+
+def test_a_misspelled_type_in_a_schema_is_named():
+    with pytest.raises(JobError, match="'Integer' is no type"):
+        AnswerSchema({"properties": {"stars": {"type": "Integer"}}})

@@ -233,6 +233,11 @@ def test_a_bad_json_line_keeps_its_line_and_spoils_no_other(rows_of):
     assert found == [(1, "a"), *((line, "bad_row") for line in range(2, 7)), (7, "z")]
 
 
+def test_a_bad_line_among_json_strings_is_reported_as_it_was(rows_of):
+    _, bad = rows_of("a.jsonl", '"a"\n[1]\n', template="Say {text}")
+    assert (bad.text, bad.error.code) == ("[1]", "bad_row")
+
+
 def test_a_tsv_need_not_quote(rows_of):
     rows = rows_of("a.tsv", 'id\ttext\n1\t"No," he said\n2\t"unclosed\n3\t5" nails\n')
     assert [row.text for row in rows] == ['"No," he said', '"unclosed', '5" nails']
