@@ -16,7 +16,7 @@ from signal import SIGCONT, SIGSTOP
 from typing import NamedTuple
 
 from benchmarks import texts
-from benchmarks.callers import Queue
+from benchmarks.callers import Queue, fill_models
 from benchmarks.checks import WrongAnswer, check_cheap
 from benchmarks.endpoint import embeddings, vectors_in
 from benchmarks.figures import Table, Target
@@ -73,7 +73,7 @@ class Fleet:
         return self._cost(lambda: len(self._queue(self._drained)), self._redis_seconds)
 
     def cancel(self) -> float:
-        ids = random.Random(1).sample(list(self._queue(10 * CANCELS)), CANCELS)
+        ids = random.Random(1).sample(self._queue(10 * CANCELS), CANCELS)
         return self._cost(lambda: sum(self._version.as_client(self._bulk.cancel, ids)), self._redis_seconds)
 
     def drain(self) -> float:
@@ -110,9 +110,8 @@ class Fleet:
     def _crowd(self, each: int) -> None:
         self._version.call(_register, self._version.url, self._tenants)
         for tenant in self._tenants:
-            for model in ("bulk", tenant):
-                queue = Queue(self._version.url, model, tenant)
-                self._version.as_client(queue.fill, texts.take(self._texts, each))
+            backlog = texts.take(self._texts, each)
+            self._version.as_client(fill_models, self._version.url, tenant, ("bulk", tenant), backlog)
 
     def _queue(self, count: int) -> list[str]:
         return self._version.as_client(self._bulk.fill, texts.take(self._texts, count))

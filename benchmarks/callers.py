@@ -91,14 +91,7 @@ class Queue:
 
         async def main() -> list[str]:
             async with self._client() as client:
-                return [handle.id for handle in await self._send(client, texts)]
-
-        return uvloop.run(main())
-
-    def collect(self, ids: Sequence[str]) -> list["Vector"]:
-        async def main() -> list["Vector"]:
-            async with self._client() as client:
-                return await _vectors([client.handle(id) for id in ids])
+                return [handle.id for handle in await _send(client, self.model, texts)]
 
         return uvloop.run(main())
 
@@ -117,7 +110,7 @@ class Queue:
         async def main() -> Vectors:
             async with self._client() as client:
                 with paused(*worker_pids):
-                    handles = await self._send(client, texts)
+                    handles = await _send(client, self.model, texts)
                 start = time.perf_counter()
                 await _vectors(handles[-_TAIL:])
                 seconds = time.perf_counter() - start
@@ -128,12 +121,25 @@ class Queue:
     def _client(self) -> AsyncClient:
         return AsyncClient(self.url, tenant=self.tenant)
 
-    async def _send(self, client: AsyncClient, texts: Sequence[str]) -> list[Any]:
-        handles = []
-        for first in range(0, len(texts), _TAIL):
-            part = texts[first : first + _TAIL]
-            handles += await asyncio.gather(*(client.embed(text, model=self.model) for text in part))
-        return handles
+
+def fill_models(url: str, tenant: str, models: Sequence[str], texts: Sequence[str]) -> None:
+    """Queue every text for each of the models, through one client."""
+
+    async def main() -> None:
+        async with AsyncClient(url, tenant=tenant) as client:
+            for model in models:
+                await _send(client, model, texts)
+
+    uvloop.run(main())
+
+
+async def _send(client: AsyncClient, model: str, texts: Sequence[str]) -> list[Any]:
+    """The first goes alone, so that a new client looks the model up only once."""
+    handles = [await client.embed(text, model=model) for text in texts[:1]]
+    for first in range(1, len(texts), _TAIL):
+        part = texts[first : first + _TAIL]
+        handles += await asyncio.gather(*(client.embed(text, model=model) for text in part))
+    return handles
 
 
 async def _vectors(handles: Sequence[Any]) -> list["Vector"]:

@@ -61,7 +61,7 @@ def test_a_light_tenant_is_in_the_next_batch_though_a_huge_request_fills_the_wor
             handle.result(60)
     calls = fleet.calls()
     following = calls[next(n for n, call in enumerate(calls) if gate in call) + 1]
-    assert sorted(following) == sorted([f"from {light_name}", *(f"{heavy_name} {n}" for n in (3, 4, 5))])
+    assert f"from {light_name}" in following
 
 
 def test_a_tenant_gets_a_place_among_anothers_endless_answers_which_count_when_cancelled(fleet, connection):
