@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import BaseModel
 
 from busload.errors import BusloadError, InvalidRequest, ItemError, RequestFailed
-from busload.kinds import KINDS
 from busload.producers.gateway.http.options import QueueOptions
 from busload.producers.submission import Submission
 from busload.wire.bodies import Body
-from busload.wire.kind import decode_usage
-from busload.wire.results import Json, Result, Snapshot, Usage
+from busload.wire.results import Json, Snapshot, decode_item_error
 
 # Clients search an error for OpenAI's words, and then shorten the prompt. LangChain looks for the first
 # phrase in a 400 and for the second in a stream, and LiteLLM for the third.
@@ -28,7 +26,6 @@ class Call:
     """Each route has a subclass, which is made from the fields of the HTTP body."""
 
     items_field = "input"  # which an error about an item names
-    as_stored: ClassVar[bool] = False  # `reply` takes the items as they are stored, to save decoding them
     stream = False
     priority = 0  # if the body names one; the less urgent of this and the header's counts
 
@@ -36,7 +33,7 @@ class Call:
         self.body = body
         self.model = model_of(fields)
 
-    def reply(self, result: Any) -> Any:
+    def reply(self, result: Json) -> Any:
         """The JSON that answers the call, given its `result`."""
         raise NotImplementedError
 
@@ -68,31 +65,22 @@ class Call:
             note=note,
         )
 
-    def result(self, snapshot: Snapshot) -> Result[Any]:
-        """The result of a final request. A reply has no slot for a failed item, so one fails them all."""
+    def result(self, snapshot: Snapshot, *, with_items: bool = True) -> Json:
+        """A final request's result as it is stored, and its id. One failed item fails the whole call."""
         try:
-            result: Result[Any] = KINDS[self.body.kind].decode(snapshot, as_stored=self.as_stored)
+            result = snapshot.result() if with_items else snapshot.result_with_raw_items() | {"items": ()}
         except RequestFailed as failure:
-            raise self._first(failure) from None
-        for index, item in enumerate(result.items):
-            if isinstance(item, ItemError):
-                raise self.item_failure(index, item)
+            raise (self.item_failure(0, failure.items[0]) if failure.items else failure) from None
+        for index, item in enumerate(result["items"]):
+            if "error" in item:
+                raise self.item_failure(index, decode_item_error(item["error"]))
+        result["id"] = snapshot.id
         return result
-
-    def usage(self, snapshot: Snapshot) -> Usage:
-        """What a stream still needs of its result. The items stay unread, as events have told of them."""
-        try:
-            return decode_usage(snapshot.result_with_raw_items()["usage"])
-        except RequestFailed as failure:
-            raise self._first(failure) from None
 
     def item_failure(self, index: int, error: ItemError) -> BusloadError:
         param = self.item_name(index)
         hint = _TOO_LONG_HINT if error.code in ("prompt_too_long", "input_too_long") else ""
         return BusloadError(f"{param}: {error.message}{hint}", code=error.code, param=param)
-
-    def _first(self, failure: RequestFailed) -> BusloadError:
-        return self.item_failure(0, failure.items[0]) if failure.items else failure
 
 
 class InputUsage(BaseModel):
@@ -100,13 +88,16 @@ class InputUsage(BaseModel):
     total_tokens: int
 
 
-def input_usage(usage: Usage) -> Json:
-    return {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.total_tokens}
+def input_usage(result: Json) -> Json:
+    return {
+        "prompt_tokens": result["usage"]["prompt_tokens"],
+        "total_tokens": result["usage"]["total_tokens"],
+    }
 
 
-def truncation(truncated: bool | None) -> Json:
+def truncation(item: Json) -> Json:
     """An absent flag means false, and null that a remote backend does not say."""
-    return {} if truncated is False else {"truncated": truncated}
+    return {} if item["truncated"] is False else {"truncated": item["truncated"]}
 
 
 def model_of(fields: Json) -> str | None:

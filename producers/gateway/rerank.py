@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from busload.errors import InvalidRequest
-from busload.kinds.rerank import Rerank, RerankBody, RerankResult
+from busload.kinds.rerank import Rerank, RerankBody
 from busload.producers.gateway.call import Call, InputUsage, flag_of, input_usage, truncation
 from busload.producers.gateway.http.api import Api
 from busload.producers.gateway.http.error_forms import COHERE_ERRORS
@@ -87,19 +87,21 @@ class RerankCall(Call):
         super().__init__(RerankBody.parse(given), fields)
         self._return_documents = flag_of(fields, "return_documents")
 
-    def reply(self, result: RerankResult) -> Json:
-        usage = input_usage(result.usage)
-        return {"id": result.id, "model": result.model, "results": self._ranking(result), "usage": usage}
+    def reply(self, result: Json) -> Json:
+        ranking = self._ranking(result)
+        return {
+            "id": result["id"],
+            "model": result["model"],
+            "results": ranking,
+            "usage": input_usage(result),
+        }
 
-    def _ranking(self, result: RerankResult) -> list[Json]:
-        scores = result._values()
-        ranking = []
-        for index in result.ranking:
-            score = scores[index]
-            entry = {"index": index, "relevance_score": score.relevance_score, **truncation(score.truncated)}
+    def _ranking(self, result: Json) -> list[Json]:
+        ranking: list[Json] = result["results"]
+        for entry in ranking:
+            entry |= truncation(result["items"][entry["index"]])
             if self._return_documents:
-                entry["document"] = {"text": self.body.documents[index]}
-            ranking.append(entry)
+                entry["document"] = {"text": self.body.documents[entry["index"]]}
         return ranking
 
 
@@ -114,13 +116,13 @@ class CohereRerankCall(RerankCall):
         super().__init__(fields | {"priority": None, "activation": fields.get("activation") or "sigmoid"})
         self.priority = min(priority or 0, _LAST_PRIORITY)
 
-    def reply(self, result: RerankResult) -> Json:
+    def reply(self, result: Json) -> Json:
         meta = {
             "api_version": {"version": "2"},
             "billed_units": {"search_units": math.ceil(self.body.item_count / _COHERE_UNIT)},
-            "tokens": {"input_tokens": result.usage.prompt_tokens},
+            "tokens": {"input_tokens": result["usage"]["prompt_tokens"]},
         }
-        return {"id": result.id, "results": self._ranking(result), "meta": meta}
+        return {"id": result["id"], "results": self._ranking(result), "meta": meta}
 
 
 def _document_text(document: Any) -> Any:

@@ -62,7 +62,7 @@ def synchronous(
 
 def _reply(caller: Caller, call: Call, snapshot: Snapshot) -> Response:
     result = call.result(snapshot)
-    caller.answered_by(result.fingerprint, result.timing)
+    caller.answered_by(result["fingerprint"], result["timing"])
     return json_reply(call.reply(result))
 
 
@@ -72,7 +72,7 @@ async def _stream(caller: Caller, call: Call, submission: Submission) -> AsyncGe
         async with aclosing(caller.session.follow(submission.id)) as snapshots:
             async for snapshot in snapshots:
                 if not caller.has_reply_begun:
-                    caller.answered_by(snapshot.fingerprint, snapshot.timing_of_first_event())
+                    caller.streams(snapshot)
                 frames: list[bytes] = []
                 try:
                     frames.extend(call.frames(snapshot))

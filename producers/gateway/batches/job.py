@@ -181,7 +181,7 @@ class BatchJob:
         except BusloadError as error:
             return line.refused(error)
         self._answered.add(name)
-        return line.answered(snapshot.id, call.reply(result), result.usage)
+        return line.answered(snapshot.id, call.reply(result), result["usage"])
 
     async def _pinned(self, sender: BulkSender, asked: str | None) -> tuple[str, str]:
         """The model's name and fingerprint, which hold for the whole batch, whichever gateways run it."""

@@ -5,7 +5,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import orjson
@@ -16,7 +16,7 @@ from busload.producers.jobs.journal import JournalEntry
 from busload.producers.jobs.readers.file import MAX_LINE_CHARS, InputFile, decoded
 from busload.wire.json_reader import read_json
 from busload.wire.json_writer import one_line
-from busload.wire.results import Json, Usage
+from busload.wire.results import Json
 
 OUTPUT = "output.jsonl"
 ERRORS = "errors.jsonl"
@@ -29,9 +29,9 @@ class BatchLine:
     custom_id: str | None
     body: Json | BusloadError
 
-    def answered(self, request_id: str, reply: Json, usage: Usage) -> JournalEntry:
+    def answered(self, request_id: str, reply: Json, usage: Json) -> JournalEntry:
         response = {"status_code": 200, "request_id": request_id, "body": reply}
-        return self._entry(response, None, Counter(asdict(usage)))
+        return self._entry(response, None, Counter(usage))
 
     def refused(self, error: BusloadError) -> JournalEntry:
         """An error line, with the reply that the route itself would have given."""

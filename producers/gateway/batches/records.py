@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -15,6 +16,7 @@ from typing import Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from busload.errors import BusloadError
+from busload.producers.gateway.openai.schemas import ResponseUsage
 from busload.producers.jobs.journal import sync, write_atomically
 
 VERSION = 1
@@ -103,14 +105,6 @@ class RequestCounts(BaseModel):
     failed: int = 0
 
 
-class BatchUsage(BaseModel):
-    input_tokens: int
-    output_tokens: int
-    total_tokens: int
-    input_tokens_details: dict[str, int]
-    output_tokens_details: dict[str, int] = {"reasoning_tokens": 0}
-
-
 # In busload's words a job, with a request on each line.
 class Batch(StoredRecord):
     object: Literal["batch"] = "batch"
@@ -122,7 +116,7 @@ class Batch(StoredRecord):
     metadata: dict[str, str] | None = None
     status: Literal["validating", "in_progress", "finalizing", "cancelling", Ending] = "validating"
     request_counts: RequestCounts = RequestCounts()
-    usage: BatchUsage | None = None
+    usage: ResponseUsage | None = None
     errors: BatchErrors | None = None
     output_file_id: str | None = None
     error_file_id: str | None = None
@@ -146,16 +140,10 @@ class Batch(StoredRecord):
         setattr(self, f"{status}_at", int(time.time()))
 
     def count(self, counts: Mapping[str, int]) -> None:
-        self.request_counts.failed = counts.get("failed", 0)
-        self.request_counts.completed = counts.get("rows", 0) - self.request_counts.failed
-        given = counts.get("prompt_tokens", 0)
-        made = counts.get("completion_tokens", 0)
-        self.usage = BatchUsage(
-            input_tokens=given,
-            output_tokens=made,
-            total_tokens=given + made,
-            input_tokens_details={"cached_tokens": counts.get("cached_tokens", 0)},
-        )
+        counts = Counter(counts)
+        self.request_counts.failed = counts["failed"]
+        self.request_counts.completed = counts["rows"] - counts["failed"]
+        self.usage = ResponseUsage.of(counts)
 
 
 class RecordStore(Generic[R]):

@@ -216,10 +216,9 @@ class HttpConnection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._call = cycle
-        cycle.transport = Outlet(cycle, self.transport)  # type: ignore[assignment]
         self._running += 1
         current_connection.set(self)  # for the task, which copies the context
-        task = self.loop.create_task(cycle.run_asgi(app))
+        task = self.loop.create_task(cycle.run_asgi(Outlet(app, cycle)))  # type: ignore[arg-type]
         task.add_done_callback(self._returned)
         self.tasks.add(task)
 

@@ -36,24 +36,26 @@ class Guard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        method, path = scope["method"], scope["path"]
+        method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
         route = self._routes.get((method, path))
         max_bytes = route.max_bytes if route else MAX_REQUEST_BYTES
-        caller = Caller(self._gateway, scope, _limited(receive, max_bytes), send)
+        if b"content-length" not in headers:
+            receive = _limited(receive, max_bytes)
+        caller = Caller(self._gateway, headers, scope, receive, send)
         is_public = path in self._public and method in ("GET", "HEAD")
         try:
             if not is_public:
                 await caller.authenticate()
             if not self._gateway.keyring.required:
-                self._refuse_other_sites(caller.raw_headers, is_public)
-            _check_size(int(caller.raw_headers.get(b"content-length", 0)), max_bytes)
+                self._refuse_other_sites(headers, is_public)
+            _check_size(int(headers.get(b"content-length", 0)), max_bytes)
             if route and route.body:
                 scope["route"] = route
                 app = await route.handler(caller)
             else:
                 scope[CALLER] = caller
                 app = self._app
-            await app(scope, caller.receive, caller.send)
+            await app(scope, receive, caller.send)
         except Exception as error:
             if not isinstance(error, errors.EXPECTED):
                 log.exception("a call failed", extra={"request_id": caller.request_id})

@@ -25,7 +25,13 @@ class QueueOptions(NamedTuple):
     trace: dict[str, str]
 
 
+_DEFAULTS = QueueOptions(None, 0, {})
+_NAMES = frozenset(header["name"].lower().encode() for header in QUEUE_HEADERS)
+
+
 def read_options(headers: dict[bytes, bytes]) -> QueueOptions:
+    if _NAMES.isdisjoint(headers):
+        return _DEFAULTS
     key, priority = headers.get(b"idempotency-key"), headers.get(b"x-busload-priority") or b"0"
     if not (len(priority) == 1 and priority.isdigit()):
         raise InvalidRequest("X-Busload-Priority must be 0 (first) to 9", param="X-Busload-Priority")

@@ -18,7 +18,7 @@ T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 # Past this many bytes, reading a body or shaping a reply would hold up the other callers.
-_INLINE_BYTES = 256 * 2**10
+INLINE_BYTES = 256 * 2**10
 _COPIES_OF_A_DOWNLOAD = 4  # on its way into a reply
 _parsing = Pool[object](2)  # so a tenant has one turn at a time
 
@@ -31,7 +31,7 @@ class HungUp(BusloadError):
 
 async def sized(size: int, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
     """Do work that grows with `size`: here if it is small, and otherwise on a thread."""
-    return work(*arguments) if size < _INLINE_BYTES else await asyncio.to_thread(work, *arguments)
+    return work(*arguments) if size < INLINE_BYTES else await asyncio.to_thread(work, *arguments)
 
 
 async def wait_for_room(size: int) -> None:
@@ -61,7 +61,7 @@ async def turn(pool: Pool[object]) -> AsyncIterator[None]:
 
 def parsing_turn(raw: bytes) -> AbstractAsyncContextManager[None]:
     """Large bodies take turns. Each takes many times its size while it is parsed, and holds the GIL."""
-    return nullcontext() if len(raw) < _INLINE_BYTES else turn(_parsing)
+    return nullcontext() if len(raw) < INLINE_BYTES else turn(_parsing)
 
 
 async def read_body(request: Request) -> bytes:
@@ -94,5 +94,12 @@ def encode(content: Any) -> bytes:
     return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
+class JsonReply(Response):
+    def __init__(self, body: bytes, status: int = 200) -> None:
+        """Starlette's own takes longer over the headers than orjson does over a small body."""
+        self.body, self.status_code, self.background = body, status, None
+        self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"application/json")]
+
+
 def json_reply(content: Any, status: int = 200) -> Response:
-    return Response(encode(content), status, media_type="application/json")
+    return JsonReply(encode(content), status)

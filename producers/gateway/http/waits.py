@@ -27,10 +27,6 @@ class Waits:
         self._unwatched: dict[Wait, None] = {}  # oldest first
         self._timer: asyncio.TimerHandle | None = None
 
-    def wait(self, receive: Receive, seconds: float | None, *, resumable: bool = False) -> "Wait":
-        """A `resumable` wait loses nothing by ending: its caller just asks again."""
-        return Wait(self, receive, seconds, resumable)
-
     def dismiss(self, *, everyone: bool) -> None:
         for wait in self.open:
             if everyone or wait.resumable:

@@ -8,14 +8,14 @@ from itertools import accumulate
 import orjson
 
 from busload.errors import InvalidRequest
-from busload.kinds.generate import Completion, GenerateBody, GenerateResult
+from busload.kinds.generate import GenerateBody
 from busload.producers.gateway.call import Call, flag_of, input_usage
 from busload.producers.gateway.http.api import Api
 from busload.producers.gateway.http.sse import frame
 from busload.producers.gateway.openai import schemas
 from busload.producers.gateway.openai.functions import as_function_call, as_tools
 from busload.producers.gateway.synchronous import synchronous
-from busload.wire.results import Event, Json, Snapshot, Usage, decode_item_error
+from busload.wire.results import Event, Json, Snapshot, decode_item_error
 
 api = Api("Inference")
 
@@ -42,20 +42,22 @@ class _GenerationCall(Call):
         self._include_usage = flag_of(stream_options or {}, "include_usage")
         self._created = int(time.time())
 
-    def choice(self, answer: Completion) -> Json:
+    def choice(self, answer: Json) -> Json:
         raise NotImplementedError
 
     def deltas(self, event: Event) -> Iterator[Json]:
         """A choice for each chunk that the event makes."""
         raise NotImplementedError
 
-    def reply(self, result: GenerateResult) -> Json:
-        choices = [{"index": index, **self.choice(answer)} for index, answer in enumerate(result._values())]
-        head = self._head(self.reply_object, result)
-        return head | {"choices": choices, "usage": generation_usage(result.usage)}
+    def reply(self, result: Json) -> Json:
+        choices = [{"index": index, **self.choice(answer)} for index, answer in enumerate(result["items"])]
+        head = self._head(self.reply_object, result["id"], result["model"], result["fingerprint"])
+        return head | {"choices": choices, "usage": generation_usage(result)}
 
     def frames(self, snapshot: Snapshot) -> Iterator[bytes]:
-        head = self._head(self.chunk_object, snapshot) | ({"usage": None} if self._include_usage else {})
+        head = self._head(self.chunk_object, snapshot.id, snapshot.model, snapshot.fingerprint)
+        if self._include_usage:
+            head["usage"] = None
         for event in map(orjson.loads, snapshot.events):
             if "error" in event:
                 raise self.item_failure(event["index"], decode_item_error(event["error"]))
@@ -63,18 +65,18 @@ class _GenerationCall(Call):
             for delta in self.deltas(event):
                 yield frame(head | {"choices": [blank | delta]})
         if snapshot.final:
-            usage = self.usage(snapshot)
+            result = self.result(snapshot, with_items=False)
             if self._include_usage:
-                yield frame(head | {"choices": [], "usage": generation_usage(usage)})
+                yield frame(head | {"choices": [], "usage": generation_usage(result)})
             yield b"data: [DONE]\n\n"
 
-    def _head(self, kind: str, source: GenerateResult | Snapshot) -> Json:
+    def _head(self, kind: str, request_id: str, model: str, fingerprint: str | None) -> Json:
         return {
-            "id": source.id,
+            "id": request_id,
             "object": kind,
             "created": self._created,
-            "model": source.model,
-            "system_fingerprint": source.fingerprint,
+            "model": model,
+            "system_fingerprint": fingerprint,
         }
 
 
@@ -95,11 +97,11 @@ class ChatCall(_GenerationCall):
     def item_name(self, index: int) -> str:
         return "messages"
 
-    def choice(self, answer: Completion) -> Json:
+    def choice(self, answer: Json) -> Json:
         choice = {
             "message": assistant_message(answer),
-            "logprobs": _chat_logprobs(answer.logprobs),
-            "finish_reason": answer.finish_reason,
+            "logprobs": _chat_logprobs(answer.get("logprobs")),
+            "finish_reason": answer["finish_reason"],
         }
         return as_function_call(choice) if self._has_functions else choice
 
@@ -115,7 +117,7 @@ class ChatCall(_GenerationCall):
         if event["text"] or event.get("logprobs"):
             yield {"delta": {"content": event["text"]}, "logprobs": _chat_logprobs(event.get("logprobs"))}
         for piece in event.get("tool_calls", ()):
-            yield {"delta": {"tool_calls": [_tool_call_delta(piece)]}}
+            yield {"delta": {"tool_calls": [{"index": piece["index"], **_tool_call(piece)}]}}
         if "finish_reason" in event:
             yield {"delta": {}, "finish_reason": event["finish_reason"]}
 
@@ -142,9 +144,9 @@ class CompleteCall(_GenerationCall):
     def item_name(self, index: int) -> str:
         return f"prompt[{index // self.body.n}]"
 
-    def choice(self, answer: Completion) -> Json:
-        logprobs = _completion_logprobs(answer.logprobs)
-        return {"text": answer.text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
+    def choice(self, answer: Json) -> Json:
+        logprobs = _completion_logprobs(answer.get("logprobs"))
+        return {"text": answer["text"], "logprobs": logprobs, "finish_reason": answer["finish_reason"]}
 
     def deltas(self, event: Event) -> Iterator[Json]:
         index, tokens, reason = event["index"], event.get("logprobs"), event.get("finish_reason")
@@ -154,30 +156,28 @@ class CompleteCall(_GenerationCall):
             yield {"text": event["text"], "logprobs": logprobs, "finish_reason": reason}
 
 
-def generation_usage(usage: Usage) -> Json:
-    details = {"cached_tokens": usage.cached_tokens}
-    return input_usage(usage) | {
-        "completion_tokens": usage.completion_tokens,
-        "prompt_tokens_details": details,
+def generation_usage(result: Json) -> Json:
+    return input_usage(result) | {
+        "completion_tokens": result["usage"]["completion_tokens"],
+        "prompt_tokens_details": {"cached_tokens": result["usage"]["cached_tokens"]},
     }
 
 
-def assistant_message(answer: Completion) -> Json:
-    message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
-    if answer.reasoning:
-        message["reasoning"] = answer.reasoning
-    if answer.tool_calls:
-        message |= {"content": answer.text or None, "tool_calls": answer.message["tool_calls"]}
+def assistant_message(answer: Json) -> Json:
+    message: Json = {"role": "assistant", "content": answer["text"], "refusal": None}
+    if "reasoning" in answer:
+        message["reasoning"] = answer["reasoning"]
+    if "tool_calls" in answer:
+        message |= {"content": answer["text"] or None, "tool_calls": [*map(_tool_call, answer["tool_calls"])]}
     return message
 
 
-def _tool_call_delta(piece: Json) -> Json:
-    """Clients join every string that they get, so only a call's first piece names it."""
-    delta = {"index": piece["index"], "function": {"arguments": piece["arguments"]}}
-    if "id" in piece:
-        delta |= {"id": piece["id"], "type": "function"}
-        delta["function"]["name"] = piece["name"]
-    return delta
+def _tool_call(call: Json) -> Json:
+    """Or a piece of one. Clients join every string that they get, so only the first piece names it."""
+    if "id" not in call:
+        return {"function": {"arguments": call["arguments"]}}
+    function = {"name": call["name"], "arguments": call["arguments"]}
+    return {"id": call["id"], "type": "function", "function": function}
 
 
 def _chat_logprobs(tokens: list[Json] | None) -> Json | None:

@@ -11,7 +11,7 @@ from busload.producers.gateway.http.api import Api
 from busload.producers.gateway.http.payloads import encode
 from busload.producers.gateway.http.schemas import body_schema
 from busload.producers.gateway.synchronous import synchronous
-from busload.wire.results import Json, Result
+from busload.wire.results import Json
 
 api = Api("Inference")
 
@@ -38,25 +38,23 @@ class EmbeddingReply(BaseModel):
     response_model=EmbeddingReply,
 )
 class EmbedCall(Call):
-    as_stored = True
-
     def __init__(self, fields: Json) -> None:
         # Vectors cross Redis as base64 either way: it is half the size, and far quicker to parse.
         self._as_floats = fields.get("encoding_format") in (None, "float")
         body = EmbedBody.parse(fields | {"encoding_format": "base64"} if self._as_floats else fields)
         super().__init__(body, fields)
 
-    def reply(self, result: Result[Json]) -> Json:
+    def reply(self, result: Json) -> Json:
         data = [
             {
                 "object": "embedding",
                 "index": index,
-                "embedding": _floats(slot["embedding"]) if self._as_floats else slot["embedding"],
-                **truncation(slot["truncated"]),
+                "embedding": _floats(item["embedding"]) if self._as_floats else item["embedding"],
+                **truncation(item),
             }
-            for index, slot in enumerate(result._values())
+            for index, item in enumerate(result["items"])
         ]
-        return {"object": "list", "data": data, "model": result.model, "usage": input_usage(result.usage)}
+        return {"object": "list", "data": data, "model": result["model"], "usage": input_usage(result)}
 
 
 def _floats(stored: str) -> orjson.Fragment:

@@ -1,6 +1,7 @@
-"""The shapes of chats' and text completions' bodies and replies, for the OpenAPI document."""
+"""The shapes of OpenAI's bodies and replies for generation. Most serve only the OpenAPI document."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -60,6 +61,26 @@ class PromptTokensDetails(BaseModel):
 class GenerationUsage(InputUsage):
     completion_tokens: int
     prompt_tokens_details: PromptTokensDetails
+
+
+class ResponseUsage(BaseModel):
+    """As responses and batches spell it."""
+
+    input_tokens: int
+    input_tokens_details: dict[str, int]
+    output_tokens: int
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+    @classmethod
+    def of(cls, usage: Mapping[str, int], reasoning_tokens: int = 0) -> Self:
+        return cls(
+            input_tokens=usage["prompt_tokens"],
+            input_tokens_details={"cached_tokens": usage["cached_tokens"], "cache_write_tokens": 0},
+            output_tokens=usage["completion_tokens"],
+            output_tokens_details={"reasoning_tokens": reasoning_tokens},
+            total_tokens=usage["prompt_tokens"] + usage["completion_tokens"],
+        )
 
 
 class TopLogprob(BaseModel):

@@ -23,7 +23,7 @@ from busload.producers.gateway.request_api.schemas import NewRequest, RequestSta
 from busload.producers.session import Session
 from busload.producers.submission import Submission
 from busload.wire.bodies import explain
-from busload.wire.results import Json, Offset, Snapshot, decode_timing, without_timing
+from busload.wire.results import Json, Offset, Snapshot, without_timing
 
 api = Api("Requests")
 
@@ -68,7 +68,7 @@ async def poll(
     view = _view(snapshot or await caller.session.read(id))
     caller.request_id = id
     if result := view.get("result"):
-        caller.answered_by(result["fingerprint"], decode_timing(result["timing"]))
+        caller.answered_by(result["fingerprint"], result["timing"])
     return json_reply(view)
 
 

@@ -4,13 +4,12 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from busload.errors import BusloadError, InvalidRequest
-from busload.kinds.generate import GenerateBody, GenerateResult
+from busload.kinds.generate import GenerateBody
 from busload.kinds.generate.constraints import without_nulls
 from busload.producers.gateway.call import Call, flag_of
 from busload.producers.gateway.http.schemas import Metadata
@@ -19,7 +18,7 @@ from busload.producers.gateway.responses.output import ResponseWriter
 from busload.producers.gateway.responses.stored import Note, ResponseRequest
 from busload.wire.bodies import StrictModel, Text, check_nesting, explain
 from busload.wire.limits import MAX_TOOLS
-from busload.wire.results import Event, Json
+from busload.wire.results import Json
 
 # A chat's fields that have another name here, as the starts of errors' `param`. The first match counts.
 _NAMES = {
@@ -179,19 +178,15 @@ class ResponseCall(Call):
                     break
             raise
 
-    def reply(self, result: GenerateResult) -> Json:
+    def reply(self, result: Json) -> Json:
         """For a batch. It keeps neither a request nor its events, so the whole answer stands as one event."""
-        (answer,) = result._values()
-        event = Event(index=0, text=answer.text, token_ids=(), finish_reason=answer.finish_reason)
-        event["logprobs"] = answer.logprobs or []
-        event["tool_calls"] = [{"index": at, **asdict(call)} for at, call in enumerate(answer.tool_calls)]
-        if answer.reasoning:
-            event["reasoning"] = answer.reasoning
-        note = self.note.model_copy(update={"model": result.model, "background": False, "store": False})
-        asked = ResponseRequest(result.id, note, self.body.model_dump(exclude_defaults=True))
-        writer = ResponseWriter(result.id, asked.echo())
-        writer.add(event)
-        writer.succeed(asdict(result.usage))
+        (answer,) = result["items"]
+        calls = [call | {"index": index} for index, call in enumerate(answer.get("tool_calls", ()))]
+        note = self.note.model_copy(update={"model": result["model"], "background": False, "store": False})
+        asked = ResponseRequest(result["id"], note, self.body.model_dump(exclude_defaults=True))
+        writer = ResponseWriter(result["id"], asked.echo())
+        writer.add(answer | {"token_ids": (), "tool_calls": calls})
+        writer.succeed(result["usage"])
         return writer.response()
 
 

@@ -1,131 +1,77 @@
 """From a generation's events to a response's items and its own events."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any, ClassVar, TypeVar
-
 import orjson
 
 from busload.errors import BusloadError, RequestCancelled, UnknownRequest
 from busload.producers.gateway.http.error_forms import status_of
 from busload.producers.gateway.openai.completions import token_logprobs
+from busload.producers.gateway.openai.schemas import ResponseUsage
 from busload.producers.session import Session
 from busload.wire.cursor import Cursor
-from busload.wire.results import Event, Json, Snapshot, Timing, decode_timing
+from busload.wire.results import Event, Json, Snapshot
 
-# An event's type, after "response.", and its own fields.
-_Step = tuple[str, Json]
+_Step = tuple[str, Json]  # an event's type, after "response.", and its own fields
+
+_MESSAGE = {"type": "message", "role": "assistant"}
+_REASONING = {"type": "reasoning", "summary": ()}
+# By an item's type, how its id begins and what the events of its text are called.
+_NAMES = {
+    "message": ("msg", "output_text"),
+    "reasoning": ("rs", "reasoning_text"),
+    "function_call": ("fc", "function_call_arguments"),
+}
 
 
-class _Item(ABC):
-    """An output item, which grows piece by piece."""
+class _Item:
+    """An output item, whose text grows piece by piece: a call's arguments, or another item's one part."""
 
-    id_prefix: ClassVar[str]
-
-    def __init__(self, request_id: str, index: int) -> None:
-        self.id = f"{self.id_prefix}_{request_id}_{index}"
-        self.status = "in_progress"
-        self._index = index
+    def __init__(self, fields: Json, request_id: str, index: int, steps: list[_Step]) -> None:
+        self.type, self.status = fields["type"], "in_progress"
+        prefix, self._text_type = _NAMES[self.type]
+        self._fields = fields | {"id": f"{prefix}_{request_id}_{index}"}
+        self._index, self._steps = index, steps
+        self._place = {"item_id": self._fields["id"], "output_index": index}
         self._pieces: list[str] = []
-        self._place: Json = {"item_id": self.id, "output_index": index}
-
-    @abstractmethod
-    def shown(self) -> Json:
-        """The item as it is now."""
-
-    def open(self) -> Iterator[_Step]:
-        yield "output_item.added", {"output_index": self._index, "item": self.shown()}
-
-    def close(self) -> Iterator[_Step]:
-        yield "output_item.done", {"output_index": self._index, "item": self.shown()}
-
-
-class _FunctionCall(_Item):
-    id_prefix = "fc"
-
-    def __init__(self, request_id: str, index: int, first: Json) -> None:
-        super().__init__(request_id, index)
-        self._names = {"call_id": first.get("id", ""), "name": first.get("name", "")}
-
-    def shown(self) -> Json:
-        state = {"arguments": "".join(self._pieces), "status": self.status}
-        return {"type": "function_call", "id": self.id, **self._names, **state}
-
-    def add(self, piece: str) -> _Step:
-        self._pieces.append(piece)
-        return "function_call_arguments.delta", self._place | {"delta": piece}
-
-    def close(self) -> Iterator[_Step]:
-        yield "function_call_arguments.done", self._place | {"arguments": "".join(self._pieces)}
-        yield from super().close()
-
-
-class _Prose(_Item):
-    """An item whose content is one part of text."""
-
-    part_type: ClassVar[str]
-    own_fields: ClassVar[Json]
-
-    def __init__(self, request_id: str, index: int) -> None:
-        super().__init__(request_id, index)
-        self._place["content_index"] = 0
-        self._has_part = False
-
-    def shown(self) -> Json:
-        content = [self._part()] if self._has_part else []
-        return {**self.own_fields, "id": self.id, "status": self.status, "content": content}
-
-    def open(self) -> Iterator[_Step]:
-        yield from super().open()
-        self._has_part = True
-        yield "content_part.added", self._place | {"part": self._part()}
-
-    def close(self) -> Iterator[_Step]:
-        yield f"{self.part_type}.done", self._place | self._whole()
-        yield "content_part.done", self._place | {"part": self._part()}
-        yield from super().close()
-
-    def add(self, piece: str, **more: Any) -> _Step:
-        self._pieces.append(piece)
-        return f"{self.part_type}.delta", {**self._place, "delta": piece, **more}
-
-    def _whole(self) -> Json:
-        return {"text": "".join(self._pieces)}
-
-    def _part(self) -> Json:
-        return {"type": self.part_type, **self._whole()}
-
-
-class _Reasoning(_Prose):
-    id_prefix = "rs"
-    part_type = "reasoning_text"
-    own_fields: ClassVar[Json] = {"type": "reasoning", "summary": ()}
-
-
-class _Message(_Prose):
-    id_prefix = "msg"
-    part_type = "output_text"
-    own_fields: ClassVar[Json] = {"type": "message", "role": "assistant"}
-
-    def __init__(self, request_id: str, index: int) -> None:
-        super().__init__(request_id, index)
         self._logprobs: list[Json] = []
+        if self.type == "function_call":
+            self._emit("output_item.added", {"output_index": index, "item": self.shown()})
+        else:
+            self._place["content_index"] = 0
+            self._emit("output_item.added", {"output_index": index, "item": self.shown() | {"content": []}})
+            self._emit("content_part.added", self._place | {"part": self._part()})
 
-    def add_tokens(self, piece: str, logprobs: list[Json]) -> _Step:
-        self._logprobs += logprobs
-        return self.add(piece, logprobs=logprobs)
+    def shown(self) -> Json:
+        if self.type == "function_call":
+            return self._fields | {"status": self.status, "arguments": "".join(self._pieces)}
+        return self._fields | {"status": self.status, "content": [self._part()]}
 
-    def _whole(self) -> Json:
-        return super()._whole() | {"logprobs": self._logprobs}
+    def add(self, piece: str, logprobs: list[Json] | None = None) -> None:
+        self._pieces.append(piece)
+        self._logprobs += logprobs or ()
+        self._emit_text("delta", {"delta": piece}, logprobs)
+
+    def close(self, status: str) -> None:
+        self.status = status
+        if self.type == "function_call":
+            self._emit_text("done", {"arguments": "".join(self._pieces)})
+        else:
+            self._emit_text("done", {"text": "".join(self._pieces)}, self._logprobs)
+            self._emit("content_part.done", self._place | {"part": self._part()})
+        self._emit("output_item.done", {"output_index": self._index, "item": self.shown()})
+
+    def _emit(self, name: str, fields: Json) -> None:
+        self._steps.append((name, fields))
+
+    def _emit_text(self, change: str, fields: Json, logprobs: list[Json] | None = None) -> None:
+        if self.type == "message":
+            fields["logprobs"] = logprobs
+        self._emit(f"{self._text_type}.{change}", self._place | fields)
 
     def _part(self) -> Json:
-        return super()._part() | {
-            "annotations": (),
-            "logprobs": token_logprobs(self._logprobs, unknown_bytes=[]),
-        }
-
-
-P = TypeVar("P", bound=_Prose)
+        part: Json = {"type": self._text_type, "text": "".join(self._pieces)}
+        if self.type == "message":
+            part |= {"annotations": (), "logprobs": token_logprobs(self._logprobs, unknown_bytes=[])}
+        return part
 
 
 class ResponseWriter:
@@ -140,7 +86,7 @@ class ResponseWriter:
         self.request_id = request_id
         self.offset = 0  # how many of the request's events it has had
         self.seam: int | None = None  # the first number that another event may have had, which Redis lost
-        self.timing: Timing | None = None  # once it has succeeded
+        self.timing: Json | None = None  # once it has succeeded
         self._echo = echo
         self._state: Json = {
             "status": "queued" if echo.get("background") else "in_progress",
@@ -149,15 +95,15 @@ class ResponseWriter:
             "usage": None,
         }
         self._items: list[_Item] = []
-        self._prose: _Prose | None = None  # the one that is open
+        self._prose: _Item | None = None  # the message or reasoning that is open
         # These stay open to the end, since a remote model may interleave its calls.
-        self._calls: dict[int, _FunctionCall] = {}
+        self._calls: dict[int, _Item] = {}
         self._unplaced_logprobs: list[Json] = []  # of tokens whose text is yet to come
         self._tokens = 0
         self._reasoning_tokens = 0
         self._finish_reason: str | None = None
-        self._events: list[Json] = []
-        self._count = 0
+        self._steps: list[_Step] = []  # the events that have not been taken
+        self._taken = 0
         self._announce("created")
         if echo.get("background"):
             self._announce("queued")
@@ -168,7 +114,12 @@ class ResponseWriter:
 
     def take_events(self) -> list[Json]:
         """The events since the last call."""
-        events, self._events = self._events, []
+        events = [
+            {"type": f"response.{name}", "sequence_number": number, **fields}
+            for number, (name, fields) in enumerate(self._steps, self._taken)
+        ]
+        self._taken += len(events)
+        self._steps.clear()
         return events
 
     def read(self, snapshot: Snapshot) -> None:
@@ -182,14 +133,14 @@ class ResponseWriter:
         elif snapshot.final:
             try:
                 result = snapshot.result_with_raw_items()
-                self.timing = decode_timing(result["timing"])
+                self.timing = result["timing"]
                 self.succeed(result["usage"])
             except UnknownRequest:  # it was deleted meanwhile, events and all
                 raise
             except BusloadError as error:
                 self._fail(error)
             if self.seam is None:
-                self.seam = self._count  # whoever has had more has had another answer
+                self.seam = self._taken + len(self._steps)  # whoever has had more has had another answer
 
     async def catch_up(self, session: Session) -> Snapshot:
         """Take in all events so far, for a new reader that wants no stream. Returns the last snapshot."""
@@ -211,30 +162,30 @@ class ResponseWriter:
         self._unplaced_logprobs += event.get("logprobs", ())
         if "reasoning" in event:
             self._reasoning_tokens = self._tokens
-            self._emit(self._prose_of(_Reasoning).add(event["reasoning"]))
+            self._prose_of(_REASONING).add(event["reasoning"])
         if event["text"]:
-            self._emit(self._prose_of(_Message).add_tokens(event["text"], self._unplaced_logprobs))
+            self._prose_of(_MESSAGE).add(event["text"], self._unplaced_logprobs)
         for piece in event.get("tool_calls", ()):
-            call = self._calls.get(piece["index"]) or self._begin_call(piece)
+            if piece["index"] not in self._calls:
+                call = {
+                    "type": "function_call",
+                    "call_id": piece.get("id", ""),
+                    "name": piece.get("name", ""),
+                }
+                self._calls[piece["index"]] = self._begin(call)
             if piece["arguments"]:
-                self._emit(call.add(piece["arguments"]))
+                self._calls[piece["index"]].add(piece["arguments"])
         if event["text"] or "reasoning" in event or "tool_calls" in event:
             self._unplaced_logprobs = []
 
     def succeed(self, usage: Json) -> None:
         is_cut = self._finish_reason == "length"
-        if not (is_cut or self._calls or any(isinstance(item, _Message) for item in self._items)):
-            self._prose_of(_Message)  # clients look for a message, even if it is empty
+        if not (is_cut or self._calls or any(item.type == "message" for item in self._items)):
+            self._prose_of(_MESSAGE)  # clients look for a message, even if it is empty
         for item in self._items:
             if item.status == "in_progress":
-                self._close(item, "incomplete" if is_cut and item is self._items[-1] else "completed")
-        self._state["usage"] = {
-            "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": {"cached_tokens": usage["cached_tokens"], "cache_write_tokens": 0},
-            "output_tokens": usage["completion_tokens"],
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "total_tokens": usage["total_tokens"],
-        }
+                item.close("incomplete" if is_cut and item is self._items[-1] else "completed")
+        self._state["usage"] = ResponseUsage.of(usage, self._reasoning_tokens).model_dump()
         if is_cut:
             self._state["incomplete_details"] = {"reason": "max_output_tokens"}
         self._state["status"] = "incomplete" if is_cut else "completed"
@@ -242,7 +193,7 @@ class ResponseWriter:
 
     def _note_seam(self, snapshot: Snapshot) -> None:
         if self.offset == snapshot.seam:
-            self.seam = self._count
+            self.seam = self._taken + len(self._steps)
 
     def _fail(self, error: BusloadError) -> None:
         """Open items get no `done` events, on which a client would parse half an answer or a call."""
@@ -259,33 +210,17 @@ class ResponseWriter:
             self._state["error"] = {"code": code, "message": f"{error.code}: {error.message}"}
             self._announce("failed")
 
-    def _prose_of(self, kind: type[P]) -> P:
-        if isinstance(self._prose, kind):
-            return self._prose
-        self._begin(item := kind(self.request_id, len(self._items)))
-        self._prose = item
-        return item
+    def _prose_of(self, fields: Json) -> _Item:
+        if not (self._prose and self._prose.type == fields["type"]):
+            self._prose = self._begin(fields)
+        return self._prose
 
-    def _begin_call(self, first: Json) -> _FunctionCall:
-        call = self._calls[first["index"]] = _FunctionCall(self.request_id, len(self._items), first)
-        self._begin(call)
-        return call
-
-    def _begin(self, item: _Item) -> None:
+    def _begin(self, fields: Json) -> _Item:
         if self._prose:
-            self._close(self._prose, "completed")
+            self._prose.close("completed")
             self._prose = None
-        self._items.append(item)
-        self._emit(*item.open())
-
-    def _close(self, item: _Item, status: str) -> None:
-        item.status = status
-        self._emit(*item.close())
+        self._items.append(_Item(fields, self.request_id, len(self._items), self._steps))
+        return self._items[-1]
 
     def _announce(self, change: str) -> None:
-        self._emit((change, {"response": self.response()}))
-
-    def _emit(self, *steps: _Step) -> None:
-        for name, fields in steps:
-            self._events.append({"type": f"response.{name}", "sequence_number": self._count, **fields})
-            self._count += 1
+        self._steps.append((change, {"response": self.response()}))

@@ -97,7 +97,7 @@ async def _current(caller: Caller, writer: ResponseWriter) -> Response:
 def _raise_early_failure(call: ResponseCall, first: Snapshot) -> None:
     with call.callers_names():
         if not first.events:
-            call.usage(first)
+            call.result(first, with_items=False)
         elif error := orjson.loads(first.events[0]).get("error"):
             raise call.item_failure(0, decode_item_error(error))
 
@@ -133,7 +133,7 @@ class _Stream:
                         continue
                     if not self._caller.has_reply_begun:
                         _raise_early_failure(call, snapshot)
-                        self._caller.answered_by(snapshot.fingerprint, snapshot.timing_of_first_event())
+                        self._caller.streams(snapshot)
                     frames = self._frames(snapshot)
                     # Before the last event is sent, since a caller may hang up the moment it has that.
                     call.is_kept |= snapshot.final and call.note.store

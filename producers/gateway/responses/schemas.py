@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from busload.kinds.generate import Function, GenerateBody
 from busload.producers.gateway.http.schemas import FLAG, TEXT, fields_of, object_schema, properties_of
-from busload.producers.gateway.openai.schemas import Token
+from busload.producers.gateway.openai.schemas import ResponseUsage, Token
 from busload.producers.gateway.responses.bodies import CHAT_ONLY_FIELDS, ResponseBody
 from busload.producers.gateway.responses.items import ITEM_TYPES
 from busload.wire.bodies import IGNORED_FIELD
@@ -96,23 +96,6 @@ class OutputFunctionCall(_OutputItem):
     call_id: str
     name: str
     arguments: str
-
-
-class InputTokensDetails(BaseModel):
-    cached_tokens: int
-    cache_write_tokens: int
-
-
-class OutputTokensDetails(BaseModel):
-    reasoning_tokens: int
-
-
-class ResponseUsage(BaseModel):
-    input_tokens: int
-    input_tokens_details: InputTokensDetails
-    output_tokens: int
-    output_tokens_details: OutputTokensDetails
-    total_tokens: int
 
 
 class ResponseError(BaseModel):

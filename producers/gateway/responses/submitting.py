@@ -5,7 +5,6 @@ from contextlib import suppress
 import orjson
 
 from busload.errors import InvalidRequest, Overloaded, UnknownModel, UnknownRequest
-from busload.kinds.generate import Generate
 from busload.producers.gateway.http.caller import Caller
 from busload.producers.gateway.http.options import QueueOptions, read_options
 from busload.producers.gateway.http.payloads import decode_object, parsing_turn, read_body, sized
@@ -73,8 +72,8 @@ async def _conversation(session: Session, response_id: object) -> tuple[list[Jso
         if snapshot.status != "succeeded":
             message = f"the previous response is {snapshot.status}, so it has no answer to go on from"
             raise InvalidRequest(message, param="previous_response_id")
-        (answer,) = Generate().decode(snapshot)._values()
+        (answer,) = snapshot.result()["items"]
     except UnknownRequest as error:
         code = "previous_response_not_found"  # as at OpenAI
         raise InvalidRequest(error.message, code=code, param="previous_response_id") from None
-    return [*previous.conversation, assistant_message(answer)], previous.size + len(answer.text)
+    return [*previous.conversation, assistant_message(answer)], previous.size + len(answer["text"])

@@ -57,7 +57,7 @@ def loaded_encoder(catalog: Catalog, name: str | None) -> ModelInfo:
 
 
 def describe(model: ModelInfo, connections: int) -> TeiInfo:
-    """A remote engine and an old catalog entry leave some facts out, and TEI's form has no null."""
+    """A remote engine leaves some facts out, and TEI's form has no null."""
     batch_tokens = model.max_batch_tokens or (model.max_tokens or 0) * (model.max_batch_size or 1)
     return TeiInfo(
         model_id=model.name,

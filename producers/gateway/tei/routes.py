@@ -7,14 +7,15 @@ import numpy as np
 from fastapi import Response
 from pydantic import BaseModel, RootModel
 
-from busload.kinds.classify import ClassifyBody, ClassifyResult
-from busload.kinds.embed import EmbedBody, EmbedResult
-from busload.kinds.rerank import RerankBody, RerankResult
+from busload.kinds.classify import ClassifyBody
+from busload.kinds.embed import EmbedBody, from_base64
+from busload.kinds.rerank import RerankBody
 from busload.producers.gateway.call import Call, model_of
 from busload.producers.gateway.http.api import Api
 from busload.producers.gateway.http.caller import Caller
 from busload.producers.gateway.http.error_forms import TEI_ERRORS
 from busload.producers.gateway.http.options import QUEUE_HEADERS
+from busload.producers.gateway.http.payloads import JsonReply
 from busload.producers.gateway.http.schemas import TEXT, parameter
 from busload.producers.gateway.synchronous import Parser, answer, synchronous
 from busload.producers.gateway.tei import bodies, info, tokens
@@ -82,8 +83,8 @@ class TeiEmbedCall(Call):
         request = bodies.EmbedRequest.parse(fields)
         super().__init__(_embed_body(request, request.inputs), fields)
 
-    def reply(self, result: EmbedResult) -> Any:
-        return result.vectors
+    def reply(self, result: Json) -> Any:
+        return [from_base64(item["embedding"]) for item in result["items"]]
 
 
 @_synchronous("/similarity", body=bodies.SimilarityRequest.described, response_model=TeiSimilarityReply)
@@ -97,9 +98,9 @@ class TeiSimilarityCall(Call):
     def item_name(self, index: int) -> str:
         return f"sentences[{index - 1}]" if index else "source_sentence"
 
-    def reply(self, result: EmbedResult) -> Any:
-        vectors = result.vectors
-        return np.clip(vectors[1:] @ vectors[0], -1, 1)
+    def reply(self, result: Json) -> Any:
+        source, *sentences = (from_base64(item["embedding"]) for item in result["items"])
+        return np.clip(np.stack(sentences) @ source, -1, 1)
 
 
 @_synchronous("/rerank", body=bodies.RerankRequest.described, response_model=TeiRerankReply)
@@ -115,12 +116,11 @@ class TeiRerankCall(Call):
         super().__init__(RerankBody.parse(request.shared_with(RerankBody) | own), fields)
         self._texts = request.texts if request.return_text else None
 
-    def reply(self, result: RerankResult) -> list[Json]:
-        scores = result.scores
-        return [
-            {"index": index, "score": scores[index]} | ({"text": self._texts[index]} if self._texts else {})
-            for index in result.ranking
+    def reply(self, result: Json) -> list[Json]:
+        ranking = [
+            {"index": entry["index"], "score": entry["relevance_score"]} for entry in result["results"]
         ]
+        return [rank | {"text": self._texts[rank["index"]]} for rank in ranking] if self._texts else ranking
 
 
 @_synchronous("/predict", body=bodies.PredictRequest.described, response_model=TeiPredictReply)
@@ -142,8 +142,8 @@ class TeiPredictCall(Call):
         own = {"input": request.inputs, "top_n": request.top_k, "activation": activation, "allow_empty": True}
         super().__init__(ClassifyBody.parse(request.shared_with(ClassifyBody) | own), fields)
 
-    def reply(self, result: ClassifyResult) -> Any:
-        predictions = [item.labels for item in result._values()]
+    def reply(self, result: Json) -> Any:
+        predictions = [item["labels"] for item in result["items"]]
         return predictions if self._is_batch else predictions[0]
 
 
@@ -187,7 +187,7 @@ async def tei_tokenize(caller: Caller) -> Response:
         model = await caller.session.model(model.kind, model.name, request.fingerprint)
     caller.answered_by(model.fingerprint)
     reply = await tokens.tokenize(await caller.session.tokenizer(model), request)
-    return Response(reply, media_type="application/json")
+    return JsonReply(reply)
 
 
 @api.route("GET /info", parameters=[_MODEL])

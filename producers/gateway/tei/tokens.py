@@ -73,23 +73,11 @@ def _tokens(tokenizer: ServedTokenizer, text: str, add_special_tokens: bool) -> 
     in_bytes = range(len(text) + 1) if text.isascii() else _byte_offsets(text)
     for place, (number, special) in enumerate(zip(encoding.ids, encoding.special_tokens_mask, strict=True)):
         if special:
-            yield {
-                "id": number,
-                "text": tokenizer.spelling(number),
-                "special": True,
-                "start": None,
-                "stop": None,
-            }
+            spelling, start, stop = tokenizer.spelling(number), None, None
         else:
             span: Any = encoding.token_to_chars(place)  # `offsets` would hold the GIL for all of them
-            start, stop = span
-            yield {
-                "id": number,
-                "text": text[start:stop],
-                "special": False,
-                "start": in_bytes[start],
-                "stop": in_bytes[stop],
-            }
+            spelling, start, stop = text[span[0] : span[1]], in_bytes[span[0]], in_bytes[span[1]]
+        yield {"id": number, "text": spelling, "special": bool(special), "start": start, "stop": stop}
 
 
 def _byte_offsets(text: str) -> Sequence[int]:

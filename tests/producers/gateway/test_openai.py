@@ -8,7 +8,6 @@ import openai
 import pytest
 
 from busload.producers.gateway.openai.completions import ChatCall, CompleteCall, generation_usage
-from busload.wire.results import Usage
 from tests.support.cheap import MAX_TOKENS, answer_of, vector_of
 from tests.support.gateway import error_of, events
 
@@ -167,7 +166,7 @@ def test_every_sampling_field_reaches_the_body():
 
 def test_cached_tokens_stand_where_openai_puts_them():
     usage = {"prompt_tokens": 40, "completion_tokens": 2, "total_tokens": 42, "cached_tokens": 32}
-    parsed = openai.types.CompletionUsage.model_validate(generation_usage(Usage(**usage)))
+    parsed = openai.types.CompletionUsage.model_validate(generation_usage({"usage": usage}))
     assert (parsed.prompt_tokens_details.cached_tokens, parsed.total_tokens) == (32, 42)
 
 
