@@ -18,12 +18,12 @@ from tests.support.line import line_on
 def serve(line, tenant, request_id, tokens=0, error=None):
     stored_id = request_id if tenant == "default" else f"@{tenant}:{request_id}"
     line.ids = iter([stored_id])
-    line.admit(1, "a secret", **({} if tenant == "default" else {"tenant": tenant}))
-    [claim] = line.lease.claim([1, 0, 0, 0]).claims
+    line.admit(1, "a secret", tenant=tenant)
+    [claim] = line.claim([1, 0, 0, 0]).claims
     work = Work(Usage(tokens, 0, tokens, 0), Timing(1234.5, 6, 7), error)
     state = "failed" if error else "succeeded"
-    line.lease.settle([Update(claim, state=state, result=b"a secret", work=work)], "")
-    line.connection.run(scripts.RELEASE, [stored_id])
+    line.lease.settle([Update(claim, state=state, result=b"a secret", work=work)])
+    line.connection.run(scripts.RELEASE, [{"id": stored_id}])
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ texts = st.lists(st.sampled_from(ODD_TEXTS) | st.text("a1-\\u/ ", max_size=4), m
 bodies = altered(st.sampled_from(KWARGS).map(lambda kwargs: [[], kwargs, {"chain": None}]))
 times = st.sampled_from(TIMES)
 envelopes = st.builds(stock, st.just("an-id") | texts, bodies, kwargsrepr=texts, eta=times, expires=times)
-ours = st.just(encode_message("an-id", "busload.embed", QUEUE, 0, json.dumps(KWARGS[0]).encode(), {}))
+ours = st.just(encode_message("an-id", "d", "busload.embed", QUEUE, 0, json.dumps(KWARGS[0]).encode(), {}))
 sound = envelopes.map(lambda envelope: json.dumps(envelope).encode())
 messages = sound | altered(envelopes).map(lambda e: json.dumps(e).encode()) | spliced(sound | ours, SYNTAX)
 
@@ -55,9 +55,9 @@ def claimed_id(shared_stack):
     redis = shared_stack.redis.client
 
     def claimed_id(raw):
-        redis.pipeline().flushdb().lpush(QUEUE, raw).execute()
-        lease = Lease(connection, QUEUE, "owner", 60, 60)
-        claims = lease.claim([1, 0, 0, 0]).claims
+        redis.pipeline().flushdb().hset(keys.CATALOG, keys.GENERATION, "g").lpush(QUEUE, raw).execute()
+        lease = Lease(connection, "owner", 60, 60)
+        claims = lease.claim(QUEUE, "g", [1, 0, 0, 0]).claims
         messages = [claim.message or lease.fetch(claim).message for claim in claims]
         assert messages == ([] if redis.exists(keys.DEAD) else [raw])
         return claims[0].id if claims else None

@@ -123,33 +123,32 @@ ASKED = {"role": "assistant", "content": None, "tool_calls": [CALL]}
         {"tool_choice": "auto", "parallel_tool_calls": True, "continue_final_message": False},
     ],
 )
-def test_a_request_whose_new_fields_ask_for_nothing_can_go_to_a_released_worker(idle):
+def test_fields_that_ask_for_nothing_are_not_sent(idle):
     submission = Submission(GenerateBody.parse(CHAT | idle))
-    assert (submission.kwargs, submission.later_fields) == (sent(CHAT), {})
+    assert submission.kwargs == sent(CHAT)
 
 
 @pytest.mark.parametrize(
-    ("fields", "later"),
+    "fields",
     [
-        ({"min_p": 0.1}, "min_p"),
-        ({"logit_bias": {5: 1, "6": -100}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}}, "response_format"),
-        ({"structured_outputs": {"json": {"const": None}, "regex": None}}, "structured_outputs"),
-        ({"tools": [BOIL], "tool_choice": BOIL}, "tool_choice"),
-        ({"tools": [BOIL], "tool_choice": "none"}, "tool_choice"),
-        ({"tools": [BOIL], "parallel_tool_calls": False}, "parallel_tool_calls"),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
-        ({"messages": [{"role": "assistant"}], "continue_final_message": True}, "continue_final_message"),
-        ({"messages": [ASKED]}, "tool_calls"),
-        ({"messages": [{"role": "tool", "tool_call_id": "1", "content": "hot"}]}, "tool_call_id"),
+        {"min_p": 0.1},
+        {"logit_bias": {5: 1, "6": -100}},
+        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}},
+        {"structured_outputs": {"json": {"const": None}, "regex": None}},
+        {"tools": [BOIL], "tool_choice": BOIL},
+        {"tools": [BOIL], "tool_choice": "none"},
+        {"tools": [BOIL], "parallel_tool_calls": False},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"messages": [{"role": "assistant"}], "continue_final_message": True},
+        {"messages": [ASKED]},
+        {"messages": [{"role": "tool", "tool_call_id": "1", "content": "hot"}]},
     ],
 )
-def test_a_new_field_reaches_the_worker_whole_and_only_a_worker_that_knows_it(fields, later):
+def test_a_field_reaches_the_worker_whole(fields):
     body = GenerateBody.parse(CHAT | fields)
     submission = Submission(body)
     assert GenerateBody.parse(orjson.loads(submission.kwargs)) == body
-    assert submission.later_fields[later] == 2
 
 
 @pytest.mark.parametrize(

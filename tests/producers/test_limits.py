@@ -8,7 +8,6 @@ import pytest
 from busload import Client, Overloaded, RateLimited, embed_file
 from busload.errors import Allowance
 from busload.producers.gateway.http.errors import error_reply
-from busload.store import keys
 from tests.producers.gateway.test_batches import create, ended, lines_for
 from tests.producers.jobs.files import vectors_for, vectors_in, write_texts
 from tests.support.gateway import error_of, start_gateway
@@ -32,7 +31,7 @@ def gateway(stack):
 
 
 def refusals(stack):
-    return int(stack.redis.client.hget(f"{keys.COUNTERS}busload.embed.cheap", "refused") or 0)
+    return stack.survey().queues["busload.embed.cheap"].totals["refused"]
 
 
 def test_every_route_answers_429_with_openais_headers(stack, gateway):

@@ -7,8 +7,8 @@ import pytest
 from busload.errors import ConfigurationError, InvalidRequest, UnknownModel
 from busload.producers.session import Session
 from busload.producers.tokenizer import ServedTokenizer
-from busload.store import keys
 from busload.store.connection.address import Address
+from busload.store.tokenizers import tokenizer_key
 from tests.support.cheap import word_tokenizer
 
 
@@ -26,8 +26,7 @@ async def test_a_workers_tokenizer_reaches_producers_returns_after_a_wipe_and_ex
     assert first is second
     assert first.count(["a bus", "é"], first.prompt("query")) == [5, 4]
     assert first.encode(["é bus"])[0].offsets == [(0, 0), (0, 1), (2, 5)]
-    [key] = stack.redis.client.keys(keys.TOKENIZER + "*")
-    assert 0 < stack.redis.client.ttl(key) <= 7 * 86400
+    assert 0 < stack.redis.client.ttl(tokenizer_key(model)) <= 7 * 86400
 
     with pytest.raises(InvalidRequest, match="no worker has published a tokenizer for 'cheap'") as refusal:
         await session.tokenizer(model.model_copy(update={"fingerprint": "another"}))

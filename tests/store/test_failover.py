@@ -144,11 +144,11 @@ def test_connections_follow_a_name_that_moves_though_the_old_node_still_answers(
 def test_a_result_is_not_stored_over_a_stream_whose_end_the_new_primary_never_saw(stack):
     with line_on(stack) as line:
         [request_id] = line.admit(1)
-        [claim] = line.lease.claim([1, 0, 0, 0]).claims
-        assert line.lease.settle([Update(claim, [b"a", b"b"])], "cheap-1") == ["running"]
+        [claim] = line.claim([1, 0, 0, 0]).claims
+        assert line.lease.settle([Update(claim, [b"a", b"b"], fingerprint="cheap-1")]) == ["running"]
         stack.redis.client.rpop(keys.STREAM + request_id)
         ending = Update(claim, offset=2, state="succeeded", result=b"{}")
-        assert line.lease.settle([ending], "cheap-1") == ["lost"]
+        assert line.lease.settle([ending]) == ["lost"]
 
 
 def _sent(chain):

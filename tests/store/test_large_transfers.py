@@ -9,6 +9,7 @@ import pytest
 import busload
 from busload.kinds.embed import as_base64
 from busload.store import keys, scripts
+from busload.store.blobs import Upload
 from busload.store.claims import Update
 from busload.store.connection.address import Address
 from busload.store.connection.multiplexed import MultiplexedConnection
@@ -17,10 +18,11 @@ from tests.support.cheap import answer_of, vector_of
 from tests.support.gateway import events, start_gateway
 from tests.support.line import line_on
 from tests.support.proxy import Proxy
+from tests.support.stored import record_of
 from tests.support.waiting import wait_until
 
-FETCH = scripts.FETCH.sha.encode()
-READ_MESSAGE = b"\r\nHGET\r\n"
+READ_EVENTS = b"\r\nLRANGE\r\n"
+READ_MESSAGE = keys.BLOB.encode()
 READ_SLICE = b"\r\nGETRANGE\r\n"
 WIDE = {"CHEAP_DIMENSIONS": "4096", "CHEAP_RECORD": "1"}
 
@@ -68,7 +70,7 @@ def test_a_worker_stores_a_large_result_under_its_lease_and_serves_others_meanwh
     texts = [f"text {n}" for n in range(count)]
     with busload.Client(link.url) as client:
         large = client.embed(texts, priority=9)
-        wait_until(lambda: stack.redis.client.exists(keys.UPLOAD + large.id))
+        wait_until(lambda: stack.redis.client.keys(keys.UPLOAD + "*"))
         client.embed("urgent", dimensions=4).result(60)
         assert large.status() == "running"
         assert np.array_equal(large.result(120).vectors, [vector_of(text, 4096) for text in texts])
@@ -84,23 +86,26 @@ def test_a_worker_stores_a_large_result_under_its_lease_and_serves_others_meanwh
 def test_an_upload_that_is_disturbed_stores_all_of_its_result_or_none(stack, mishap, verdict):
     redis, result = stack.redis.client, np.random.default_rng(1).bytes(2_000_000)
     with line_on(stack) as line:
+
+        def send(*pieces):
+            for entry, piece in pieces:
+                line.connection.run(scripts.UPLOAD_RESULT, [entry], [piece])
+
         [id] = line.admit(1)
-        update = Update(line.lease.claim([1, 0, 0, 0]).claims[0], [b"event"], 0, "succeeded", result)
-        assert line.lease.settle([update], "f") == ["running"]
+        [claim], upload = line.claim([1, 0, 0, 0]).claims, Upload(result, ttl_seconds=60)
+        first, second, *rest = upload.pieces()
+        send(first, second)
         if mishap == "a lost reply":
-            before = update.uploaded
-            line.lease.settle([update], "f")
-            update.uploaded = before
+            send(second)
         elif mishap == "a lost piece":
-            redis.delete(keys.UPLOAD + id)
+            redis.delete(*upload.all_keys)
+            send(first)
         else:
             line.cancel([id])
-        while (verdicts := line.lease.settle([update], "f")) == ["running"]:
-            pass
-    assert verdicts == [verdict]
+        send(*rest)
+        assert line.lease.settle([Update(claim, state="succeeded", upload=upload.key)]) == [verdict]
     assert (redis.get(keys.RESULT + id) == result) == (verdict == "succeeded")
-    assert redis.lrange(keys.STREAM + id, 0, -1) == [b"event"]
-    assert not redis.exists(keys.UPLOAD + id)
+    assert not redis.exists(upload.key)
 
 
 def test_a_result_that_is_deleted_while_it_is_read_is_gone_and_not_cut_short(stack, client):
@@ -134,7 +139,7 @@ def test_a_worker_fetches_a_large_message_and_serves_others_meanwhile(stack, lin
         link.cut()
     assert np.array_equal(large.result(60).vectors, [vector_of(text) for text in texts])
     assert cut.is_set()
-    assert not stack.redis.client.hget(keys.RECORD + large.id, "deaths")
+    assert "deaths" not in record_of(stack, large.id)
 
 
 def test_a_worker_fetches_a_resumed_streams_events_and_streams_others_meanwhile(stack, link, client):
@@ -142,7 +147,7 @@ def test_a_worker_fetches_a_resumed_streams_events_and_streams_others_meanwhile(
     resumed = client.generate("!gate g")
     wait_until(lambda: stack.redis.client.llen(keys.STREAM + resumed.id) == 3)
     first.stop()
-    with link.holding_replies_to(FETCH) as fetching:
+    with link.holding_replies_to(READ_EVENTS) as fetching:
         stack.cheap("generate", redis_url=link.url)
         assert fetching.wait(60)
         stack.open_gate("g")
@@ -156,12 +161,14 @@ def test_a_claim_is_short_and_the_rest_is_fetched_for_as_long_as_it_counts(stack
     with line_on(stack) as line:
         line.admit(1, "x" * 100_000)
         line.admit(40, "x" * 40_000)
-        large, *small = line.lease.claim([99, 0, 0, 0]).claims
+        large, *small = line.claim([99, 0, 0, 0]).claims
         assert large.message is None
         assert 2**20 <= sum(len(claim.message) for claim in small) < 2**20 + scripts.LARGE_BYTES
-        line.lease.settle([Update(large, stored)], "f")
+        line.lease.settle([Update(large, stored, fingerprint="f")])
+        line.lease.reconcile(small)
+        [large] = line.claim([1, 0, 0, 0]).claims
         fetched = line.lease.fetch(large)
-        assert (len(fetched.message), fetched.fingerprint, fetched.events) == (large.size, "f", stored)
+        assert (len(fetched.message), large.streamed_by, fetched.events) == (large.size, "f", stored)
         line.lease.reconcile([])
         assert line.lease.fetch(large) is None
 
@@ -175,24 +182,6 @@ def test_a_large_output_that_is_slow_to_encode_holds_up_no_other(stack, link, cl
     assert large.status() == "running"
     gate.touch()
     assert large.result(60).output == list(range(200_000))
-
-
-def test_many_results_never_make_one_long_settle(stack, link):
-    def received():
-        return stack.redis.client.info("stats")["total_net_input_bytes"]
-
-    with line_on(link) as line:
-        line.lease.settle([], "f")  # or the first is sent again once its script is loaded
-        line.admit(124)
-        sizes = [60_000] * 60 + [2**20] * 64
-        claims = line.lease.claim([124, 0, 0, 0]).claims
-        updates = [Update(c, state="succeeded", result=bytes(n)) for c, n in zip(claims, sizes, strict=True)]
-        while any(len(update.result) == 60_000 for update in updates):
-            before = received()
-            verdicts = line.lease.settle(updates, "f")
-            assert received() - before < 1.6 * 2**20
-            updates = [update for update, v in zip(updates, verdicts, strict=True) if v == "running"]
-    assert [stack.redis.client.strlen(keys.RESULT + claim.id) for claim in claims[:61]] == sizes[:61]
 
 
 @pytest.mark.parametrize("may_count_them", ["+pubsub", "-pubsub"])
@@ -227,7 +216,8 @@ async def test_slices_that_are_asked_for_together_take_one_round_trip(stack, lin
     stack.redis.client.set("letters", "abc")
     connection = MultiplexedConnection(Address.parse(link.url), patience=600)
     with link.holding_replies_to(READ_SLICE):
-        slices = [connection.call(scripts.SLICE, ("letters", at, at)) for at in range(3)]
+        commands = [("GETRANGE", "letters", at, at) for at in range(3)]
+        slices = [connection.call_plain(command, reply_bytes=1) for command in commands]
         await asyncio.to_thread(wait_until, lambda: calls(stack, "getrange") == 3)
     assert await asyncio.gather(*slices) == [b"a", b"b", b"c"]
     await connection.close()

@@ -11,14 +11,17 @@ import pytest
 import trustme
 
 import busload
-from busload.store import dead_letters, keys, registry, scripts
+from busload.store import dead_letters, keys, scripts
+from busload.store.catalog import edits
 from busload.store.connection.address import Address
 from tests.support.cheap import answer_of, vector_of
 from tests.support.gateway import start_gateway
 from tests.support.line import line_on
+from tests.support.pretend import Pretend
 from tests.support.processes import Stack
 from tests.support.proxy import Proxy
 from tests.support.stock import stock_celery
+from tests.support.stored import catalog_of, edit_model, record_of
 from tests.support.waiting import free_port, wait_until
 
 RECORD = {"CHEAP_RECORD": "1"}
@@ -59,7 +62,7 @@ def test_a_redis_that_lost_everything_gets_its_models_back_and_no_waiter_hangs(s
         waiter = pool.submit(handle.result, 120)
         behind = pool.submit(client.embed("behind", request_id="behind").result, 120)
         redis = stack.redis.client
-        wait_until(lambda: all(redis.hget(keys.RECORD + id, "watchers") for id in (handle.id, "behind")))
+        wait_until(lambda: all("watchers" in record_of(stack, id) for id in (handle.id, "behind")))
         wait_until(lambda: redis.pubsub_channels(keys.INBOX + "*"))
         redis.flushall()
         for wait in (waiter, behind):
@@ -73,26 +76,23 @@ def test_a_redis_that_lost_everything_gets_its_models_back_and_no_waiter_hangs(s
 @pytest.mark.parametrize("chosen", [False, True])
 def test_the_default_model_returns_after_redis_loses_its_data(stack, client, chosen):
     with line_on(stack, "first") as first, line_on(stack, "second") as second:
-        default, other = (second, first) if chosen else (first, second)
-        default.lease.renew({}, 0, {})
         if chosen:
-            registry.set_default(second.connection, second.model)
-        other.lease.renew({}, 0, {})
+            edit_model(stack, edits.set_default, name="second")
+        default, other = (
+            Pretend(line, "cheap-1") for line in ((second, first) if chosen else (first, second))
+        )
         stack.redis.client.flushall()
 
-        with line_on(stack, "newcomer") as newcomer:
-            for line in (other, newcomer):
-                line.lease.renew({}, 0, {})
-        registry.register(other.connection, other.model)
-        with pytest.raises(busload.UnknownModel, match="busload models default"):
+        with line_on(stack, "newcomer"):
+            other.renew()
+        with pytest.raises(busload.UnknownModel, match="no embed model"):
             client.embed("which model?")
 
-        default.lease.renew({}, 0, {})
-        registry.register(default.connection, default.model)
-        assert stack.redis.client.hget(keys.RECORD + client.embed("a").id, "queue") == default.queue.encode()
-        registry.set_default(other.connection, other.model)
-        default.lease.renew({}, 0, {})
-        assert registry.Registry.read(other.connection).defaults == {"embed": other.model.name}
+        default.renew()
+        assert record_of(stack, client.embed("a").id)["line"].endswith(default.model.queue)
+        edit_model(stack, edits.set_default, name=other.model.name)
+        default.renew()
+        assert catalog_of(stack).default_of("embed") == other.model.name
 
 
 @pytest.mark.slow
@@ -103,7 +103,7 @@ def test_dead_letters_are_bounded_in_number_and_size_where_memory_usage_is_denie
 
         def sizes_after(*messages):
             redis.lpush(line.queue, *messages)
-            while line.lease.claim([1, 0, 0, 0]).left[0]:
+            while line.claim([1, 0, 0, 0]).left[0]:
                 pass
             return [len(letter.message) for letter in dead_letters.read(line.connection)]
 
@@ -118,7 +118,8 @@ def test_dead_letters_need_no_memory_usage_command(stack):
     stack.redis.client.execute_command("ACL", "SETUSER", "default", "-memory")
     with line_on(stack) as line:
         stack.redis.client.lpush(line.queue, *[b"x"] * 1003)
-        line.lease.claim([1, 0, 0, 0])
+        while line.claim([1, 0, 0, 0]).left[0]:
+            pass
     assert stack.survey().dead_letters == 1000
 
 

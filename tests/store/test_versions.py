@@ -1,52 +1,26 @@
-"""Versions and aliases, through the scripts alone."""
+"""Versions and aliases, with workers that are only their calls to Redis."""
 
 from contextlib import closing
+from copy import copy
+from functools import partial
 
 import orjson
 import pytest
 
+from busload.cli import models
 from busload.errors import ConfigurationError, UnknownModel
-from busload.store import keys, registry, scripts
+from busload.store import keys, scripts, upkeep
+from busload.store.catalog import edits
+from busload.store.catalog.storage import edit_catalog, read_catalog
 from busload.store.claims import Update
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
-from busload.store.leases import Lease
-from busload.store.registry import Registry
 from busload.store.status import summarise
 from busload.store.survey import survey
+from busload.store.workers import Workers
 from tests.support.line import Line
+from tests.support.pretend import Pretend
 from tests.support.waiting import wait_until
-
-ROOM = [100, 0, 0, 0]
-
-
-class Pretend:
-    """A worker that is only its calls to Redis."""
-
-    def __init__(self, line, fingerprint, created=0, **facts):
-        self.model = line.model.model_copy(update={"fingerprint": fingerprint, "created": created, **facts})
-        self.connection = line.connection
-        self.lease = Lease(line.connection, line.queue, f"{fingerprint}-{id(self)}", 3600, 3600)
-        registry.register(self.connection, self.model)
-
-    def renew(self, state="ready"):
-        described = {"name": self.lease.owner, "state": state, "host": "h", "pid": 1}
-        if self.model.fingerprint:
-            described["fingerprint"] = self.model.fingerprint
-        renewal = self.lease.renew(described, 10**6, {})
-        if not renewal.registered:
-            registry.register(self.connection, self.model)
-        return renewal.current
-
-    def claim(self):
-        return self.lease.claim(ROOM, fingerprint=self.model.fingerprint).claims
-
-    def finish(self, claims, state="succeeded", **more):
-        updates = [Update(claim, state=state, result=b"{}", **more) for claim in claims]
-        return self.lease.settle(updates, self.model.fingerprint)
-
-    def leave(self):
-        self.lease.reconcile([], leaving=True)
 
 
 @pytest.fixture
@@ -80,12 +54,17 @@ def ids(claims):
 
 
 def pinned_to_standby(line, requests, **more):
-    queue = keys.pinned_queue(line.queue, "cheap-2")
-    return line.admit(requests, queue=queue, fingerprint="cheap-2", standby=True, **more)
+    pinned = copy(line)
+    pinned.queue = keys.version_queue(line.queue, "cheap-2")
+    return pinned.admit(requests, **more)
+
+
+def edit(line, change, **arguments):
+    edit_catalog(line.connection, partial(change, model=line.model, **arguments))
 
 
 def current(line):
-    return Registry.read(line.connection).find("embed", "m")
+    return read_catalog(line.connection).find("embed", "m")
 
 
 def status(line):
@@ -93,10 +72,11 @@ def status(line):
 
 
 def charges(redis):
-    """Whatever any queue's quota still counts."""
-    fields = [field for key in redis.keys(keys.QUOTA + "*") for field in redis.hgetall(key).items()]
-    counts = (b"items", b"bytes", b"listed", b"named")
-    return {name: value for name, value in fields if name.startswith(counts) and int(value)}
+    """Whatever any account still counts of open requests."""
+    hashes = [keys.ACCOUNTS, *redis.keys(keys.queue_key("*", "accounts"))]
+    accounts = [orjson.loads(account) for key in hashes for account in redis.hvals(key)]
+    counts = ("queued", "running", "items", "bytes")
+    return {name: account[name] for account in accounts for name in counts if name in account}
 
 
 def now_ms(redis):
@@ -115,7 +95,7 @@ def silent_for(redis, worker, seconds):
 
 
 def end_wait(redis, line, fingerprint):
-    redis.zadd(keys.GIVE_UP, {keys.pinned_queue(line.queue, fingerprint): now_ms(redis)})
+    redis.zadd(keys.QUEUES, {keys.version_queue(line.queue, fingerprint): now_ms(redis)})
 
 
 @pytest.mark.parametrize("tenant", ["default", "search"])
@@ -140,12 +120,11 @@ def test_a_standby_takes_only_what_is_pinned_to_it_and_that_counts_as_the_models
 
 def test_a_promotion_holds_from_the_next_claim_and_leaves_nothing_behind(line, old, new):
     plain, pinned = line.admit(2), pinned_to_standby(line, 2)
-    registry.promote(line.connection, line.model, "cheap-2")
+    edit(line, edits.promote, fingerprint="cheap-2")
     assert (current(line).fingerprint, current(line).dimensions) == ("cheap-2", 4)
     assert (old.claim(), ids(new.claim())) == ([], pinned + plain)
     assert (old.renew(), new.renew()) == ("cheap-2", "cheap-2")
-    with pytest.raises(AssertionError):  # it is refused as stale, and its client takes the usual way
-        pinned_to_standby(line, 1)
+    assert read_catalog(line.connection).queue_of(new.model) == line.queue
 
 
 @pytest.mark.parametrize("tenant", ["default", "search"])
@@ -154,9 +133,9 @@ def test_a_request_that_the_wrong_version_claimed_is_passed_on_if_there_is_a_rig
 ):
     line.admit(2, tenant=tenant)
     first, second = old.claim()
-    assert old.finish([first], "failed", pinned="cheap-2") == ["queued"]
-    assert old.finish([first], "failed", pinned="cheap-2") == ["lost"]
-    assert old.finish([second], "failed", pinned="nobody's") == ["failed"]
+    assert old.finish([first], "failed", pass_to=keys.version_queue(line.queue, "cheap-2")) == ["queued"]
+    assert old.finish([first], "failed", pass_to=keys.version_queue(line.queue, "cheap-2")) == ["lost"]
+    assert old.finish([second], "failed", pass_to=keys.version_queue(line.queue, "nobody's")) == ["failed"]
     assert old.claim() == []
     (again,) = new.claim()
     assert (again.id, again.tenant, new.finish([again]), charges(redis)) == (
@@ -170,8 +149,8 @@ def test_a_request_that_the_wrong_version_claimed_is_passed_on_if_there_is_a_rig
 @pytest.mark.parametrize(
     ("reading", "begins_again"),
     [
-        ({"watcher": keys.INBOX + "a"}, True),
-        ({"watcher": keys.INBOX + "a", "offset": 0}, False),
+        ({"watcher": "a"}, True),
+        ({"watcher": "a", "offset": 0}, False),
         ({"offset": 1}, False),  # one that goes on after a failover has lost the mark of its first read
     ],
 )
@@ -180,21 +159,23 @@ def test_a_generation_begins_again_on_the_new_version_unless_some_of_it_was_show
 ):
     (request_id,) = line.admit(1)
     (claim,) = old.claim()
-    old.lease.settle([Update(claim, [b"begun"])], "cheap-1")
+    old.lease.settle([Update(claim, [b"begun"], fingerprint="cheap-1")])
     line.connection.run(scripts.READ, [{"id": request_id, **reading}])
-    registry.promote(line.connection, line.model, "cheap-2")
+    edit(line, edits.promote, fingerprint="cheap-2")
     old.lease.reconcile([])
-    assert new.finish(new.claim(), "failed", pinned="cheap-1", begin_again=True) == ["queued"]
+    assert new.finish(
+        new.claim(), "failed", pass_to=keys.version_queue(line.queue, "cheap-1"), begin_again=True
+    ) == ["queued"]
 
     heir = new if begins_again else old
     (claim,) = wait_until(heir.claim)
     fetched = heir.lease.fetch(claim)
-    assert (fetched.fingerprint, fetched.events) == (("", []) if begins_again else ("cheap-1", [b"begun"]))
+    assert (claim.streamed_by, fetched.events) == ((None, []) if begins_again else ("cheap-1", [b"begun"]))
     assert (heir.finish([claim]), charges(redis)) == (["succeeded"], {})
 
 
 def test_after_an_outage_a_new_worker_gives_the_others_a_lease_in_which_to_come_back(line, redis, old):
-    registry.set_pinned(line.connection, line.model, False)
+    edit(line, edits.set_pinned, pinned=False)
     line.admit(1)
     old.claim()
     redis.zadd(keys.LEASES, {old.lease.owner: 0})
@@ -214,7 +195,7 @@ def test_a_clock_that_goes_back_does_not_put_off_the_recovery_of_leases(redis, o
 
 
 def test_the_newest_ready_standby_takes_over_from_the_last_worker(line, old, new):
-    registry.set_pinned(line.connection, line.model, False)
+    edit(line, edits.set_pinned, pinned=False)
     second = Pretend(line, "cheap-1")
     second.renew("loading")  # as when it waits for its backend
     Pretend(line, None).renew("loading")
@@ -227,42 +208,35 @@ def test_the_newest_ready_standby_takes_over_from_the_last_worker(line, old, new
 
 
 def test_a_version_is_settled_only_while_it_is_current_and_has_a_worker(line, redis, old):
-    def outlook(fingerprint="cheap-1"):
-        return registry.outlook(line.connection, line.model.model_copy(update={"fingerprint": fingerprint}))
+    def availability(fingerprint="cheap-1"):
+        entry = read_catalog(line.connection).entry(line.queue)
+        return Workers.read(line.connection).availability(line.queue, entry, fingerprint)
 
-    assert (outlook(), outlook("cheap-2")) == ("settled", "replaced")
+    assert (availability(), availability("cheap-2")) == ("settled", "replaced")
     silent_for(redis, old, 1800)  # as if it was killed, half a lease ago
-    assert outlook() == "changing"
+    assert availability() == "changing"
     old.renew("stopping")
-    assert outlook() == "no worker"
+    assert availability() == "no worker"
     Pretend(line, "cheap-2").renew()
-    assert outlook() == "only standbys"
+    assert availability() == "only standbys"
     Pretend(line, None).renew("loading")
-    assert outlook() == "changing"
-
-
-@pytest.mark.parametrize("choice", [None, {"fingerprint": "cheap-1", "pinned": False, "rank": 5}])
-def test_an_embedding_name_that_a_release_stored_is_pinned(line, redis, choice):
-    redis.delete(keys.CURRENT, keys.VERSIONS)
-    if choice:
-        redis.hset(keys.CURRENT, line.queue, orjson.dumps(choice))
-    assert (Pretend(line, "cheap-2").renew(), status(line).pinned) == ("cheap-1", True)
+    assert availability() == "changing"
 
 
 def test_a_pin_stays_through_a_promotion_until_it_is_undone(line, old, new):
-    registry.promote(line.connection, line.model, "cheap-2")
+    edit(line, edits.promote, fingerprint="cheap-2")
     new.leave()
-    line.admit(1, fingerprint="cheap-2")
+    line.admit(1)
     assert (old.renew(), old.claim(), status(line).workers_wanted) == ("cheap-2", [], 1)
-    registry.set_pinned(line.connection, line.model, False)
+    edit(line, edits.set_pinned, pinned=False)
     assert (old.renew(), len(old.claim())) == ("cheap-1", 1)
 
 
-def test_only_a_version_with_a_ready_worker_can_be_promoted(line, new):
+def test_only_a_version_with_a_ready_worker_can_be_promoted(shared_stack, new):
     new.leave()
     for fingerprint in ("cheap-2", "unheard of"):
         with pytest.raises(ConfigurationError, match="no ready worker has the version"):
-            registry.promote(line.connection, line.model, fingerprint)
+            models.promote("m", fingerprint, redis_url=shared_stack.url)
 
 
 def test_what_waits_for_a_version_that_is_gone_fails_after_its_wait(line, redis, old, new):
@@ -273,28 +247,28 @@ def test_what_waits_for_a_version_that_is_gone_fails_after_its_wait(line, redis,
     end_wait(redis, line, "cheap-1")
     end_wait(redis, line, "cheap-2")
     redis.delete(keys.ATTENDED)  # as after an outage of Redis, from which its workers may yet return
-    line.connection.run(scripts.GIVE_UP, [0])
+    upkeep.do_what_is_due(line.connection)
     assert status(line).totals["failed"] == 0
 
-    for _ in range(2):
-        attended_for(redis, 60)
-        line.connection.run(scripts.GIVE_UP, [0])
+    end_wait(redis, line, "cheap-2")
+    attended_for(redis, 60)
+    upkeep.do_what_is_due(line.connection)
     seen = status(line)
     assert (seen.totals["failed"], [version.fingerprint for version in seen.versions]) == (1099, ["cheap-1"])
     error = orjson.loads(redis.get(keys.RESULT + pinned[0]))["result"]["error"]
     assert error["code"] == "fingerprint_mismatch" and "has had no worker for 60 s" in error["message"]
-    assert (charges(redis), redis.keys(f"*{keys.PIN_SEPARATOR}cheap-2*{keys.LANE_SEPARATOR}*")) == ({}, [])
+    assert (charges(redis), redis.exists(keys.version_queue(line.queue, "cheap-2"))) == ({}, 0)
 
 
 @pytest.mark.parametrize("pinned", [False, True])
 def test_after_a_wipe_the_choice_and_the_aliases_return_whoever_comes_back_first(
     line, redis, old, new, pinned
 ):
-    registry.set_pinned(line.connection, line.model, pinned)
-    registry.set_alias(line.connection, "kept", line.model)
-    registry.set_alias(line.connection, "dropped", line.model)
+    edit(line, edits.set_pinned, pinned=pinned)
+    edit(line, edits.set_alias, alias="kept")
+    edit(line, edits.set_alias, alias="dropped")
     old.renew()
-    registry.remove_alias(line.connection, "embed", "dropped")
+    edit_catalog(line.connection, partial(edits.remove_alias, kind="embed", alias="dropped"))
     new.renew()
     redis.flushall()
     Pretend(line, "cheap-3").renew()
@@ -304,25 +278,26 @@ def test_after_a_wipe_the_choice_and_the_aliases_return_whoever_comes_back_first
 
 
 def test_an_alias_is_no_way_round_a_tenants_models_and_never_a_models_name(line):
-    other = Line(line.connection, "other").model
-    registry.set_alias(line.connection, "a", other)
-    known = Registry.read(line.connection)
+    other = Line(line.connection, "other")
+    edit(other, edits.set_alias, alias="a")
+    known = read_catalog(line.connection)
     assert known.only(["other"]).find("embed", "a").name == "other"
     assert [name for name, _ in known.only(["m", "a"]).names()] == ["m"]
     with pytest.raises(UnknownModel, match=r"the known ones are 'm'$"):
         known.only(["m", "a"]).find("embed", "a")
     with pytest.raises(ConfigurationError, match="is the name of a model"):
-        registry.set_alias(line.connection, "m", other)
-    assert not registry.register(line.connection, other.model_copy(update={"name": "a"}))
+        edit(other, edits.set_alias, alias="m")
+    assert edits.register(known, other.model.model_copy(update={"name": "a"})) == known
 
 
 def test_removing_a_model_takes_its_versions_aliases_and_pinned_requests_along(line, redis, old, new):
-    registry.set_alias(line.connection, "a", line.model)
+    edit(line, edits.set_alias, alias="a")
     pinned_to_standby(line, 1)
     old.leave()
     new.leave()
     with pytest.raises(ConfigurationError, match="requests are waiting"):
-        registry.remove(line.connection, line.model, force=False)
-    registry.remove(line.connection, line.model, force=True)
+        upkeep.remove_model(line.connection, line.model, force=False)
+    upkeep.remove_model(line.connection, line.model, force=True)
     assert b"model_not_found" in redis.get(keys.RESULT + "m-0")
-    assert not redis.exists(keys.VERSIONS, keys.CURRENT, keys.ALIASES, keys.GIVE_UP)
+    catalog = read_catalog(line.connection)
+    assert (catalog.entry(line.queue).versions, catalog.aliases, redis.exists(keys.QUEUES)) == ({}, {}, 0)

@@ -83,9 +83,11 @@ def test_many_faults_cost_no_complaint_each(fields):
 def test_the_client_and_the_worker_draw_the_line_at_the_same_place():
     most = [""] * (MAX_JSON_NODES - 3)
     kwargs = Submission(TaskBody(input=most)).kwargs
-    assert decode_message(encode_message("id", "task", "queue", 0, kwargs, {})).body(TaskBody).input == most
+    assert (
+        decode_message(encode_message("id", "d", "task", "queue", 0, kwargs, {})).body(TaskBody).input == most
+    )
     with pytest.raises(RequestTooLarge):
         Submission(TaskBody(input=[*most, ""]))
     with pytest.raises(RequestTooLarge):
         one_more = kwargs.replace(b'""', b'[""]', 1)
-        decode_message(encode_message("id", "task", "queue", 0, one_more, {})).body(TaskBody)
+        decode_message(encode_message("id", "d", "task", "queue", 0, one_more, {})).body(TaskBody)

@@ -9,6 +9,7 @@ from busload.store import keys
 from busload.wire.messages import decode_message
 from busload.wire.tenants import Tenant
 from tests.support.stock import stock_celery
+from tests.support.stored import catalog_of
 from tests.support.tenants import set_tenant
 from tests.support.waiting import wait_until
 
@@ -60,15 +61,16 @@ def test_a_tenant_is_held_to_its_models_and_its_top_priority(served):
     with Client(served.url, tenant="held") as held:
         with pytest.raises(UnknownModel, match=r"the known ones are 'idle'$"):
             held.embed("x", model="open")
-        handle = held.embed("x", model="idle")
-    message = decode_message(served.redis.client.hget(f"{keys.RECORD}@held:{handle.id}", "message"))
+        held.embed("x", model="idle")
+    message = decode_message(served.redis.client.lindex(keys.line_key("busload.embed.idle", 2, "held"), 0))
     assert (message.tenant, message.properties["priority"]) == ("held", 6)
 
 
 @pytest.mark.slow
 def test_a_dead_letter_is_retried_as_its_tenant(served):
-    model = served.survey().queues["busload.embed.open"].model
-    message = Submission(EmbedBody(input=["x"]), request_id="dead").admission(model, Tenant(name="a")).message
+    submission = Submission(EmbedBody(input=["x"]), model="open", request_id="dead")
+    admission = submission.admission(catalog_of(served), Tenant(name="a"))
+    model, message = admission.model, admission.message
     letter = {"id": "@a:dead", "queue": model.queue, "reason": "poison", "detail": "", "message": message}
     served.redis.client.xadd(keys.DEAD, letter)
     *_, new = served.run("dead", "retry", "@a:dead").stdout.split()

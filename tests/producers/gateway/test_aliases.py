@@ -7,12 +7,13 @@ from celery import signature
 from prometheus_client.parser import text_string_to_metric_families
 
 import busload
-from busload.store import registry
+from busload.store.catalog import edits
 from tests.producers.gateway.test_batches import create, ended, line, lines_of, under_way
 from tests.producers.jobs.files import rows_done, write_texts
 from tests.support.gateway import error_of, start_gateway
 from tests.support.stock import stock_celery
-from tests.support.tenants import connect, set_tenant
+from tests.support.stored import edit_model
+from tests.support.tenants import set_tenant
 
 pytestmark = pytest.mark.slow
 
@@ -20,8 +21,7 @@ ALIAS = "text-embedding-3-small"
 
 
 def set_alias(stack, alias, kind, name):
-    with connect(stack) as connection:
-        registry.set_alias(connection, alias, registry.Registry.read(connection).find(kind, name))
+    edit_model(stack, edits.set_alias, kind, name, alias=alias)
 
 
 @pytest.fixture(scope="module")

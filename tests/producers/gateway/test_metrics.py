@@ -8,10 +8,11 @@ from celery import Celery
 
 from busload import Client, Overloaded
 from busload.producers.gateway.metrics import Scraper
-from busload.store import registry
+from busload.store import keys
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.wire.models import ModelInfo
+from tests.support import line
 from tests.support.gateway import start_gateway
 from tests.support.scrapes import Scrape
 from tests.support.waiting import wait_until
@@ -31,7 +32,7 @@ def celery(shared_stack):
 def register(stack, name):
     model = ModelInfo(kind="embed", name=name, max_queued_items=4, max_queued_bytes=2**30, result_ttl=60)
     with closing(Connection(Address.parse(stack.url))) as connection:
-        registry.register(connection, model)
+        line.register(connection, model)
 
 
 def wanted(gateway, model):
@@ -93,7 +94,9 @@ def test_a_countdown_wants_a_worker_when_it_comes_due(shared_stack, gateway, cel
     worker.kill()
     assert wanted(gateway, "later") == 0
 
-    shared_stack.redis.client.zadd("busload:delayed", {sent.id: 0})  # instead of waiting for it
+    redis = shared_stack.redis.client  # instead of waiting for it:
+    redis.zadd(keys.queue_key("busload.embed.later", "timers"), {f"wake {sent.id}": 0})
+    redis.zadd(keys.ALARMS, {"busload.embed.later": 0})
     assert wanted(gateway, "later") == 1
 
 

@@ -6,10 +6,12 @@ from busload import Client
 from busload.producers.gateway.batches.tenant_folder import TenantFolder
 from busload.store import keys, tenants
 from busload.store.history import find_histories
+from busload.store.records import parse_line
 from tests.producers.gateway.test_batches import create, ended, line, lines_of
 from tests.support.cheap import script
 from tests.support.gateway import KEY, error_of, events, start_gateway
 from tests.support.scrapes import Scrape
+from tests.support.stored import record_of
 from tests.support.tenants import Caller, connect, new_key, set_tenant, status_with
 from tests.support.waiting import wait_until
 
@@ -160,12 +162,10 @@ def test_a_tenant_neither_sees_nor_reaches_other_models_than_its_own(shared_stac
 
 
 def test_a_priority_above_a_tenants_top_is_lowered_and_one_below_is_kept(shared_stack, callers):
-    for asked, lane in [(0, b"2"), (9, b"3")]:
+    for asked, lane in [(0, 2), (9, 3)]:
         new = {"kind": "embed", "priority": asked, "body": {"input": "a", "model": "second"}}
         sent = callers["held"].http.post("/v1/requests", json=new).json()
-        assert int(shared_stack.redis.client.hget(f"{keys.RECORD}@held:{sent['id']}", "lane")) % 4 == int(
-            lane
-        )
+        assert parse_line(record_of(shared_stack, f"@held:{sent['id']}")["line"]).lane == lane
 
 
 @pytest.mark.slow

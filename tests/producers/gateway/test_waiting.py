@@ -14,6 +14,7 @@ import pytest
 from tests.support.cheap import answer_of, vector_of
 from tests.support.gateway import KEY, error_of, events, start_gateway
 from tests.support.processes import Stack
+from tests.support.stored import record_of
 from tests.support.waiting import wait_until
 
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
@@ -27,9 +28,8 @@ def begin(gateway, path, body, **headers):
 
 
 def states(stack):
-    redis = stack.redis.client
-    keys = redis.keys("busload:request:*")
-    return {key.decode().rpartition(":")[2]: (redis.hget(key, "state") or b"").decode() for key in keys}
+    ids = [key.decode().rpartition(":")[2] for key in stack.redis.client.keys("busload:request:*")]
+    return {id: record_of(stack, id).get("state") for id in ids}
 
 
 def the_request(stack, state):
@@ -101,10 +101,8 @@ def test_the_request_of_a_gateway_that_dies_has_a_deadline(gateway, shared_stack
     with begin(doomed, COMPLETIONS, {"prompt": "!gate never"}):
         request_id = the_request(shared_stack, "running")
         doomed.kill()
-    arrived, deadline = shared_stack.redis.client.hmget(
-        f"busload:request:{request_id}", "arrived", "deadline"
-    )
-    assert 100_000 <= int(deadline) - int(arrived) <= 101_000
+    record = record_of(shared_stack, request_id)
+    assert 100_000 <= record["deadline"] - record["arrived"] <= 101_000
     assert gateway.http.delete(f"/v1/requests/{request_id}").json()["status"] == "cancelled"
 
 

@@ -12,12 +12,11 @@ from celery.exceptions import ChordError, TaskRevokedError
 
 import busload
 from busload.store.claims import Update
-from busload.store.connection.address import Address
-from busload.store.connection.blocking import Connection
 from busload.store.leases import Lease
 from busload.wire.messages import encode_message
 from busload.wire.results import encode_success
 from tests.support.cheap import answer_of, vector_of
+from tests.support.line import line_on
 from tests.support.processes import Stack
 from tests.support.stock import stock_celery
 from tests.support.waiting import wait_until
@@ -79,7 +78,7 @@ def test_each_side_can_read_the_others_requests(app, embed, client):
 
 
 def test_a_stock_celery_worker_can_read_our_messages(stack):
-    message = encode_message(key := unique(), "service.echo", "celery", 0, b'{"value": 5}', {})
+    message = encode_message(key := unique(), "a digest", "service.echo", "celery", 0, b'{"value": 5}', {})
     stack.redis.client.lpush("celery", message)
     stored = wait_until(lambda: stack.redis.client.get(f"celery-task-meta-{key}"))
     assert json.loads(stored)["result"] == {"echo": 5}
@@ -229,12 +228,12 @@ def test_stock_priorities_are_lanes_and_count_against_the_limit(tmp_path):
 def test_a_callback_is_sent_though_its_worker_died_just_after_storing_the_result(tmp_path):
     with Stack(tmp_path) as stack, stock_celery(stack.url) as app:
         app.send_task("busload.embed", kwargs={"input": "a"}, queue=QUEUE, link=app.signature("service.echo"))
-        doomed = Lease(Connection(Address.parse(stack.url)), QUEUE, "doomed", seconds=0.5, result_ttl=60)
-        (claim,) = doomed.claim([1, 0, 0, 0]).claims
-        doomed.settle(
-            [Update(claim, state="succeeded", result=encode_success(claim.id, [], "m", {}), canvas=True)], ""
-        )
-        assert len(doomed.callbacks([], limit=1)) == 1
+        with line_on(stack) as line:
+            doomed = Lease(line.connection, "doomed", seconds=0.5, result_ttl=60)
+            (claim,) = doomed.claim(QUEUE, line.generation, [1, 0, 0, 0]).claims
+            result = encode_success(claim.id, [], "m", {})
+            doomed.settle([Update(claim, state="succeeded", result=result, callbacks=True)])
+            assert len(doomed.callbacks([], limit=1)) == 1
 
         stack.cheap("generate")
         wait_until(lambda: stack.survey().callbacks == 0)

@@ -6,7 +6,6 @@ import json
 import signal
 import socket
 import time
-from contextlib import closing
 
 import pytest
 from celery import Celery
@@ -14,11 +13,12 @@ from celery import Celery
 from busload import Client
 from busload.errors import InvalidRequest, ItemError, RequestCancelled, RequestFailed
 from busload.kinds import KINDS
-from busload.store.connection.address import Address
-from busload.store.connection.blocking import Connection
-from busload.store.leases import Lease
+from busload.store.claims import Update
 from busload.workers.celery_node.reasons import reason_for
 from tests.support.flower_api import Flower
+from tests.support.line import line_on
+from tests.support.pretend import Pretend
+from tests.support.stored import twice_killed
 from tests.support.waiting import wait_until
 
 SECRET = "my-private-words"
@@ -96,13 +96,12 @@ def test_a_failure_is_shown_with_its_reason_its_model_and_its_time_in_the_queue(
 
 
 def test_a_request_that_killed_its_workers_is_shown_under_its_own_model(shared_stack, flower, worker, client):
-    shared_stack.cheap(name="fatal").stop()
-    handle = client.embed("word", model="fatal")
-    shared_stack.redis.client.hset(f"busload:request:{handle.id}", "deaths", 2)
-    with closing(Connection(Address.parse(shared_stack.url))) as connection:
-        doomed = Lease(connection, "busload.embed.fatal", "doomed", seconds=0.2, result_ttl=60)
-        doomed.renew({"name": "doomed", "state": "ready", "host": "h", "pid": 0}, uptime=0, recent={})
-        doomed.claim([1] * 4)
+    with line_on(shared_stack, "fatal") as line:
+        handle = twice_killed(shared_stack, client.embed("word", model="fatal"))
+        doomed = Pretend(line, line.model.fingerprint, lease_seconds=1)
+        doomed.renew()
+        [claim] = doomed.claim()
+        assert doomed.lease.settle([Update(claim, alone=True)]) == ["running"]
 
     task = flower.task_in("FAILURE", handle.id)
     result = ast.literal_eval(task["result"])

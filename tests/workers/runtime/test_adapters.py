@@ -10,13 +10,14 @@ import busload
 from busload.cli import up
 from busload.errors import ConfigurationError
 from busload.settings import WorkerSettings
-from busload.store import registry
+from busload.store.catalog import edits
 from busload.store.usage import read_usage
 from busload.workers.runtime.lifecycle.engine_loader import find_loader
 from tests.support.cheap import answer_of
 from tests.support.gateway import start_gateway
 from tests.support.processes import Stack
 from tests.support.stock import stock_celery
+from tests.support.stored import catalog_of, edit_model, twice_killed
 from tests.support.tenants import connect, set_tenant
 from tests.support.waiting import wait_until
 
@@ -71,8 +72,8 @@ def test_an_adapter_shares_the_steps_of_another_whose_huge_request_fills_the_wor
     wait_until(has_begun(fleet, "!gate heavy"))
     assert client.generate("light", model="sales").result(30).text == answer_of("saleslight", 8)
     assert any({"light", "!gate heavy"} <= set(call) for call in fleet.calls())
-    held = {w.queue: w.held for w in fleet.survey().workers if w.name == fleet.both.node}
-    assert held == {"busload.generate.base": 0, "busload.generate.support": 1, "busload.generate.sales": 0}
+    held = {"busload.generate.base": 0, "busload.generate.support": 1, "busload.generate.sales": 0}
+    wait_until(lambda: {w.queue: w.held for w in fleet.survey().workers if w.name == fleet.both.node} == held)
     heavy.cancel()
     wait_until(lambda: not any(worker.held for worker in fleet.survey().workers))
 
@@ -136,10 +137,9 @@ def test_a_retrained_adapter_stands_by_and_a_tenants_stream_by_an_alias_stays_on
     old = stack.cheap("generate", "base", adapter="legal=old", grace_period=0)
     stack.cheap("generate", "base", adapter="legal=new")
     set_tenant(stack, "counsel", models=["legal"])
-    with connect(stack) as connection, busload.Client(stack.url, tenant="counsel") as client:
-        legal = registry.Registry.read(connection).find("generate", "legal")
-        registry.set_alias(connection, "gpt", legal)
-        ask = partial(client.generate, model="gpt", min_p=0.1)  # a field that only today's lists carry
+    edit_model(stack, edits.set_alias, "generate", "legal", alias="gpt")
+    with busload.Client(stack.url, tenant="counsel") as client:
+        ask = partial(client.generate, model="gpt")
         assert {ask("hi").result(30).fingerprint for _ in range(10)} == {"old"}
         assert ask("hi", fingerprint="new").result(30).fingerprint == "new"
 
@@ -153,7 +153,7 @@ def test_a_retrained_adapter_stands_by_and_a_tenants_stream_by_an_alias_stays_on
         assert (result.fingerprint, result.text) == ("old", answer_of("legal!gate retrained", 8))
 
         stack.redis.client.flushall()
-        wait_until(lambda: registry.Registry.read(connection).get("generate", "gpt"))
+        wait_until(lambda: catalog_of(stack).get("generate", "gpt"))
         assert {ask("hi").result(30).fingerprint for _ in range(10)} == {"new"}
 
 
@@ -161,11 +161,10 @@ def test_a_retrained_adapter_stands_by_and_a_tenants_stream_by_an_alias_stays_on
 def test_a_request_that_has_killed_workers_waits_until_no_other_queue_has_work_in_hand(stack):
     stack.cheap("generate", "base", adapter="legal=l1,sales=s1").stop()
     with busload.Client(stack.url) as client:
-        suspect = client.generate("suspect", model="sales")
-        stack.redis.client.hset(f"busload:request:{suspect.id}", "deaths", 2)
+        suspect = twice_killed(stack, client.generate("suspect", model="sales"))
         running = client.generate("!gate running", model="legal")
         stack.cheap("generate", "base", adapter="legal=l1,sales=s1", env={"CHEAP_RECORD": "1"})
-        wait_until(lambda: stack.survey().delayed)  # it is reserved
+        wait_until(lambda: suspect.status() != "queued" and stack.calls())
         stack.open_gate("running")
         assert running.result(30).text and suspect.result(30).text
     assert all(call == ["suspect"] for call in stack.calls() if "suspect" in call)

@@ -2,22 +2,21 @@
 
 import pytest
 
-from busload.store.claims import Claimed, Reservation
-from busload.workers.runtime.claim_policy import ClaimPolicy, Order
+from busload.workers.runtime.claim_policy import Order
+from busload.workers.runtime.feeds import Feeds
+from tests.support.line import line_on
 
 
 @pytest.mark.parametrize(
-    ("queues", "busy", "reserved", "seconds"),
-    [
-        (1, True, None, 0.05),
-        (5, False, None, 0.05),
-        (5, True, None, 0.25),
-        (32, False, None, 0.2),
-        (5, True, Reservation("a-suspect", 1), 0.05),
-    ],
+    ("names", "busy", "seconds"), [(1, True, 0.05), (5, False, 0.05), (5, True, 0.25), (32, False, 0.2)]
 )
-def test_a_busy_worker_with_adapters_polls_no_more_in_all_than_one_without(queues, busy, reserved, seconds):
-    policy = ClaimPolicy(16, lambda lane: set(), queues)
-    for _ in range(5):
-        policy.note_claim(Order([1, 1, 1], {}), Claimed([], [0, 0, 0], reserved), 0.0, busy)
-    assert policy.next_poll == pytest.approx(seconds)
+def test_a_busy_worker_with_adapters_polls_no_more_in_all_than_one_without(
+    shared_stack, names, busy, seconds
+):
+    with line_on(shared_stack) as line:
+        adapters = {f"a{n}": line.model.model_copy(update={"name": f"a{n}"}) for n in range(1, names)}
+        feeds = Feeds({"": line.model, **adapters}, line.lease, lambda lane: set())
+        feed = feeds.by_queue[line.queue]
+        for _ in range(5):
+            feeds.claim(feed, Order([1, 1, 1, 1], {}), 0.0, busy)
+    assert feed.policy.next_poll == pytest.approx(seconds)

@@ -15,14 +15,10 @@ from busload.workers.runtime import progress
 from busload.workers.runtime.observer import Observer, Observers
 from tests.support.cheap import answer_of
 from tests.support.scrapes import Scrape
+from tests.support.stored import record_of, twice_killed
 from tests.support.waiting import wait_until
 
 LARGE = "x" * 20_000
-
-
-def twice_killed(stack, handle):
-    stack.redis.client.hset(f"busload:request:{handle.id}", "deaths", 2)
-    return handle
 
 
 def test_a_large_request_that_is_slow_to_prepare_holds_up_no_other(stack, client):
@@ -87,16 +83,16 @@ def test_one_worker_makes_room_for_a_twice_killed_request_and_urgent_work_goes_o
     unserved("generate")
     busy = client.generate("!gate first", priority=6)
     suspect = twice_killed(stack, client.generate("!gate suspect", priority=6))
-    behind = client.generate("!gate second", priority=6)
     stack.cheap("generate", env={"CHEAP_RECORD": "1"})
-    wait_until(lambda: busy.status() == "running")
+    wait_until(lambda: busy.status() == suspect.status() == "running")
+    behind = client.generate("!gate second", priority=6)
     client.generate("urgent, with one worker").result(60)
-    assert (suspect.status(), behind.status()) == ("queued", "queued")
+    assert behind.status() == "queued"
 
     stack.cheap("generate")
     wait_until(lambda: behind.status() == "running")
     client.generate("bulk, with two busy workers", priority=9).result(60)
-    assert suspect.status() == "queued"
+    assert not any("!gate suspect" in call for call in stack.calls())
 
     stack.open_gate("first")
     stack.open_gate("suspect")
@@ -104,16 +100,16 @@ def test_one_worker_makes_room_for_a_twice_killed_request_and_urgent_work_goes_o
     assert {tuple(call) for call in stack.calls() if "!gate suspect" in call} == {("!gate suspect",)}
 
 
-def test_a_reservation_lapses_with_its_worker(stack, client, unserved):
+def test_a_death_does_not_count_against_a_suspect_that_was_held_aside(stack, client, unserved):
     unserved()
     busy, suspect = client.embed("!gate g"), twice_killed(stack, client.embed("suspect"))
     victim = stack.cheap(lease=1)
-    wait_until(lambda: busy.status() == "running")
+    wait_until(lambda: busy.status() == suspect.status() == "running")
     victim.kill()
     stack.open_gate("g")
     stack.cheap(lease=1)
     suspect.result(60)
-    assert stack.redis.client.hget(f"busload:request:{suspect.id}", "deaths") == b"2"
+    assert record_of(stack, suspect.id)["deaths"] == 2
 
 
 def test_a_cancelled_generations_tokens_are_counted(stack, client):

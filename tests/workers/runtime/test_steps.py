@@ -12,7 +12,7 @@ from tests.support.cheap import CheapGenerator
 def test_only_an_answers_first_and_last_tokens_wake_the_drain_loop_before_it_is_due(monkeypatch):
     monkeypatch.setattr(step, "_FLUSH_SECONDS", 3600)
     engine, body = CheapGenerator(EngineOptions("cheap")), GenerateBody(prompt=["a"], max_tokens=8)
-    claim = Claim("id", 1, 1, 0.0, float("inf"), False, False, b"")
+    claim = Claim("id", 1, 1, 0.0, float("inf"), b"")
     request = Request(claim, body=body, items=engine.prepare(body), values=[None], unanswered=1)
     events_at_each_wake = []
 

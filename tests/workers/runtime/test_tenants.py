@@ -7,11 +7,12 @@ import pytest
 import busload
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
-from busload.store.history import read_history
+from busload.store.history import find_histories
 from busload.store.usage import read_usage
 from busload.wire.tenants import scoped_id
 from tests.support.processes import Stack
 from tests.support.stock import stock_celery
+from tests.support.stored import record_of
 from tests.support.waiting import wait_until
 
 
@@ -80,7 +81,7 @@ def test_a_tenant_gets_a_place_among_anothers_endless_answers_which_count_when_c
     assert (cancelled.requests, cancelled.cancelled, cancelled.prompt_tokens) == (1, 1, 2)
     assert (cancelled.completion_tokens, cancelled.model, cancelled.kind) == (12, "cheap", "generate")
     assert (succeeded.succeeded, succeeded.prompt_tokens, succeeded.completion_tokens) == (1, 3, 5)
-    history = read_history(connection, scoped_id("talker", endless.id))
+    [history] = find_histories(connection, endless.id)
     assert (history.error, history.completion_tokens, history.attempts) == ("cancelled", 12, 1)
 
 
@@ -113,7 +114,7 @@ def test_a_history_outlives_its_result_and_holds_none_of_the_callers_text(fleet,
             bad.result(60)
         assert good.forget() and bad.forget()
     stored_ids = [scoped_id("curious", handle.id) for handle in (good, bad)]
-    succeeded, failed = (read_history(connection, id) for id in stored_ids)
+    [succeeded], [failed] = (find_histories(connection, id) for id in stored_ids)
     assert (succeeded.id, succeeded.tenant, succeeded.model, succeeded.priority) == (
         good.id,
         "curious",
@@ -124,5 +125,5 @@ def test_a_history_outlives_its_result_and_holds_none_of_the_callers_text(fleet,
     assert (succeeded.worker, succeeded.attempts, succeeded.error) == (fleet.embedder.node, 1, None)
     assert succeeded.arrived <= succeeded.ended
     assert (failed.status, failed.error) == ("failed", "model_error")
-    assert all("secret" not in str(fleet.redis.client.hgetall(f"busload:request:{id}")) for id in stored_ids)
-    assert read_history(connection, good.id) is None
+    assert all("secret" not in str(record_of(fleet, id)) for id in stored_ids)
+    assert not record_of(fleet, good.id)

@@ -9,14 +9,17 @@ from itertools import groupby
 import pytest
 
 import busload
-from busload.store import keys, registry
+from busload.store import keys
+from busload.store.catalog import edits
 from busload.store.usage import read_usage
 from tests.producers.gateway.test_batches import create, ended, lines_for
 from tests.producers.jobs.files import rows_done, write_texts
 from tests.support.cheap import answer_of
 from tests.support.gateway import events, start_gateway
 from tests.support.line import line_on
+from tests.support.pretend import Pretend
 from tests.support.stock import stock_celery
+from tests.support.stored import edit_model
 from tests.support.tenants import connect
 from tests.support.waiting import wait_until
 
@@ -25,13 +28,11 @@ NEWER_WEIGHTS = {"CHEAP_FINGERPRINT": NEW, "CHEAP_DIMENSIONS": "4"}
 
 
 def promote(stack, fingerprint, kind="embed"):
-    with connect(stack) as connection:
-        registry.promote(connection, registry.Registry.read(connection).find(kind, "cheap"), fingerprint)
+    edit_model(stack, edits.promote, kind, fingerprint=fingerprint)
 
 
 def unpin(stack):
-    with connect(stack) as connection:
-        registry.set_pinned(connection, registry.Registry.read(connection).find("embed", "cheap"), False)
+    edit_model(stack, edits.set_pinned, pinned=False)
 
 
 def answered(client, calls=1, **options):
@@ -131,7 +132,7 @@ def test_a_stream_resumes_on_its_own_version_and_names_the_one_that_answered(sta
     assert named("/v1/completions", {"prompt": "hi", "fingerprint": OLD}) == {OLD}
     assert named("/v1/responses", {"input": "hi"}) == {NEW}
 
-    # These are accepted while the registry names one version, and answered by the other.
+    # These are accepted while the catalog names one version, and answered by the other.
     stack.run("models", "pin", "cheap", check=True)
     new.stop()
     with ThreadPoolExecutor() as pool:
@@ -176,7 +177,7 @@ def test_a_job_and_a_batch_that_start_between_two_versions_take_the_one_that_ans
     with line_on(stack, version_wait=1) as line, ThreadPoolExecutor() as pool:  # OLD, with no worker
         unpin(stack)
         if replacement == "loading":
-            line.lease.renew({"name": "w", "state": "loading", "host": "h", "pid": 1}, 0, {})
+            Pretend(line, None).renew("loading")
         job = pool.submit(busload.embed_file, source, tmp_path / "out.jsonl", url=stack.url)
         batch = create(api, lines_for(["a bus"]))
         wait_until(lambda: api.batches.retrieve(batch.id).status == "in_progress")

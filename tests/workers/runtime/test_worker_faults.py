@@ -9,6 +9,7 @@ import pytest
 
 import busload
 from tests.support.cheap import answer_of, vector_of
+from tests.support.stored import record_of
 from tests.support.waiting import wait_until
 
 RECORD = {"CHEAP_RECORD": "1"}
@@ -78,7 +79,7 @@ def test_handing_back_is_not_an_attempt(stack, client):
         wait_until(lambda stops=stops: len(stack.calls()) == stops)
         assert worker.stop() == 0
         assert handle.status() == "queued"
-    assert stack.redis.client.hget("busload:request:patient", "deaths") is None
+    assert "deaths" not in record_of(stack, "patient")
 
 
 def test_a_request_that_kills_workers_fails_alone_and_can_be_retried(stack, client, unserved):
@@ -116,7 +117,7 @@ def test_a_hung_model_call_ends_the_worker_and_counts_against_its_request(stack,
     assert worker.wait() == 1
     assert "--batch-timeout" in worker.log
     wait_until(lambda: handle.status() == "queued")
-    assert stack.redis.client.hget(f"busload:request:{handle.id}", "deaths") == b"1"
+    assert record_of(stack, handle.id)["deaths"] == 1
 
 
 def test_a_dead_drain_thread_ends_the_worker(stack, client):

@@ -46,7 +46,8 @@ class Lane:
         self.preparer = Preparer(self._prepare, None, self._woken.release)
 
     def add(self, *patterns):
-        self.preparer.add([Request(Claim(each, 0, 0, 0, 0, False, False, b"", items=8)) for each in patterns])
+        for each in patterns:
+            self.preparer.add(Request(Claim(each, 0, 0, 0, 0, b"{}", items=8)))
 
     def collect(self, count):
         ready = self.preparer.collect()
