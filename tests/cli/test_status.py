@@ -5,10 +5,14 @@ import signal
 
 import pytest
 from celery import Celery
+from rich.console import Console
 
-from busload import Client
+from busload import Client, Overloaded
+from busload.cli.views.status import view
+from busload.store import keys
 from busload.store.connection.address import Address
 from busload.store.status import read_status
+from tests.support.line import line_on
 from tests.support.waiting import free_port, wait_until
 
 NAME = "[/bold][red]team:smile:/" + "long-" * 20 + "\x9b31m"
@@ -110,3 +114,22 @@ def test_watching_goes_on_through_an_outage_and_ends_quietly(stack):
         watcher.signal(signal.SIGINT)
         assert watcher.wait() == 0
         assert "Traceback" not in watcher.log
+
+
+@pytest.mark.parametrize(
+    ("limit", "phrases"),
+    [
+        ({"max_kept_bytes": 2 * 10**6}, ["Lane 9 of cheap refuses requests", "--max-kept-bytes"]),
+        ({}, ["From priority 3 on, requests are refused", "Lane 9 of cheap has the most"]),
+    ],
+    ids=["the model's own", "the fleet's"],
+)
+def test_the_text_says_which_limit_on_results_refuses_requests(stack, client, limit, phrases):
+    stack.redis.client.set(keys.MAXMEMORY, 4 * 10**6)
+    with line_on(stack, dimensions=1024, **limit), pytest.raises(Overloaded, match="kept results"):
+        for _ in range(100):
+            client.embed(["a"] * 20, priority=9)
+    console = Console(width=1000, record=True)
+    console.print(view(read_status(Address.parse(stack.url))))
+    [note] = [line for line in console.export_text().splitlines() if "refuse" in line and "Lane" in line]
+    assert all(phrase in note for phrase in phrases)

@@ -137,10 +137,13 @@ class Preparer:
             for request, work in list(lane.items()):
                 if request.dropped or all(each.done() for each in work):
                     del lane[request]
+                    if request.dropped:
+                        _give_up_check(request)
+                        continue
                     for each in work:
-                        if each.done() and (error := each.exception()):
+                        if error := each.exception():
                             request.error = as_failure(request, error)
-                    if request.check and not (request.error or request.dropped):
+                    if request.check and not request.error:
                         request.check, request.is_checked = None, True
                         self.add(request)  # only now may its engine see it
                     else:
@@ -162,6 +165,12 @@ def _awaited(request: Request) -> set[Future[Any]]:
     if request.check:
         return {request.check}
     return {item.ready for item in request.items if isinstance(item, Item) and item.ready}
+
+
+def _give_up_check(request: Request) -> None:
+    """It loses its place in line. An engine's work goes on, since other requests may share it."""
+    if request.check:
+        request.check.cancel()
 
 
 def _in_hand(claim: Claim) -> Fetched | None:

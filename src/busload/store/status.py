@@ -62,6 +62,7 @@ class ModelStatus(BaseModel):
     awaits_promotion: str | None  # a ready standby's fingerprint, while the pinned version has no worker
     versions: list[VersionStatus]  # the current one first
     aliases: list[str]
+    max_kept_bytes: int | None  # for each lane; without one, all models share a part of Redis's memory
     workers_wanted: int
     workers: list[WorkerSurvey]
     lanes: list[LaneStatus]
@@ -129,6 +130,7 @@ def _model(queue: QueueSurvey, seen: Survey) -> ModelStatus:
         awaits_promotion=_awaited_standby(queue),
         versions=_versions(queue),
         aliases=queue.entry.aliases,
+        max_kept_bytes=model.max_kept_bytes,
         workers_wanted=workers_wanted(_demand(queue, activity, seen.recent_seconds)),
         workers=queue.workers,
         lanes=[_lane(lane, model, seen) for lane in queue.lanes],

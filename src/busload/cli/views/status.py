@@ -14,6 +14,9 @@ from busload.store.workers import WorkerSurvey
 from busload.wire.models import promotion_advice
 
 _NEARLY_FULL = 0.9
+# Refusals begin short of the limit on results: the new request counts, and a tenant may have four fifths.
+_MANY_RESULTS = 0.75
+_DROP_RESULTS = "Delete results once collected, or lower --result-ttl."
 _OPTION_REMEDY = "no worker reads this list. Take {} out of the caller's broker_transport_options."
 _REMEDIES: dict[Cause, str] = {
     "task_routes": "busload tasks that were sent without a queue. Give send_task one, or set task_routes.",
@@ -33,7 +36,9 @@ def view(status: FleetStatus) -> RenderableType:
         parts.append(Text("Rates and latency cover the last minute.", "dim"))
     else:
         parts.append(Text("No model is registered; start one with `busload up` or `busload worker`."))
-    return Group(*parts, *_replication_notes(status), *_memory_notes(status), *_notes(status))
+    return Group(
+        *parts, *_replication_notes(status), *_result_notes(status), *_memory_notes(status), *_notes(status)
+    )
 
 
 def _title(model: ModelStatus) -> Text:
@@ -141,23 +146,37 @@ def _replication_notes(status: FleetStatus) -> Iterator[Text]:
         )
 
 
-def _memory_notes(status: FleetStatus) -> Iterator[Text]:
-    advice = "Delete results once collected, or lower --result-ttl."
+def _result_notes(status: FleetStatus) -> Iterator[Text]:
     lanes = [(model, lane) for model in status.models for lane in model.lanes]
-    for model, lane in lanes:
-        if lane.kept_bytes and (lane.kept_usage or 0) >= 1:
+    crowded = [(model, lane) for model, lane in lanes if (lane.kept_usage or 0) >= _MANY_RESULTS]
+    for model, lane in crowded:
+        if model.max_kept_bytes:
             yield Text(
-                f"Lane {lane.priority} of {_printable(model.name)} refuses requests: it keeps "
-                f"{decimal(lane.kept_bytes)} of results, and has reached --max-kept-bytes. {advice}",
+                f"Lane {lane.priority} of {_printable(model.name)} refuses requests whose results would pass "
+                f"--max-kept-bytes, of which it has used {lane.kept_usage:.0%}. {_DROP_RESULTS}",
                 "red",
             )
+    if sharing := [lane for model, lane in crowded if not model.max_kept_bytes]:
+        first = min(sharing, key=lambda lane: lane.priority)
+        model, largest = max(lanes, key=lambda pair: pair[1].kept_bytes + pair[1].bytes)
+        yield Text(
+            f"From priority {first.priority} on, requests are refused if their results would pass the part "
+            f"of Redis's memory that all models share, of which {first.kept_usage:.0%} is used. "
+            f"Lane {largest.priority} of {_printable(model.name)} has the most: "
+            f"{decimal(largest.kept_bytes)} kept, and {decimal(largest.bytes)} on its way. {_DROP_RESULTS}",
+            "red",
+        )
+
+
+def _memory_notes(status: FleetStatus) -> Iterator[Text]:
+    lanes = [lane for model in status.models for lane in model.lanes]
     memory = status.memory
     if memory and memory.limit and memory.used >= _NEARLY_FULL * memory.limit:
-        kept, queued = sum(lane.kept_bytes for _, lane in lanes), sum(lane.bytes for _, lane in lanes)
+        kept, queued = sum(lane.kept_bytes for lane in lanes), sum(lane.bytes for lane in lanes)
         yield Text(
             f"Redis uses {decimal(memory.used)} of its {decimal(memory.limit)}, and refuses requests when "
             f"full. Kept results take {decimal(kept)}, and open requests up to {decimal(queued)}. "
-            + (advice if kept > queued else "Raise maxmemory, or lower --max-queued-bytes."),
+            + (_DROP_RESULTS if kept > queued else "Raise maxmemory, or lower --max-queued-bytes."),
             "red",
         )
 
