@@ -91,7 +91,9 @@ class ParquetWriter(Writer):
 
     def _groups(self, lines: IO[bytes], kept: Any) -> Iterator[tuple[list[Any], list[Any]]]:
         """Each row group's rows, and the batches of their exact cells. A group ends where a segment does."""
-        rows, batches, size = [], [], 0
+        rows: list[Any] = []
+        batches, size = [], 0
+        row_bytes = 4 * (self.width or 0) + _ROW_OVERHEAD_BYTES
         for line in lines:
             segment = [line]
             if (start := kept.tell()) < kept.size():
@@ -99,8 +101,8 @@ class ParquetWriter(Writer):
                 batches.append(batch)
                 segment += islice(lines, len(batch) - 1)
                 size += kept.tell() - start + _ROW_OVERHEAD_BYTES * batch.num_columns
-            rows += [orjson.loads(row) for row in segment]
-            size += sum(len(row) + 4 * (self.width or 0) + _ROW_OVERHEAD_BYTES for row in segment)
+            rows += map(orjson.loads, segment)
+            size += sum(map(len, segment)) + row_bytes * len(segment)
             if size >= _GROUP_BYTES:
                 yield rows, batches
                 rows, batches, size = [], [], 0
