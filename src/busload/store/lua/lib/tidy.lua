@@ -7,8 +7,11 @@ local MAX_SWEEP_BYTES = 2 * 1024 * 1024
 
 -- The record that a message with this digest and id stands in line for, or nil if the message is dead.
 local function waiting_record(line, digest, id)
-  local record = current(id)
-  if record and record.state == 'queued' and record.line == line.name and record.digest == digest then return record end
+  local record = load(id)
+  -- Another line's request is not expired here, since `flush` may have written that line already.
+  if record and record.line == line.name and record.digest == digest and current(id).state == 'queued' then
+    return record
+  end
 end
 
 -- A dead message is leaving its list.
@@ -62,16 +65,19 @@ local function trim(line, most)
   end
 end
 
+local function is_all_dead(line) return line.account.dead > 0 and line.account.queued == 0 and stock_in(line) == 0 end
+
 -- A claim drops the dead messages that it meets. This keeps them from piling up meanwhile, at a cost in proportion to
 -- those that this script has added.
 local function tidy(line)
   local account, most = line.account, 3 * line.newly_dead
-  if account.dead == 0 or most == 0 then return end
-  if account.queued == 0 and stock_in(line) == 0 then
+  if most > 0 and account.dead > 0 and not is_all_dead(line) then
+    trim(line, most)
+    if account.dead_bytes > account.bytes and sweep(line, 'swept', most, discard) then account.swept = 0 end
+  end
+  -- Only a push to an empty list is announced, so none may be left with nothing but dead messages.
+  if is_all_dead(line) then
     call('UNLINK', line.list)
     account.dead, account.dead_bytes, account.swept, account.sorted = 0, 0, 0, 0
-    return
   end
-  trim(line, most)
-  if account.dead_bytes > account.bytes and sweep(line, 'swept', most, discard) then account.swept = 0 end
 end
