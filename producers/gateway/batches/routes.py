@@ -1,7 +1,7 @@
 """OpenAI's /v1/files and /v1/batches. The routes that are plain functions run on FastAPI's threads."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import IO, Annotated, Literal
 
 from fastapi import Depends, Query
@@ -12,9 +12,10 @@ from busload.errors import ConfigurationError, Conflict, InvalidRequest
 from busload.producers.gateway.batches import records
 from busload.producers.gateway.batches.records import Batch, BatchEndpoint, ExpiresAfter, File, Page
 from busload.producers.gateway.batches.tenant_folder import TenantFolder
-from busload.producers.gateway.batches.upload import FORM, MAX_UPLOAD_BYTES, receive_file
+from busload.producers.gateway.batches.upload import DISK_TURNS, FORM, MAX_UPLOAD_BYTES, receive_file
 from busload.producers.gateway.http.api import Api
 from busload.producers.gateway.http.caller import Caller
+from busload.producers.gateway.http.payloads import turn
 from busload.producers.gateway.http.schemas import Metadata
 
 api = Api("Batches", errors=[400, 404, 409, 413, 429, 503])
@@ -46,11 +47,19 @@ def _tenant_folder(caller: Caller) -> Iterator[TenantFolder]:
         raise ConfigurationError(f"the gateway cannot use its --data-dir: {error.strerror}") from None
 
 
-_Data = Annotated[TenantFolder, Depends(_tenant_folder, scope="function")]
+_Folder = Annotated[TenantFolder, Depends(_tenant_folder, scope="function")]
+
+
+async def _in_its_turn(data: _Folder) -> AsyncIterator[TenantFolder]:
+    async with turn(DISK_TURNS):
+        yield data
+
+
+_Data = Annotated[TenantFolder, Depends(_in_its_turn, scope="function")]
 
 
 @api.route(f"POST {UPLOAD_PATH}", max_bytes=MAX_UPLOAD_BYTES, openapi_extra=_UPLOAD)
-async def create_file(caller: Caller, data: _Data) -> File:
+async def create_file(caller: Caller, data: _Folder) -> File:
     """Upload a batch's input, of up to 8 GiB. It is kept for 30 days, or as `expires_after` says."""
     return await receive_file(caller, data)
 

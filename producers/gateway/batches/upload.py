@@ -1,6 +1,7 @@
 """A multipart upload, written straight into --data-dir. Starlette's parser would spool it in /tmp first."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ from starlette.requests import ClientDisconnect
 from busload.errors import InvalidRequest
 from busload.producers.gateway.batches.records import CONTENT, ExpiresAfter, File, RecordStore
 from busload.producers.gateway.batches.tenant_folder import TenantFolder
-from busload.producers.gateway.http.payloads import HungUp
+from busload.producers.gateway.http.payloads import HungUp, turn
 from busload.producers.jobs.journal import sync
 from busload.wire.bodies import explain
+from busload.wire.shares import Pool
 
 MAX_UPLOAD_BYTES = 8 * 2**30
 _MAX_FORM_BYTES = 2**16  # of all but the file itself
 _BLOCK_BYTES = 2**20
+DISK_TURNS = Pool[object](4)  # on the threads that read and write --data-dir
 
 FORM: dict[str, Any] = {
     "type": "object",
@@ -119,24 +122,28 @@ async def receive_file(request: Request, data: TenantFolder) -> File:
     """Store the file of a form. A form that is refused leaves nothing behind."""
     files, file_id = data.files, data.files.new_id()
     upload = Upload(request.headers.get("content-type", ""), files.folder(file_id) / CONTENT)
-    await asyncio.to_thread(files.make_folder, file_id)
     try:
-        await asyncio.to_thread(data.check_room, int(request.headers.get("content-length", 0)))
-        await _receive(request, upload, data)
-        return await asyncio.to_thread(_store_upload, files, file_id, upload)
+        async with turn(DISK_TURNS):
+            await asyncio.to_thread(files.make_folder, file_id)
+            await asyncio.to_thread(data.check_room, int(request.headers.get("content-length", 0)))
+        async for block in _blocks(request):
+            async with turn(DISK_TURNS):
+                await asyncio.to_thread(data.check_room, len(block))
+                await asyncio.to_thread(upload.feed, block)
+        async with turn(DISK_TURNS):
+            return await asyncio.to_thread(_store_upload, files, file_id, upload)
     except Exception:
         await asyncio.to_thread(files.remove, file_id)
         raise
 
 
-async def _receive(request: Request, upload: Upload, data: TenantFolder) -> None:
+async def _blocks(request: Request) -> AsyncIterator[bytes]:
     pending = bytearray()
     try:
         async for chunk in request.stream():
             pending += chunk
             if len(pending) >= _BLOCK_BYTES or not chunk:
-                await asyncio.to_thread(data.check_room, len(pending))
-                await asyncio.to_thread(upload.feed, bytes(pending))
+                yield bytes(pending)
                 pending.clear()
     except ClientDisconnect:
         raise HungUp("the caller hung up") from None

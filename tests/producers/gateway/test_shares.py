@@ -17,7 +17,7 @@ from tests.support.gateway import start_gateway
 from tests.support.tenants import Caller, connect, new_key
 from tests.support.waiting import wait_until
 
-CONNECTIONS = 100
+CONNECTIONS = 400  # so the calls that one test leaves behind cannot fill a share in the next
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +87,16 @@ def test_a_flood_of_texts_to_tokenize_is_overtaken_by_another_tenants(gateway, d
     wait_until(lambda: any(map(has_input, flood)))
     assert status_of(dial("POST /tokenize", body, "modest")) == 200
     assert sum(map(has_input, flood)) < 20
+
+
+def test_a_flood_of_listings_is_overtaken_by_another_tenants(gateway, shared_stack, dial):
+    file = gateway.callers["greedy"].post("/v1/files", files={"file": b"a"}, data={"purpose": "batch"}).json()
+    files = TenantFolder(shared_stack.folder / "data", "greedy").files
+    for _ in range(2000):
+        files.folder(files.new_id()).symlink_to(file["id"])
+    flood = [dial("GET /v1/files") for _ in range(70)]
+    assert status_of(dial("GET /v1/files", tenant="modest")) == 200
+    assert sum(map(has_input, flood)) < 25
 
 
 def test_a_tenants_unread_results_hold_up_no_other_tenants_download(gateway, dial, large_result):
