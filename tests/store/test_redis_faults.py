@@ -78,9 +78,9 @@ def test_the_default_model_returns_after_redis_loses_its_data(stack, client, cho
     with line_on(stack, "first") as first, line_on(stack, "second") as second:
         if chosen:
             edit_model(stack, edits.set_default, name="second")
-        default, other = (
-            Pretend(line, "cheap-1") for line in ((second, first) if chosen else (first, second))
-        )
+        default, other = Pretend(first, "cheap-1"), Pretend(second, "cheap-1")
+        if chosen:
+            default, other = other, default
         stack.redis.client.flushall()
 
         with line_on(stack, "newcomer"):

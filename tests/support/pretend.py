@@ -21,9 +21,8 @@ class Pretend:
         self._registration.reserve()
 
     def renew(self, state="ready"):
-        """Returns the current version, as the worker knows it after the promotion that it may have made."""
-        for _ in range(2):
-            self._membership.renew({"name": self.lease.owner, "state": state, "host": "h", "pid": 1}, [], {})
+        """Returns the current version, as the worker then knows it."""
+        self._membership.renew({"name": self.lease.owner, "state": state, "host": "h", "pid": 1}, [], {})
         return self._registration.catalog.entry(self.model.queue).current
 
     def claim(self):

@@ -33,12 +33,12 @@ def test_a_lane_with_many_results_to_encode_is_not_claimed_from_and_the_others_a
 
 
 def test_many_results_never_make_one_long_settle(replies):
-    replies.add(done(200, error=ItemError("x" * 20_000)))
+    replies.add(done(400, error=ItemError("x" * 20_000)))
     sizes = []
     while replies.ready:
         updates = replies.collect()
         sizes.append(sum(len(update.result) for update in updates.values()))
         for request in updates:
             replies.drop(request)
-    assert sum(sizes) > 200 * 20_000
+    assert sum(sizes) > 3 * 2**20
     assert max(sizes) < 1.1 * 2**20

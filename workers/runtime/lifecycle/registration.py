@@ -146,6 +146,7 @@ class Registration:
                 return edits.promote(catalog, model, successor) if is_unchanged else catalog
 
             edit_catalog(self._connection, promote, [model.queue], script=scripts.QUERY)
+            self._write()
         if workers.availability(model.queue, entry, entry.current) != "only standbys":
             self._awaiting_promotion.discard(model.queue)
         elif model.queue not in self._awaiting_promotion:
