@@ -57,6 +57,7 @@ class Submission:
         if note:
             headers = (headers or {}) | {NOTE: note}
         self.id = request_id or os.urandom(16).hex()
+        self._has_random_id = not request_id
         self.body = body
         self.model = model
         self._callers_name = model  # an alias or the default may move before a repeat
@@ -95,6 +96,7 @@ class Submission:
             life="transient" if self.transient else "kept",
             expires=self.expires,
             retains=NOTE in self.headers,
+            has_random_id=self._has_random_id,
         )
 
     def repeats(self, digest: str, queue: str, model: ModelInfo | None) -> bool:

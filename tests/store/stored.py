@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 
 from busload.store import keys
-from busload.store.records import Line, parse_line
+from busload.store.records import Line, parse_line, read_record
 from busload.store.scripts import as_dict
 from busload.wire.lanes import LANES
 from busload.wire.tenants import DEFAULT_TENANT
@@ -38,7 +38,7 @@ class Stored:
             self.values[key.decode()] = value
             if expires > 0:
                 self.expiries[key.decode()] = expires
-        self.records = {id: json.loads(record) for id, record in self.under(keys.RECORD).items()}
+        self.records = {id: read_record(record) for id, record in self.under(keys.RECORD).items()}
 
     def under(self, prefix):
         return {key.removeprefix(prefix): each for key, each in self.values.items() if key.startswith(prefix)}

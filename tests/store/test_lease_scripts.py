@@ -30,7 +30,7 @@ from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.history import Work
 from busload.store.leases import Lease
-from busload.store.records import Line
+from busload.store.records import Line, read_record
 from busload.store.scripts import as_dict
 from busload.store.usage import read_usage
 from busload.wire.lanes import LANES
@@ -297,7 +297,7 @@ class Scripts(RuleBasedStateMachine):
     def read(self, number, offset, tenant):
         record = self.model.read(id := pick(self.ids, number), tenant, offset)
         [reply] = self.connection.run(scripts.READ, [_query(id, tenant, offset=offset, watcher="inbox")])
-        seen = reply and (json.loads(reply[0])["state"], reply[3])
+        seen = reply and (read_record(reply[0])["state"], reply[3])
         assert seen == ((record.state, record.events[offset:]) if record else [])
         self._check()
 

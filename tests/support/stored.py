@@ -6,13 +6,13 @@ import orjson
 
 from busload.store import keys
 from busload.store.catalog.storage import edit_catalog, read_catalog
-from busload.store.records import DEATHS_OF_A_SUSPECT
+from busload.store.records import DEATHS_OF_A_SUSPECT, read_record
 from tests.support.tenants import connect
 
 
 def record_of(stack, stored_id):
     """Empty if the request is unknown."""
-    return orjson.loads(stack.redis.client.get(keys.RECORD + stored_id) or "{}")
+    return read_record(stack.redis.client.get(keys.RECORD + stored_id) or b"{}")
 
 
 def twice_killed(stack, handle):

@@ -42,6 +42,7 @@ class Admission:
     expires: float | None = None
     retains: bool = False  # its message and attachments last as long as its result
     attachments: Sequence[bytes] = ()  # none of them empty
+    has_random_id: bool = False
     may_hold: bool = False  # it has waited so long for room that others must wait behind it
 
     @property
@@ -67,6 +68,7 @@ class Admission:
             "watcher": watcher,
             "uploads": uploads,
             "retains": self.retains,
+            "has_random_id": self.has_random_id,
             "may_hold": self.may_hold,
         }
         size = len(self.message) + sum(map(len, self.attachments)) + self.result_bytes

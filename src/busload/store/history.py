@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-import orjson
 from pydantic import BaseModel
 
 from busload.store import keys, scripts
 from busload.store.connection.blocking import Connection
-from busload.store.records import Record, parse_line, status_of
+from busload.store.records import Record, parse_line, read_record, status_of
 from busload.store.workers import worker_name
 from busload.wire.lanes import first_priority
 from busload.wire.results import Status, Timing, Usage
@@ -74,7 +73,7 @@ def find_histories(connection: Connection, request_id: str) -> list[History]:
             if reply == 0:
                 queries.append(query)
             elif reply:
-                histories.append(_history(connection, orjson.loads(reply[0])))
+                histories.append(_history(connection, read_record(reply[0])))
     return histories
 
 

@@ -11,7 +11,7 @@ FORMAT = "busload:models"
 THIS_FORMAT = "3"
 
 # A request's keys end in its id.
-RECORD = "busload:request:"  # string: JSON, as in records.py
+RECORD = "busload:request:"  # string: as in records.py
 RESULT = "celery-task-meta-"  # string and channel: the result, in Celery's format
 STREAM = "busload:stream:"  # list: a generation's events
 BLOB = "busload:blob:"  # + "N:"; string: its message for N = 1, and then its attachments

@@ -12,7 +12,7 @@ from busload.store import keys, scripts
 from busload.store.blobs import Upload
 from busload.store.claims import Callback, Claim, Claimed, Fetched, Poisoned, Renewal, Update, Verdict
 from busload.store.connection.blocking import Connection
-from busload.store.records import DEATHS_OF_A_SUSPECT, Record, parse_line
+from busload.store.records import DEATHS_OF_A_SUSPECT, Record, parse_line, read_record
 from busload.wire.lanes import LANES
 
 # As long as a stock Celery worker remembers a revoke.
@@ -63,7 +63,7 @@ class Lease:
             return None
         summary = orjson.loads(reply[0])
         self._clock_offset = summary["now"] / 1000 - time.monotonic()
-        taken = zip(map(orjson.loads, reply[1::2]), reply[2::2], strict=True)
+        taken = zip(map(read_record, reply[1::2]), reply[2::2], strict=True)
         claims = [
             self._claim_of(record, message, summary["lines"][record["line"]]) for record, message in taken
         ]
@@ -80,7 +80,7 @@ class Lease:
             if len(page) < _EVENTS_PER_FETCH:
                 break
         # Last, to show that all of that was read under this claim.
-        record = orjson.loads(call("GET", keys.RECORD + claim.id) or "{}")
+        record = read_record(call("GET", keys.RECORD + claim.id) or b"{}")
         holder = record.get("state"), record.get("owner"), record.get("serial")
         is_ours = holder == ("running", self.owner, claim.serial)
         return Fetched(message, attachments, events) if is_ours and message and all(attachments) else None
@@ -129,7 +129,7 @@ class Lease:
         """Close those that were `sent` and take the next, which come due again after one lease."""
         due = self.connection.run(scripts.OUTBOX, {"sent": sent, "retry_in": self.lease_ms, "limit": limit})
         callbacks = []
-        for record in map(orjson.loads, due):
+        for record in map(read_record, due):
             blobs = keys.blob_key(record["id"], 1), keys.blob_key(record["id"], 2)
             message, result = self.connection.call("MGET", *blobs)
             callbacks.append(Callback(record["id"], message or b"", result or b"", _name_queue(record)))

@@ -1,11 +1,17 @@
-"""A request's record: one string of JSON, which decides its state. Only the scripts write it.
+"""A request's record: one string, which decides its state. Only the scripts write it.
 
 It holds none of the caller's text, and no copy of the message. A message whose record is not `queued`, in
 that line and with that digest, is dead.
+
+The string is JSON. But JSON would take a quarter of Redis's time, so a record that has only the usual fields
+is packed instead: a zero byte, the numbers as doubles, and the texts, each ended by a zero byte.
 """
 
+import struct
 from functools import lru_cache
-from typing import Literal, NamedTuple, NotRequired, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict, cast
+
+import orjson
 
 from busload.store import keys
 from busload.wire.models import kind_of_queue, name_of_queue
@@ -66,6 +72,26 @@ class Record(TypedDict):
     work: NotRequired[str]  # its worker's words, as in history.py
     kept: NotRequired[int]  # the bytes that it is charged,
     period: NotRequired[int]  # and until when
+
+
+# In the order of lua/lib/packing.lua. An unset number is -1, and an unset text is empty.
+_NUMBERS = (
+    *("items", "size", "arrived", "ttl"),
+    *("bytes", "tokens", "deadline", "serial", "prompt"),
+    *("ended", "expires", "kept", "period"),
+)
+_TEXTS = ("id", "state", "line", "life", "digest", "watchers", "owner", "work")
+_HEAD = struct.Struct(f"<x{len(_NUMBERS)}d")
+PACKED_RECORD = "<B" + "d" * len(_NUMBERS) + "s" * len(_TEXTS)  # for Lua's `struct`
+
+
+def read_record(stored: bytes) -> Record:
+    if stored[0]:
+        return cast(Record, orjson.loads(stored))
+    numbers = zip(_NUMBERS, _HEAD.unpack_from(stored), strict=True)
+    texts = zip(_TEXTS, stored[_HEAD.size :].decode().split("\0"), strict=False)
+    fields = {name: int(number) for name, number in numbers if number >= 0}
+    return cast(Record, fields | {name: text for name, text in texts if text or name == "digest"})
 
 
 def status_of(record: Record) -> Status:

@@ -17,7 +17,7 @@ from busload.store.connection.diagnosis import out_of_memory
 from busload.store.connection.inbox import Inbox
 from busload.store.connection.multiplexed import MultiplexedConnection
 from busload.store.connection.outages import OutageLog
-from busload.store.records import Record, parse_line, status_of
+from busload.store.records import Record, parse_line, read_record, status_of
 from busload.store.scripts import transaction
 from busload.store.upkeep import review_queues
 from busload.wire.results import Snapshot, Status, is_success
@@ -81,9 +81,9 @@ class RequestStore:
                 raise unknown(own_id(request_id))
             record, again_ms, result, events = reply
             if not isinstance(result, int):
-                return _snapshot(orjson.loads(record), again_ms, result, events)
+                return _snapshot(read_record(record), again_ms, result, events)
             if downloaded := await self.download(keys.RESULT + request_id, result, room):
-                return _snapshot(orjson.loads(record), again_ms, downloaded, events)
+                return _snapshot(read_record(record), again_ms, downloaded, events)
 
     async def collect(self, request_id: str, kind: str, size: int) -> Snapshot | None:
         """A request whose notice said that it has succeeded, with a result of this size, if that is so."""
@@ -94,7 +94,7 @@ class RequestStore:
 
     async def record(self, request_id: str) -> Record | None:
         [stored] = await self.connection.call(scripts.COMMIT, transaction(("GET", keys.RECORD + request_id)))
-        return orjson.loads(stored) if stored else None
+        return read_record(stored) if stored else None
 
     async def download(self, key: str, size: int, room: Room | None = None) -> bytes | None:
         """A value, or None if it went meanwhile. In slices, so that large reads take turns."""

@@ -32,6 +32,7 @@ _CONSTANTS = {name: value for name, value in vars(keys).items() if name.isupper(
     "KEPT_PARTS": KEPT_PARTS,
     "LARGE_BYTES": LARGE_BYTES,
     "OLD_KEYS": OLD_KEYS,
+    "PACKED_RECORD": records.PACKED_RECORD,
     "TENANT_HEADER": tenants.TENANT_HEADER,
     "UNLISTED": tenants.UNLISTED,
     "USAGE_DAYS": tenants.USAGE_DAYS,

@@ -11,7 +11,7 @@ from busload.store import keys, scripts
 from busload.store.catalog.entries import Entry
 from busload.store.catalog.storage import read_catalog
 from busload.store.connection.blocking import Connection
-from busload.store.records import parse_line
+from busload.store.records import parse_line, read_record
 from busload.store.upkeep import do_what_is_due
 from busload.store.workers import Workers, WorkerSurvey
 from busload.wire.lanes import LANES, first_priority
@@ -135,5 +135,5 @@ def _callbacks_due(connection: Connection, now: int) -> Counter[str]:
     """By queue. Only a worker can send them."""
     due = connection.call("ZRANGE", keys.OUTBOX, "-inf", now, "BYSCORE", "LIMIT", 0, _MAX_CALLBACKS)
     records = connection.pipeline([("GET", keys.RECORD + request_id.decode()) for request_id in due])
-    lines = (parse_line(orjson.loads(record)["line"]) for record in records if record)
+    lines = (parse_line(read_record(record)["line"]) for record in records if record)
     return Counter(keys.name_queue(line.queue) for line in lines)

@@ -14,10 +14,6 @@
 
 local verdicts = {}
 
-local function is_known(record)
-  return load(record.id) or (record.life ~= 'call' and call('EXISTS', $RESULT .. record.id) == 1)
-end
-
 local function has_lost_uploads(route)
   return route.uploads and not $REDIS_FULL and call('EXISTS', unpack(route.uploads)) < #route.uploads
 end
@@ -40,10 +36,10 @@ local function admit_all(route, requests)
   local accepted, refused, items = 0, 0, 0
 
   local function admit(record, message)
-    if is_known(record) then
-      local known = load(record.id)
-      return known and known.life ~= 'stock' and known.digest == record.digest and 'duplicate' or 'conflict'
-    end
+    local known = load(record.id)
+    if known then return known.life ~= 'stock' and known.digest == record.digest and 'duplicate' or 'conflict' end
+    -- Some other Celery task may have the id that a caller chose.
+    if not route.has_random_id and call('EXISTS', $RESULT .. record.id) == 1 then return 'conflict' end
     if is_outdated then return 'stale' end
     local exceeded, over = first_exceeded(limits, record, route.may_hold)
     if exceeded or $REDIS_FULL then

@@ -64,7 +64,8 @@ end
 
 -- The first limit that a request would pass, and by how much.
 local function first_exceeded(limits, record, may_hold)
-  for _, limit in ipairs(limits) do
+  for i = 1, #limits do
+    local limit = limits[i]
     if limit.holder and limit.holder ~= record.id then return limit, 0 end
     local amount = record[limit.unit] or 1
     -- More tokens than a minute's go once half are free, and leave a debt.
@@ -78,7 +79,8 @@ local function first_exceeded(limits, record, may_hold)
 end
 
 local function use(limits, record)
-  for _, limit in ipairs(limits) do
+  for i = 1, #limits do
+    local limit = limits[i]
     limit.used = limit.used + (record[limit.unit] or 1)
     if limit.holder then
       call('DEL', limit.hold)

@@ -1,10 +1,11 @@
 -- Reading and writing records, whose fields store/records.py describes, and telling those who watch them.
 
+#include packing
 #include writes
 
 local OPEN = { queued = true, delayed = true, running = true }
 
--- By id: each record's JSON, or false if there is none; the records that were decoded; and those to write.
+-- By id: each record as it is stored, or false if there is none; the records that were decoded; and those to write.
 local packed, records, changed = {}, {}, {}
 
 -- Read many at once, ahead of `load`.
@@ -22,14 +23,14 @@ end
 local function load(id)
   if not records[id] then
     if packed[id] == nil then packed[id] = call('GET', $RECORD .. id) end
-    records[id] = packed[id] and cjson.decode(packed[id]) or nil
+    records[id] = packed[id] and unpack_record(packed[id]) or nil
   end
   return records[id]
 end
 
 local function save(record)
   local id = record.id
-  packed[id], records[id], changed[id] = cjson.encode(record), record, record
+  packed[id], records[id], changed[id] = pack_record(record), record, record
 end
 
 -- By a record's `watchers`, the news of each request.
