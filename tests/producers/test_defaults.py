@@ -1,6 +1,7 @@
 """Only `models default` changes which model answers a call that names none, and a wipe loses no choice."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -65,9 +66,11 @@ def test_a_gateway_puts_the_default_back_whichever_worker_restarts_first(stack, 
     assert embed(gateway).json()["model"] == default
     wipe(stack, *workers)
     stack.cheap(name=other)
-    error_of(embed(gateway), 404)
-    stack.cheap(name=default)
-    assert embed(gateway).json()["model"] == client.embed("a bus").result(60).model == default
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(embed, gateway)
+        wait_until(lambda: stack.redis.client.llen(f"busload.embed.{default}"))
+        stack.cheap(name=default)
+    assert waiting.result().json()["model"] == client.embed("a bus").result(60).model == default
 
 
 def test_a_gateway_puts_back_the_pinned_version_and_the_aliases_of_a_model_with_no_worker(stack):
