@@ -3,6 +3,7 @@
 import asyncio
 import math
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class _Reading:
 
     @classmethod
     def decode(cls, replies: list[Any], queues: Sequence[str] | None) -> Self:
-        time, generation, fields = replies
+        clock, generation, fields = replies
         if queues is None:
             stored = {queue.decode(): entry for queue, entry in as_dict(fields).items()}
             stored.pop(keys.GENERATION, None)
@@ -46,7 +47,7 @@ class _Reading:
             stored = {queue: entry for queue, entry in zip(queues, fields, strict=True) if entry}
         # A later release may have entered a kind that this one must skip.
         entries = {queue: _parse(entry) for queue, entry in stored.items() if kind_of_queue(queue) in KINDS}
-        return cls(Catalog(entries, (generation or b"").decode(), milliseconds(time)), stored)
+        return cls(Catalog(entries, (generation or b"").decode(), milliseconds(clock)), stored)
 
     def replacing_with(self, edited: Catalog) -> dict[str, Any] | None:
         """The transaction that writes the entries that differ, unless someone else has. None if none does."""
@@ -117,16 +118,16 @@ class CatalogCopy:
         self._connection = connection
         self._restores = False
         self._reading = asyncio.Lock()
+        self._read_at = -math.inf  # when the last read began
 
     async def refresh(self) -> Catalog:
-        known = self.latest
         [generation] = await self._connection.query(_READ_GENERATION)
-        while (generation or b"").decode() != known.generation:
+        if (generation or b"").decode() != self.latest.generation:
+            noticed = time.monotonic()
             async with self._reading:
-                if self.latest is known:  # or else another caller has read it meanwhile
-                    self.latest = await self._read()
-                    break
-            known = self.latest
+                if self._read_at <= noticed:  # or else another caller's read will do
+                    began = time.monotonic()
+                    self.latest, self._read_at = await self._read(), began
         return self.latest
 
     async def keep_restoring(self) -> None:
