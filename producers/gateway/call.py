@@ -41,7 +41,7 @@ class Call:
         """What a snapshot adds to the stream, if the call asks for one. Raises the request's failure."""
         raise NotImplementedError
 
-    def callers_names(self) -> AbstractContextManager[None]:
+    def renaming_fields(self) -> AbstractContextManager[None]:
         """An error about the body leaves this block naming the field as its caller spelled it."""
         return nullcontext()
 

@@ -72,7 +72,7 @@ async def _stream(caller: Caller, call: Call, submission: Submission) -> AsyncGe
         async with aclosing(caller.session.follow(submission.id)) as snapshots:
             async for snapshot in snapshots:
                 if not caller.has_reply_begun:
-                    caller.streams(snapshot)
+                    caller.streamed_by(snapshot)
                 frames: list[bytes] = []
                 try:
                     frames.extend(call.frames(snapshot))

@@ -33,7 +33,7 @@ _KINDS_AND_CALLS: dict[records.BatchEndpoint, tuple[str, Parser]] = {
 }
 _MAX_LINES_IN_FLIGHT = 1024
 _VECTOR_BYTES = 8 * 2**10  # a generous guess, since the model is not known yet
-_LOOK_SECONDS = 0.2
+_CHECK_SECONDS = 0.2
 _LISTED_ERRORS = 100
 # With this many more bad lines than good, it is the wrong file, and its errors would only fill the disk.
 _BAD_LINES_TOLERATED = 1000
@@ -59,28 +59,28 @@ class BatchJob:
         self._folder = data.batches.folder(batch.id)
         (self._folder / records.WORK).mkdir(exist_ok=True)
         self._kind, self._parse = _KINDS_AND_CALLS[batch.endpoint]
-        self._looked = 0.0
+        self._checked_at = 0.0
         self._pinning = asyncio.Lock()
         self._pinned_here: dict[str, ModelInfo] = {}  # by name, the versions that this run chose
         self._answered: set[str] = set()  # the names of the models that have answered a line
 
     async def run(self, address: Address) -> None:
         ending: Ending = "completed"
-        source = None
+        file = None
         with ExitStack() as cleanup:
             self._journal = cleanup.enter_context(closing(Journal(self._folder / records.WORK)))
             self._journal.open(OUTPUT, ERRORS)
             try:
                 with self._failing_if_unreadable():
-                    source = InputFile(str(self._folder / records.INPUT), None, cleanup, None)
+                    file = InputFile(str(self._folder / records.INPUT), None, cleanup, None)
                     if self._batch.status == "validating":
-                        self._validate(source)
-                await self._answer_all(source, address)
+                        self._validate(file)
+                await self._answer_all(file, address)
             except _EndedEarly as early:
                 ending = early.ending
                 self._batch.errors = early.errors
-                if source and self._batch.status != "validating":
-                    self._list_the_rest(source, ending)
+                if file and self._batch.status != "validating":
+                    self._list_the_rest(file, ending)
         self._end(ending)
 
     @contextmanager
@@ -93,10 +93,10 @@ class BatchJob:
             message = f"{fault}: {error.problem}"
             raise _EndedEarly("failed", BatchError(code="invalid_file", message=message)) from None
 
-    def _validate(self, source: InputFile) -> None:
+    def _validate(self, file: InputFile) -> None:
         total = bad = 0
         listed = []
-        for line in read_lines(source, self._batch.endpoint):
+        for line in read_lines(file, self._batch.endpoint):
             self._tick()
             total += 1
             if isinstance(line.body, BusloadError):
@@ -111,20 +111,20 @@ class BatchJob:
         self._batch.enter("in_progress")
         self._data.batches.put(self._batch)
 
-    async def _answer_all(self, source: InputFile, address: Address) -> None:
+    async def _answer_all(self, file: InputFile, address: Address) -> None:
         fingerprints = self._journal.checkpoint.fingerprints
         if not self._journal.has_answers:
             fingerprints.clear()
         try:
             async with aclosing(BulkSender(address, self._data.tenant)) as sender:
-                while gone := await sender.until_replaced(self._answer_rest(source, sender), self._on_trial):
+                while gone := await sender.until_replaced(self._answer_rest(file, sender), self._on_trial):
                     del fingerprints[gone.name], self._pinned_here[gone.name]
                     self._answered.discard(gone.name)
         except JobError as error:
             raise _EndedEarly("failed", BatchError(**error.as_dict())) from None
 
-    async def _answer_rest(self, source: InputFile, sender: BulkSender) -> None:
-        lines = without_repeats(read_lines(source, self._batch.endpoint), self._journal.folder / "ids.sqlite")
+    async def _answer_rest(self, file: InputFile, sender: BulkSender) -> None:
+        lines = without_repeats(read_lines(file, self._batch.endpoint), self._journal.folder / "ids.sqlite")
         with closing(lines):
             for _ in islice(lines, self._journal.counts["rows"]):
                 self._tick()
@@ -137,9 +137,9 @@ class BatchJob:
         return [version for name, version in self._pinned_here.items() if name not in used]
 
     def _tick(self) -> None:
-        if time.monotonic() - self._looked < _LOOK_SECONDS:
+        if time.monotonic() - self._checked_at < _CHECK_SECONDS:
             return
-        self._looked = time.monotonic()
+        self._checked_at = time.monotonic()
         if self._stop.is_set():
             raise GatewayStopping
         if records.cancelled_at(self._folder):
@@ -173,7 +173,7 @@ class BatchJob:
                 fingerprint = call.body.fingerprint or ""
                 # So that an unknown version fails this line, and not the batch.
                 await sender.model(self._kind, name, fingerprint, outlast_outage=True)
-            with call.callers_names():
+            with call.renaming_fields():
                 snapshot = await sender.send(call.body.model_copy(update={"fingerprint": fingerprint}), name)
                 result = call.result(snapshot)
         except (JobError, ConfigurationError):
@@ -201,9 +201,9 @@ class BatchJob:
                     checkpoint.aliases[asked] = name
         return name, fingerprints[name]
 
-    def _list_the_rest(self, source: InputFile, ending: Ending) -> None:
+    def _list_the_rest(self, file: InputFile, ending: Ending) -> None:
         error = BusloadError(f"the batch ended as {ending} before this line was done", code=f"batch_{ending}")
-        rest = islice(read_lines(source, self._batch.endpoint), self._journal.counts["rows"], None)
+        rest = islice(read_lines(file, self._batch.endpoint), self._journal.counts["rows"], None)
         for line in rest:
             if self._stop.is_set():
                 raise GatewayStopping

@@ -131,13 +131,13 @@ def list_batches(
     data: _Data, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Page[Batch]:
     """The batches, newest first."""
-    return Page[Batch].of((_shown(data, batch) for batch in data.batches.records(after)), limit)
+    return Page[Batch].of((_with_cancel(data, batch) for batch in data.batches.records(after)), limit)
 
 
 @api.route("GET /v1/batches/{id}")
 def get_batch(data: _Data, id: str) -> Batch:
     """A batch's status and counts, and once it has ended, the ids of its output and error files."""
-    return _shown(data, data.batches.get(id))
+    return _with_cancel(data, data.batches.get(id))
 
 
 @api.route("POST /v1/batches/{id}/cancel")
@@ -149,10 +149,11 @@ def cancel_batch(caller: Caller, data: _Data, id: str) -> Batch:
     if not batch.cancelling_at:
         records.cancel(data.batches.folder(id))
     caller.app.state.supervisor.wake()
-    return _shown(data, batch)
+    return _with_cancel(data, batch)
 
 
-def _shown(data: TenantFolder, batch: Batch) -> Batch:
+def _with_cancel(data: TenantFolder, batch: Batch) -> Batch:
+    """A cancel shows at once, before the gateway that runs the batch has seen it."""
     if not batch.ended_at and (asked := records.cancelled_at(data.batches.folder(batch.id))):
         batch.status = "cancelling"
         batch.cancelling_at = asked

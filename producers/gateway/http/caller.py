@@ -75,7 +75,7 @@ class Caller(Request):
             durations = b"queue;dur=%.2f, compute;dur=%.2f" % (timing["queue_ms"], timing["compute_ms"])
             self._answer_headers[b"server-timing"] = durations
 
-    def streams(self, first: Snapshot) -> None:
+    def streamed_by(self, first: Snapshot) -> None:
         """`answered_by` for a stream, whose times are those up to its first event."""
         self.answered_by(
             first.fingerprint, orjson.loads(first.events[0]).get("timing") if first.events else None

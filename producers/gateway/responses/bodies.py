@@ -148,7 +148,7 @@ class ResponseCall(Call):
         if not (own.input or earlier or own.instructions):
             raise InvalidRequest("input is required", param="input")
         shared = {name: value for name, value in fields.items() if name not in ResponseBody.model_fields}
-        with self.callers_names():
+        with self.renaming_fields():
             body = GenerateBody.parse(shared | own.as_chat(earlier or []))
         _check_outputs(body)
         super().__init__(body, fields)
@@ -167,7 +167,7 @@ class ResponseCall(Call):
         return "messages"
 
     @contextmanager
-    def callers_names(self) -> Iterator[None]:
+    def renaming_fields(self) -> Iterator[None]:
         try:
             yield
         except BusloadError as error:

@@ -34,13 +34,13 @@ class _Item:
         self._pieces: list[str] = []
         self._logprobs: list[Json] = []
         if self.type == "function_call":
-            self._emit("output_item.added", {"output_index": index, "item": self.shown()})
+            self._emit("output_item.added", {"output_index": index, "item": self.as_json()})
         else:
             self._place["content_index"] = 0
-            self._emit("output_item.added", {"output_index": index, "item": self.shown() | {"content": []}})
+            self._emit("output_item.added", {"output_index": index, "item": self.as_json() | {"content": []}})
             self._emit("content_part.added", self._place | {"part": self._part()})
 
-    def shown(self) -> Json:
+    def as_json(self) -> Json:
         if self.type == "function_call":
             return self._fields | {"status": self.status, "arguments": "".join(self._pieces)}
         return self._fields | {"status": self.status, "content": [self._part()]}
@@ -57,7 +57,7 @@ class _Item:
         else:
             self._emit_text("done", {"text": "".join(self._pieces)}, self._logprobs)
             self._emit("content_part.done", self._place | {"part": self._part()})
-        self._emit("output_item.done", {"output_index": self._index, "item": self.shown()})
+        self._emit("output_item.done", {"output_index": self._index, "item": self.as_json()})
 
     def _emit(self, name: str, fields: Json) -> None:
         self._steps.append((name, fields))
@@ -95,7 +95,7 @@ class ResponseWriter:
             "usage": None,
         }
         self._items: list[_Item] = []
-        self._prose: _Item | None = None  # the message or reasoning that is open
+        self._open_text: _Item | None = None  # the message or reasoning that is open
         # These stay open to the end, since a remote model may interleave its calls.
         self._calls: dict[int, _Item] = {}
         self._unplaced_logprobs: list[Json] = []  # of tokens whose text is yet to come
@@ -110,7 +110,7 @@ class ResponseWriter:
 
     def response(self) -> Json:
         """The response as it is now."""
-        return self._echo | self._state | {"output": [item.shown() for item in self._items]}
+        return self._echo | self._state | {"output": [item.as_json() for item in self._items]}
 
     def take_events(self) -> list[Json]:
         """The events since the last call."""
@@ -162,9 +162,9 @@ class ResponseWriter:
         self._unplaced_logprobs += event.get("logprobs", ())
         if "reasoning" in event:
             self._reasoning_tokens = self._tokens
-            self._prose_of(_REASONING).add(event["reasoning"])
+            self._text_item(_REASONING).add(event["reasoning"])
         if event["text"]:
-            self._prose_of(_MESSAGE).add(event["text"], self._unplaced_logprobs)
+            self._text_item(_MESSAGE).add(event["text"], self._unplaced_logprobs)
         for piece in event.get("tool_calls", ()):
             if piece["index"] not in self._calls:
                 call = {
@@ -181,7 +181,7 @@ class ResponseWriter:
     def succeed(self, usage: Json) -> None:
         is_cut = self._finish_reason == "length"
         if not (is_cut or self._calls or any(item.type == "message" for item in self._items)):
-            self._prose_of(_MESSAGE)  # clients look for a message, even if it is empty
+            self._text_item(_MESSAGE)  # clients look for a message, even if it is empty
         for item in self._items:
             if item.status == "in_progress":
                 item.close("incomplete" if is_cut and item is self._items[-1] else "completed")
@@ -210,15 +210,15 @@ class ResponseWriter:
             self._state["error"] = {"code": code, "message": f"{error.code}: {error.message}"}
             self._announce("failed")
 
-    def _prose_of(self, fields: Json) -> _Item:
-        if not (self._prose and self._prose.type == fields["type"]):
-            self._prose = self._begin(fields)
-        return self._prose
+    def _text_item(self, fields: Json) -> _Item:
+        if not (self._open_text and self._open_text.type == fields["type"]):
+            self._open_text = self._begin(fields)
+        return self._open_text
 
     def _begin(self, fields: Json) -> _Item:
-        if self._prose:
-            self._prose.close("completed")
-            self._prose = None
+        if self._open_text:
+            self._open_text.close("completed")
+            self._open_text = None
         self._items.append(_Item(fields, self.request_id, len(self._items), self._steps))
         return self._items[-1]
 

@@ -18,7 +18,7 @@ from busload.producers.gateway.responses.bodies import ResponseCall
 from busload.producers.gateway.responses.output import ResponseWriter
 from busload.producers.gateway.responses.schemas import DeletedResponse, ResponseReply, response_request
 from busload.producers.gateway.responses.stored import load_request
-from busload.producers.gateway.responses.submitting import submit
+from busload.producers.gateway.responses.submit import submit
 from busload.wire.cursor import interrupted
 from busload.wire.results import Snapshot, decode_item_error
 
@@ -95,7 +95,7 @@ async def _current(caller: Caller, writer: ResponseWriter) -> Response:
 
 
 def _raise_early_failure(call: ResponseCall, first: Snapshot) -> None:
-    with call.callers_names():
+    with call.renaming_fields():
         if not first.events:
             call.result(first, with_items=False)
         elif error := orjson.loads(first.events[0]).get("error"):
@@ -133,7 +133,7 @@ class _Stream:
                         continue
                     if not self._caller.has_reply_begun:
                         _raise_early_failure(call, snapshot)
-                        self._caller.streams(snapshot)
+                        self._caller.streamed_by(snapshot)
                     frames = self._frames(snapshot)
                     # Before the last event is sent, since a caller may hang up the moment it has that.
                     call.is_kept |= snapshot.final and call.note.store

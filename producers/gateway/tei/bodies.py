@@ -46,8 +46,7 @@ class TeiBody(Body):
         return super().parse(flattened(fields))
 
     @classmethod
-    def described(cls) -> Json:
-        """Its JSON schema."""
+    def openapi_schema(cls) -> Json:
         fields = fields_of(cls)
         required = [name for name, field in cls.model_fields.items() if field.is_required()]
         options = object_schema({name: fields[name] for name in cls.model_fields if name not in required})
@@ -99,8 +98,8 @@ class SimilarityRequest(_Truncating):
         return super().parse({**fields, **inputs, "inputs": None})
 
     @classmethod
-    def described(cls) -> Json:
-        schema = super().described()
+    def openapi_schema(cls) -> Json:
+        schema = super().openapi_schema()
         inputs = {name: schema["properties"].pop(name) for name in schema["required"]}
         schema["properties"]["inputs"] = object_schema(inputs, *inputs)
         return schema | {"required": ["inputs"]}
@@ -143,4 +142,4 @@ class TokenizeRequest(TeiBody):
 def any_request() -> Json:
     """The schema of what `POST /` takes."""
     requests = (EmbedRequest, SimilarityRequest, RerankRequest, PredictRequest)
-    return {"anyOf": [request.described() for request in requests], "examples": [EmbedRequest.example]}
+    return {"anyOf": [request.openapi_schema() for request in requests], "examples": [EmbedRequest.example]}

@@ -73,7 +73,7 @@ def _embed_body(request: bodies.TeiBody, texts: list[str]) -> EmbedBody:
     return EmbedBody.parse({"normalize": True} | request.shared_with(EmbedBody) | own)
 
 
-@_synchronous("/embed", body=bodies.EmbedRequest.described, response_model=TeiEmbedReply)
+@_synchronous("/embed", body=bodies.EmbedRequest.openapi_schema, response_model=TeiEmbedReply)
 class TeiEmbedCall(Call):
     """One vector for each text, of unit length unless `normalize` is false."""
 
@@ -87,7 +87,7 @@ class TeiEmbedCall(Call):
         return [from_base64(item["embedding"]) for item in result["items"]]
 
 
-@_synchronous("/similarity", body=bodies.SimilarityRequest.described, response_model=TeiSimilarityReply)
+@_synchronous("/similarity", body=bodies.SimilarityRequest.openapi_schema, response_model=TeiSimilarityReply)
 class TeiSimilarityCall(Call):
     """The cosine of each sentence's vector with the source's."""
 
@@ -103,7 +103,7 @@ class TeiSimilarityCall(Call):
         return np.clip(np.stack(sentences) @ source, -1, 1)
 
 
-@_synchronous("/rerank", body=bodies.RerankRequest.described, response_model=TeiRerankReply)
+@_synchronous("/rerank", body=bodies.RerankRequest.openapi_schema, response_model=TeiRerankReply)
 class TeiRerankCall(Call):
     """Score texts against a query from 0 to 1, best first."""
 
@@ -123,7 +123,7 @@ class TeiRerankCall(Call):
         return [rank | {"text": self._texts[rank["index"]]} for rank in ranking] if self._texts else ranking
 
 
-@_synchronous("/predict", body=bodies.PredictRequest.described, response_model=TeiPredictReply)
+@_synchronous("/predict", body=bodies.PredictRequest.openapi_schema, response_model=TeiPredictReply)
 class TeiPredictCall(Call):
     """Labels with scores, best first, for a text, a pair or a batch."""
 
@@ -171,7 +171,7 @@ async def tei_root(caller: Caller) -> Response:
 
 @api.route(
     "POST /tokenize",
-    body=bodies.TokenizeRequest.described,
+    body=bodies.TokenizeRequest.openapi_schema,
     parameters=[_MODEL],
     response_model=tokens.TeiTokenizeReply,
 )

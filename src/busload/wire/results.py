@@ -198,11 +198,6 @@ class Snapshot:
         items = [decode_item_error(item) for item in error.get("items", ())]
         raise RequestFailed(error["message"], code=error["code"], param=error.get("param"), items=items)
 
-    def timing_of_first_event(self) -> Timing | None:
-        """None if there is no event yet, or it does not say."""
-        stored = orjson.loads(self.events[0]).get("timing") if self.events else None
-        return decode_timing(stored) if stored else None
-
     def result_with_raw_items(self) -> Json:
         """`result`, with the items left as JSON to be passed on: a million floats are slow to parse."""
         stored = self.stored or b""

@@ -112,3 +112,11 @@ def test_a_key_or_no_auth_allows_another_address(gateway, shared_stack, permit):
 
 def test_the_gateway_loads_no_torch(gateway):
     assert not any("torch" in region.path for region in psutil.Process(gateway.pid).memory_maps())
+
+
+def test_a_reply_to_head_leaves_no_body_on_the_connection(gateway):
+    calls = b"HEAD /docs HTTP/1.1\r\n\r\nGET /health HTTP/1.1\r\nconnection: close\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", gateway.port), timeout=60) as caller:
+        caller.sendall(calls)
+        _, second_head, second_body = caller.makefile("rb").read().split(b"\r\n\r\n")
+    assert (second_head[:12], second_body) == (b"HTTP/1.1 200", b'{"status":"ok"}')

@@ -34,7 +34,7 @@ async def submit(caller: Caller) -> tuple[ResponseCall, ResponseWriter]:
         submission, writer = await sized(size, _prepare, call, options, caller.gateway.request_timeout)
     caller.request_id = submission.id
     try:
-        with call.callers_names():
+        with call.renaming_fields():
             is_new = await session.submit(submission)
     except BaseException as error:
         if not (call.is_kept or isinstance(error, Overloaded)):
