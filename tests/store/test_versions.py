@@ -277,6 +277,24 @@ def test_after_a_wipe_the_choice_and_the_aliases_return_whoever_comes_back_first
     assert (seen.fingerprint, seen.pinned, seen.aliases) == ("cheap-1", pinned, ["kept"])
 
 
+def test_a_worker_goes_on_renewing_after_an_alias_has_left_its_model(line, old):
+    other = Line(line.connection, "other")
+    for model in (line, other, line, other):
+        edit(model, edits.set_alias, alias="moving")
+        for _ in range(2):
+            old.renew()
+        edit(line, edits.set_pinned, pinned=True)
+        old.renew()
+    assert read_catalog(line.connection).aliases == {("embed", "moving"): "other"}
+
+
+def test_a_worker_that_was_refused_an_aliases_name_leaves_the_alias_alone(line):
+    edit(line, edits.set_alias, alias="a")
+    refused = line.model.model_copy(update={"name": "a"})
+    upkeep.take_back(line.connection, refused, "its owner", ConfigurationError("that is an alias"))
+    assert read_catalog(line.connection).find("embed", "a").name == "m"
+
+
 def test_an_alias_is_no_way_round_a_tenants_models_and_never_a_models_name(line):
     other = Line(line.connection, "other")
     edit(other, edits.set_alias, alias="a")

@@ -126,11 +126,9 @@ class Registration:
                 return catalog
 
             self._keep_tokenizer(at_once=True)  # first, so that whoever finds the entry finds this too
-            queues = [
-                default_queue(models[""].kind),
-                *(each.queue for each in models.values()),
-                *self.aliases,
-            ]
+            own = default_queue(models[""].kind), *(each.queue for each in models.values()), *self.aliases
+            # Former aliases too: one that was not read would pass for one that Redis has lost.
+            queues = list({*own, *memory.entries})
             self.catalog = edit_catalog(self._connection, edit, queues, script=scripts.QUERY)
             for adapter, model in models.items():
                 knew_its_version = self._written.get(adapter) == model

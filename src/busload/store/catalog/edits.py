@@ -36,7 +36,7 @@ def register(catalog: Catalog, model: ModelInfo) -> Catalog:
 def take_back(catalog: Catalog, model: ModelInfo) -> Catalog:
     """Undo the reservation of a name, unless a version has loaded."""
     entry, default = catalog.entry(model.queue), catalog.entry(default_queue(model.kind))
-    if entry.current:
+    if entry.current or entry.alias_of:
         return catalog
     if default.alias_of == model.name and default.rank == UNRANKED:
         catalog = catalog.with_entry(default_queue(model.kind), Entry())
