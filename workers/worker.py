@@ -154,6 +154,7 @@ class Worker:
         self._recent = {adapter: RecentCounts(info, adapter) for adapter in models}
         self._observer = Observers(*monitors(models, info), *self._recent.values(), self._node, self._events)
         gc.freeze()  # or each full collection walks the whole of torch and the model
+        gc.set_threshold(20_000)  # a batch's objects are then mostly gone before a collection sees them
         self._node.wait_until_listening(timeout=3)
 
         wake, lease = threading.Event(), self._member.new_lease()

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 COST_MEMORY = 32  # batches
@@ -23,8 +24,10 @@ LARGE_BATCH_TOKENS = 4096
 MOST_BATCHES_AHEAD = 3
 # A claim is sized before it is sent, and must last until the next one is back, with a settle between them.
 ROUND_TRIPS_AHEAD = 3
-# A quicker batch counts as this long, so that a Redis nearby is no reason to keep work from other workers.
-SHORTEST_BATCH_SECONDS = 0.005
+# A slow call may be a large one, or a stall, so the distance to Redis is the quickest of so many.
+ROUND_TRIP_MEMORY = 16
+# A Redis this near, or a batch quicker than this, is no reason to keep more work from other workers.
+NEARBY_SECONDS, SHORTEST_BATCH_SECONDS = 0.002, 0.005
 
 EFFICIENCY = 0.95  # past this, a larger batch gains too little to be worth its latency
 PROBE_EVERY = 4  # late batches
@@ -42,7 +45,7 @@ class Pace:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self.round_trip = 0.0  # seconds to Redis and back; the drain loop sets it
+        self._round_trips = deque([0.0], ROUND_TRIP_MEMORY)
         self._whole_batch_seconds = math.inf
         self._batches_while_preparing = 0
 
@@ -50,7 +53,10 @@ class Pace:
     def batches_in_hand(self) -> int:
         """How many a worker should hold, besides the one that runs, so that its engine never waits."""
         batch_seconds = max(self._whole_batch_seconds, SHORTEST_BATCH_SECONDS)
-        while_claiming = round(ROUND_TRIPS_AHEAD * self.round_trip / batch_seconds)
+        round_trip = min(self._round_trips)
+        while_claiming = (
+            0 if round_trip < NEARBY_SECONDS else round(ROUND_TRIPS_AHEAD * round_trip / batch_seconds)
+        )
         return 1 + self._batches_while_preparing + while_claiming
 
     def limits(self, now: float) -> Limits:
@@ -60,6 +66,9 @@ class Pace:
     def break_even_tokens(self) -> float | None:
         """How many tokens take as long as a batch's fixed cost, if this pace measures that."""
         return None
+
+    def called_redis(self, seconds: float) -> None:
+        self._round_trips.append(seconds)
 
     def arrived(self, at: float, items: int, tokens: int) -> None:
         """A request was claimed. `at` is when Redis accepted it, so calls may be out of order."""

@@ -1,21 +1,23 @@
 """Celery's task events, for Flower: sent in bulk, off the hot path, and never with a caller's text."""
 
 import logging
+import math
 import os
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import orjson
 from celery import Celery
-from celery.events import get_exchange
 from celery.utils.time import utcoffset
 
 from busload.errors import RequestFailed
 from busload.kinds import KINDS
 from busload.store.claims import Poisoned, Verdict
+from busload.wire import fast_base64
 from busload.wire.models import kind_of_queue, name_of_queue, task_name
 from busload.workers.celery_node.node import Identity
 from busload.workers.celery_node.reasons import POISON, reason_for
@@ -26,8 +28,9 @@ log = logging.getLogger(__name__)
 
 MARKER = "busload"  # a field of every event here, so that Flower knows it to hold no text
 
+_EXCHANGE, _ROUTING_KEY = "celeryev", "task.multi"
 _FLUSH_SECONDS = 0.25
-_EVENTS_PER_MESSAGE = 1000
+_EVENTS_PER_MESSAGE = 200
 # Past this, the oldest are dropped: monitoring must never hold up work.
 _MAX_BUFFERED = 50_000
 
@@ -116,19 +119,31 @@ class Events(Observer):
                     return
 
     def _send_on(self, connection: Any) -> None:
-        producer, exchange = connection.Producer(), get_exchange(connection)
+        """Straight to Redis, which says how many monitors heard. kombu's `publish` is slow, and does not."""
+        channel = connection.default_channel
+        topic = f"{channel.keyprefix_fanout}{_EXCHANGE}/{_ROUTING_KEY}"
         while not self._closed.wait(_FLUSH_SECONDS) or self._buffer:
-            while self._buffer:
+            monitors = 1
+            for _ in range(math.ceil(len(self._buffer) / _EVENTS_PER_MESSAGE)):
                 events = [self._buffer.popleft() for _ in range(min(len(self._buffer), _EVENTS_PER_MESSAGE))]
-                # Unless the exchange is declared, kombu drops the message without a word.
-                producer.publish(
-                    orjson.dumps(events),
-                    content_type="application/json",
-                    content_encoding="utf-8",
-                    exchange=exchange.name,
-                    routing_key="task.multi",
-                    declare=[exchange],
-                )
+                if monitors:  # or Redis would throw these away too
+                    monitors = channel.client.publish(topic, _as_message(events))
+
+
+def _as_message(events: list[dict[str, Any]]) -> bytes:
+    """As kombu's Redis transport writes one."""
+    envelope = {
+        "body": fast_base64.encode(orjson.dumps(events)),
+        "content-type": "application/json",
+        "content-encoding": "utf-8",
+        "headers": {},
+        "properties": {
+            "body_encoding": "base64",
+            "delivery_info": {"exchange": _EXCHANGE, "routing_key": _ROUTING_KEY},
+            "delivery_tag": str(uuid.uuid4()),
+        },
+    }
+    return orjson.dumps(envelope)
 
 
 def _task_fields(queue: str) -> dict[str, Any]:

@@ -126,7 +126,9 @@ class Drain:
         for _ in self.feeds.by_queue:
             if not (wanted := self._wanted(now)):
                 return
+            began = time.monotonic()
             requests = self.feeds.claim(*wanted, now, busy=bool(self.held))
+            self._runner.note_round_trip(time.monotonic() - began)
             # Our lease lapsed, and a request came round again: the old claim on it is dead.
             self._let_go((self.held[request.id], "lost") for request in requests if request.id in self.held)
             for request in requests:

@@ -194,8 +194,8 @@ def _result(request: Request, model: ModelInfo, large: bool) -> tuple[bytes, Wor
         slots, items = list(chain.from_iterable(runs)), Written.of_runs(runs)
     else:
         slots = items = [_slot(kind, request, index) for index in places]
-    if all(isinstance(value, ItemError) for value in request.values):
-        first = request.values[0]
+    first = request.values[0]
+    if isinstance(first, ItemError) and all(isinstance(value, ItemError) for value in request.values):
         prefix = f"all {len(slots)} items failed; the first: " if len(slots) > 1 else ""
         raise RequestFailed(prefix + first.message, code=first.code, items=request.values)
 

@@ -70,7 +70,7 @@ class Request:
     def timing(self) -> Timing:
         """So far."""
         waited = 0.0 if self.started is None else max(0.0, self.started - self.claim.arrived)
-        return Timing(round(waited * 1000, 2), round(self.compute * 1000, 2), self.batch_size)
+        return Timing(_milliseconds(waited), _milliseconds(self.compute), self.batch_size)
 
     def note_call(self, started: float, seconds: float, batch_size: int) -> None:
         self.compute += seconds
@@ -95,6 +95,11 @@ class PartialAnswer:
         text, reasoning = "".join(self.pieces), "".join(self.reasoning)
         calls = join_tool_calls(self.tool_calls)
         return Completion(text, self.finish_reason or "", self.logprobs, reasoning, calls)
+
+
+def _milliseconds(seconds: float) -> float:
+    """To two places. `round` with places takes five times as long."""
+    return round(seconds * 100_000) / 100
 
 
 def detached(error: BusloadError) -> BusloadError:

@@ -68,7 +68,7 @@ class Embed(Kind[EmbedBody, EmbedResult]):
 
     def encode_item(self, body: EmbedBody, value: ArrayLike, tokens: int, truncated: bool | None) -> Json:
         vector = np.ascontiguousarray(value, dtype=np.float32)
-        if not np.isfinite(vector).all():
+        if np.count_nonzero(np.isfinite(vector)) < vector.size:  # quicker than `all`
             raise not_finite()
         if body.normalize:
             vector = scale_to_unit(vector.copy())

@@ -18,7 +18,7 @@ _WORK = ("queue_ms", "compute_ms", "batch_size", "worker")  # the words of a rec
 _IDS_PER_READ = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Work:
     """What a worker spent on a request, however that ended."""
 
@@ -28,7 +28,8 @@ class Work:
 
     def fields(self, worker: str, *, has_ended: bool) -> dict[str, Any]:
         """What a record keeps of it."""
-        usage, timing, fields = self.usage, self.timing, dict[str, Any]()
+        usage, timing = self.usage, self.timing
+        fields: dict[str, Any] = {}
         if usage.total_tokens:
             fields["prompt"] = usage.prompt_tokens
         if usage.completion_tokens or usage.cached_tokens:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from busload.batching.window.line import OVERTAKING_SECONDS, SLICES_PER_BATCH, URGENCY_SECONDS, Ticket
-from busload.batching.window.pace import Limits, Pace
+from busload.batching.window.pace import ROUND_TRIP_MEMORY, Limits, Pace
 from busload.batching.window.window import Window
 from busload.wire.lanes import LANES
 
@@ -310,6 +310,8 @@ def test_one_large_batch_that_failed_at_once_does_not_leave_a_slow_engine_claimi
 )
 def test_a_window_has_room_for_the_batches_that_run_while_redis_answers(round_trip, seconds, batches):
     pace = Pace(Limits(32, 8192, 0.0))
-    pace.round_trip = round_trip
+    for _ in range(ROUND_TRIP_MEMORY):
+        pace.called_redis(round_trip)
+    pace.called_redis(5)  # a stall is no distance
     pace.ran(0.0, 32, 320, seconds, 0.0)
     assert Window(pace).room(0.0)[0] == batches * 32

@@ -48,6 +48,9 @@ class Runner(ABC):
     def work(self) -> None:
         """Call the engine until closed. Raises if the engine is broken."""
 
+    def note_round_trip(self, seconds: float) -> None:  # noqa: B027
+        """How long a claim took. The further away Redis is, the more is worth holding."""
+
     def close(self) -> None:
         with self._changed:
             self._closed = True

@@ -47,6 +47,10 @@ class BatchRunner(Runner):
         with self._changed:
             return set(self._window.tenants(lane))
 
+    def note_round_trip(self, seconds: float) -> None:
+        with self._changed:
+            self._pace.called_redis(seconds)
+
     def add(self, requests: Sequence[Request]) -> None:
         now = time.monotonic()
         with self._changed:
