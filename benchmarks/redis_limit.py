@@ -43,7 +43,7 @@ def run(plan: Plan) -> list[Table]:
     note = (
         "Requests answered for each CPU second of Redis's main thread: a projection, since on few cores the "
         f"producers fill up first. One text and 384 dimensions a request, {CLIENTS} callers, "
-        "AOF and events on."
+        "AOF on, and no monitor of events."
     )
     with both_versions(plan.folder) as versions:
         sides = {name: Side(version, plan.seconds(2)) for name, version in versions.items()}

@@ -28,6 +28,7 @@ LEAN = (
 )
 
 OURS, OURS_DEFAULTS = "busload, events off", "busload, defaults"
+OURS_WATCHED = "busload, defaults, with a monitor"
 RELEASE_DEFAULTS = f"{RELEASE}, defaults"
 CELERY, CELERY_DEFAULTS = "Celery task, tuned, events off", "Celery task, defaults"
 
@@ -46,12 +47,14 @@ def run(plan: Plan) -> list[Table]:
         best, note = sweep("Celery pool, in requests a CPU second", trials)
         for pool in pools.keys() - {best}:
             pools[pool].process.kill()
+        today, release = (_ours(versions[name], "defaults", many) for name in (TODAY, RELEASE))
         samples = plan.alternate(
             {
                 OURS: _ours(stack, "quiet", many, events="off"),
                 CELERY: partial(pools[best].microseconds, few),
-                OURS_DEFAULTS: _ours(stack, "defaults", many),
-                RELEASE_DEFAULTS: _ours(versions[RELEASE], "defaults", many),
+                OURS_DEFAULTS: today,
+                RELEASE_DEFAULTS: release,
+                OURS_WATCHED: partial(_beside_a_monitor, stack, today),
                 CELERY_DEFAULTS: partial(stock.microseconds, few),
             }
         )
@@ -60,7 +63,8 @@ def run(plan: Plan) -> list[Table]:
     )
     table = Table.of("Worker CPU per request", "µs", samples, how, note)
     table[CELERY].note, table[CELERY_DEFAULTS].note = f"{best} pool", "prefork pool, events off"
-    table[OURS_DEFAULTS].note = "every event sent for Flower"
+    table[OURS_DEFAULTS].note = "no monitor listens, so few events are sent"
+    table[OURS_WATCHED].note = table[RELEASE_DEFAULTS].note = "every event sent"
     table.compare(OURS, CELERY, 0.1, at_most=True)
     table.compare(RELEASE_DEFAULTS, OURS_DEFAULTS, 1.5)
     return [table]
@@ -78,6 +82,14 @@ def _ours(stack: Version, name: str, count: int, **settings: str) -> Callable[[]
 
     microseconds(100)
     return partial(microseconds, count)
+
+
+def _beside_a_monitor(stack: Stack, measure: Callable[[], float]) -> float:
+    """It subscribes as Flower does, and reads nothing."""
+    stack.redis.client.config_set("client-output-buffer-limit", "pubsub 0 0 0")
+    with stack.redis.client.pubsub() as monitor:
+        monitor.psubscribe("*.celeryev/*")
+        return measure()
 
 
 class PlainWorker:

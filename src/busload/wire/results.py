@@ -34,7 +34,8 @@ _BEFORE_ITEMS = b'{"status":"SUCCESS","result":{"items":['
 _AFTER_ITEMS = b'],"model":'
 
 
-@dataclass(frozen=True, slots=True)
+# These two have no slots, with which orjson would take several times as long to write them.
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
@@ -42,7 +43,7 @@ class Usage:
     cached_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Timing:
     queue_ms: float
     compute_ms: float
