@@ -27,11 +27,15 @@ _BLOCK_BYTES = 2**20
 _PIECE_CHARS = 2**18
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1\x15"
-_NOT_TEXT: dict[bytes | tuple[bytes, ...], tuple[str, str]] = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): ("a zip archive or an Office file", "unpack it, or save it as CSV"),
-    (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): ("compressed, but not with gzip", "pipe it in unpacked"),
+_NOT_TEXT = {
+    b"PK\x03\x04": ("a zip archive or a spreadsheet", "unpack it, or save it as CSV"),
+    b"\xd0\xcf\x11\xe0": ("a spreadsheet or another Office file", "save it as CSV"),
+    b"\x28\xb5\x2f\xfd": ("compressed with zstd", "pipe it in through zstdcat"),
+    b"\xfd7zXZ": ("compressed with xz", "pipe it in through xzcat"),
+    b"BZh91AY": ("compressed with bzip2", "pipe it in through bzcat"),
     b"%PDF-": ("a PDF", "extract its text first"),
-    (b"ARROW1\0\0", b"\x93NUMPY"): ("an Arrow or NumPy file", "save it as Parquet"),
+    b"ARROW1\0\0": ("an Arrow file", "save it as Parquet"),
+    b"\x93NUMPY": ("a NumPy array, not text", None),
 }
 # The control characters that neither space text out nor colour it.
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
