@@ -25,6 +25,7 @@ _COMMANDS = {
     "usage": ("usage:usage", "Show each tenant's requests and tokens, by day."),
     "request": ("request:request", "Show what became of one request, and how long it took."),
     "dead": ("dead:dead", "List, retry and purge dead letters."),
+    "migrate": ("migrate:migrate", "Convert what an earlier release has stored in Redis."),
     "tune": ("tune:tune", "Find the best window for a model on this machine."),
     "doctor": ("doctor:doctor", "Check a model's answers on this machine, and a Redis."),
 }

@@ -15,12 +15,13 @@ from busload.cli import RedisUrl
 from busload.cli.extras import require
 from busload.cli.flags import with_flags
 from busload.cli.local_stack import LocalStack, is_listening
+from busload.cli.migrate import run_migration
 from busload.errors import ConfigurationError, install_hint
 from busload.kinds import DEFAULT_MODELS, KINDS, AnyKind
 from busload.settings import WorkerSettings, default_data_dir
 from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
-from busload.store.connection.blocking import Connection
 
+_OLD_LEASE_SECONDS = 15  # those of an earlier run that was killed have lapsed by then
 _GPU_BYTES_FOR_A_WORKER = 2 * 2**30  # a CUDA context, and an encoder of bge-large's size at work
 
 
@@ -72,6 +73,9 @@ def up(
     with closing(LocalStack(redis_url or DEFAULT_URL)) as stack:
         stack.hurry = lambda: len(interrupts) > 1
         _provide_redis(stack, folder / "redis")
+        # Whatever is wrong with Redis shows here too, so there is one error in place of one from each child.
+        if run_migration(Address.parse(stack.url), _OLD_LEASE_SECONDS):
+            print("busload: migrated the data of an earlier release", file=sys.stderr, flush=True)
         for name, (its_port, arguments) in servers.items():
             stack.start_server(name, its_port, *arguments)
         for kind, source in served:
@@ -131,10 +135,7 @@ def _servers(port: int, flower_port: int, data_dir: Path | None) -> dict[str, tu
 
 
 def _provide_redis(stack: LocalStack, folder: Path) -> None:
-    address = Address.parse(stack.url)
-    if not address.is_started_by_up or is_listening(DEFAULT_PORT):
-        with closing(Connection(address)) as connection:
-            connection.query()  # one error from us, in place of one from each child
+    if not Address.parse(stack.url).is_started_by_up or is_listening(DEFAULT_PORT):
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)

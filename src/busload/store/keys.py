@@ -43,7 +43,7 @@ HOLD = "busload:hold:"  # + a tenant or a line; string: the id of the request th
 
 LEASES = "busload:leases"  # zset: owner -> when its lease lapses
 LEASE = "busload:lease:"  # + owner; hash: id -> the message, as it stood in line
-WORKERS = "busload:workers"  # hash: owner -> how the worker describes itself
+WORKERS = "busload:heartbeats"  # hash: owner -> how the worker describes itself
 ATTENDED = "busload:attended"  # string: since when workers or waiters have been calling. It expires in a gap
 
 OUTBOX = "busload:outbox"  # zset: id -> when to send its Celery callbacks, or send them again
@@ -71,7 +71,7 @@ INBOX = "busload:inbox:"  # + watcher; channel: {id: its state, or the size of i
 REPLICATED = "busload:replicated"  # channel with no subscriber: a message gives WAIT something to wait for
 
 # Celery's own consumer must listen somewhere, and on `celery` it would take other services' tasks.
-PRIVATE_QUEUE = "busload.private"
+PRIVATE_QUEUE = "busload.node"
 # For that consumer: with kombu's keys, it would redeliver other workers' running tasks by our timeout.
 UNACKED = "busload:unacked"
 UNACKED_INDEX = "busload:unacked_index"

@@ -22,6 +22,8 @@ LARGE_BYTES = 64 * 2**10
 # By lane, the part of Redis's memory that results may fill. The later lanes leave the first some room.
 KEPT_PARTS = (0.75, 0.5, 0.5, 0.5)
 
+_LUA = "busload.store.lua"
+
 # What a script may name as $NAME.
 _CONSTANTS = {name: value for name, value in vars(keys).items() if name.isupper()} | {
     "ADMITTED_PATTERN": ADMITTED_PATTERN,
@@ -33,22 +35,23 @@ _CONSTANTS = {name: value for name, value in vars(keys).items() if name.isupper(
     "LARGE_BYTES": LARGE_BYTES,
     "OLD_KEYS": OLD_KEYS,
     "PACKED_RECORD": records.PACKED_RECORD,
+    "REDIS_FULL": False,
     "TENANT_HEADER": tenants.TENANT_HEADER,
     "UNLISTED": tenants.UNLISTED,
     "USAGE_DAYS": tenants.USAGE_DAYS,
 }
 
 
-def _source(path: str, included: set[str]) -> str:
-    """A file of lua/, with each `#include NAME` replaced by lib/NAME.lua the first time that it comes."""
+def _source(package: str, path: str, included: set[str]) -> str:
+    """A Lua file, with each `#include NAME` replaced by lib/NAME.lua the first time that it comes."""
 
     def expand(line: re.Match[str]) -> str:
         if line[1] in included:
             return ""
         included.add(line[1])
-        return _source(f"lib/{line[1]}", included)
+        return _source(_LUA, f"lib/{line[1]}", included)
 
-    return re.sub(r"(?m)^#include (\w+)$", expand, (files("busload.store.lua") / f"{path}.lua").read_text())
+    return re.sub(r"(?m)^#include (\w+)$", expand, (files(package) / f"{path}.lua").read_text())
 
 
 def _literal(value: Any) -> str:
@@ -70,14 +73,16 @@ class Script:
         replicated: bool = False,
         needs_room: bool = False,
         encode: Callable[[Any], bytes] = orjson.dumps,
-        redis_is_full: bool = False,
+        package: str = _LUA,
+        **constants: Any,
     ) -> None:
         self.replicated, self._encode = replicated, encode
-        self.when_full = Script(name, encode=encode, redis_is_full=True) if needs_room else None
+        self.when_full = Script(name, encode=encode, REDIS_FULL=True) if needs_room else None
         # The scripts make up their own keys, which Redis Cluster cannot allow.
         flags = "no-cluster" if needs_room else "no-cluster,allow-oom"
-        constants = _CONSTANTS | {"REDIS_FULL": redis_is_full}
-        code = re.sub(r"\$([A-Z_]+)", lambda found: _literal(constants[found[1]]), _source(name, set()))
+        constants = _CONSTANTS | constants
+        code = _source(package, name, set())
+        code = re.sub(r"\$([A-Z_]+)", lambda found: _literal(constants[found[1]]), code)
         self.source = f"#!lua flags={flags}\n{code}"
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 

@@ -22,7 +22,7 @@ end
 
 local function load(id)
   if not records[id] then
-    if packed[id] == nil then packed[id] = call('GET', $RECORD .. id) end
+    if packed[id] == nil then preload({ id }) end
     records[id] = packed[id] and unpack_record(packed[id]) or nil
   end
   return records[id]

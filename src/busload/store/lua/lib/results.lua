@@ -65,15 +65,19 @@ local function keep_with_result(record, expires)
   return bytes
 end
 
-local function store_result(line, record, result)
-  local expires = text(record.expires)
-  local size, other_bytes = write_result(record, result, expires), keep_with_result(record, expires)
+-- A result of this size has been stored.
+local function keep_result(line, record, size)
+  local other_bytes = keep_with_result(record, text(record.expires))
   if record.life == 'kept' then
     local width = math.ceil(record.ttl / PERIODS_PER_TTL)
     record.period = math.ceil(record.expires / width) * width
     record.kept = math.ceil(allocated(size)) + other_bytes + RECORD_BYTES
     charge_kept(line, record.period, record.kept)
   end
+end
+
+local function store_result(line, record, result)
+  keep_result(line, record, write_result(record, result, text(record.expires)))
 end
 
 local function drop_result(record)

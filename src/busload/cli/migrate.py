@@ -1,0 +1,35 @@
+"""`busload migrate`: the step between stopping an earlier release and starting this one."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from busload.cli import RedisUrl
+from busload.store.connection.address import Address
+from busload.store.connection.blocking import Connection
+from busload.store.migration import upgrade
+
+_TIMEOUT_SECONDS = 60  # a step may carry the largest of messages
+
+
+def migrate(
+    wait: Annotated[
+        float, typer.Option(min=0, help="Seconds to wait for the earlier release's workers to stop.")
+    ] = 0,
+    redis_url: RedisUrl = None,
+) -> None:
+    """Convert what an earlier release has stored in Redis. Stop its workers first.
+
+    It can be interrupted and run again, and it leaves an empty or current Redis alone.
+    """
+    address = Address.parse(redis_url)
+    if run_migration(address, wait):
+        print(f"Redis at {address} has been migrated.")
+    else:
+        print(f"Redis at {address} needs no migration.")
+
+
+def run_migration(address: Address, wait: float) -> bool:
+    with closing(Connection(address, _TIMEOUT_SECONDS)) as connection:
+        return upgrade.migrate(connection, wait)
