@@ -18,7 +18,7 @@ x-busload: &busload
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   depends_on:
-    redis: { condition: service_healthy }
+    migrate: { condition: service_completed_successfully }
 
 x-check: &check
   interval: 10s
@@ -75,6 +75,16 @@ services:
       test: [CMD-SHELL, redis-cli -p 6379 ping | grep -q PONG]
       interval: 2s
       start_period: 5m # it replays its log first
+
+  # It converts what an earlier release has stored, if there is any, and exits.
+  migrate:
+    <<: *busload
+    build: { context: ., dockerfile: deploy/Dockerfile, target: gateway }
+    command: [migrate, --wait, "60"]
+    environment: *redis-url
+    restart: "no"
+    depends_on:
+      redis: { condition: service_healthy }
 
   gateway:
     <<: *busload

@@ -80,6 +80,12 @@ services:
     networks: { default: { ipv4_address: "${REDIS_NETWORK:-172.29.90}.23" } }
     volumes: [*script, "sentinel-3:/data"]
 
+  migrate:
+    <<: *busload
+    depends_on:
+      redis-2: { condition: service_healthy }
+      sentinel-1: { condition: service_healthy }
+      sentinel-2: { condition: service_healthy }
   gateway: *busload
   embed-worker: *busload
   generate-worker: *busload

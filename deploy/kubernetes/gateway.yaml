@@ -20,6 +20,21 @@ spec:
         runAsUser: 10001
         fsGroup: 10001
         seccompProfile: { type: RuntimeDefault }
+      initContainers:
+        # It converts what an earlier release has stored, if there is any, once that release's workers have stopped.
+        - name: migrate
+          image: busload-gateway
+          args: [migrate, --wait, "600"]
+          env:
+            - name: BUSLOAD_REDIS_URL
+              valueFrom:
+                secretKeyRef: { name: busload, key: redis-url }
+          resources:
+            requests: { cpu: 500m, memory: 512Mi }
+            limits: { memory: 2Gi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
       containers:
         - name: gateway
           image: busload-gateway

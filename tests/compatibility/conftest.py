@@ -1,5 +1,6 @@
 import pytest
 
+from tests.compatibility.old_store import fill
 from tests.compatibility.releases import RELEASES, ReleasedStack, Tree
 from tests.support.processes import Stack
 
@@ -23,7 +24,8 @@ def shared_stack(release, tmp_path_factory):
         yield stack
 
 
-@pytest.fixture(scope="module")
-def shared_old(release, shared_stack):
-    """The release, on the Redis of `shared_stack`."""
-    return ReleasedStack(release, shared_stack)
+@pytest.fixture(scope="session")
+def old_store(release, tmp_path_factory):
+    """All that the release can leave in Redis, as an `OldStore`."""
+    with Stack(tmp_path_factory.mktemp("old-store")) as stack:
+        return fill(ReleasedStack(release, stack))

@@ -1,4 +1,4 @@
-"""Released versions of busload, taken out of git history and run beside today's."""
+"""Released versions of busload, taken out of git history."""
 
 import compileall
 import inspect
@@ -42,8 +42,8 @@ pathlib.Path(reply).write_text(json.dumps([value, files]))
 class Tree:
     """The files of one version of busload, and a way to run code on them."""
 
-    def __init__(self, root):
-        self.root = root.resolve()
+    def __init__(self, root, commit=None):
+        self.root, self.commit = root.resolve(), commit
 
     @classmethod
     def of_commit(cls, commit, folder):
@@ -57,7 +57,7 @@ class Tree:
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         for package in ("src", "batching", "producers", "workers"):
             compileall.compile_dir(folder / package, quiet=1)  # once, and not in each process
-        tree = cls(folder)
+        tree = cls(folder, commit)
         tree.call(_import_a_worker)
         return tree
 

@@ -89,10 +89,10 @@ def test_commands_keep_their_flags_defaults_and_variables(release):
     assert named - {"BUSLOAD_"} - sources.strings(TODAY) - today["settings"].keys() == set()
 
 
-def test_every_error_code_is_still_in_the_source(release):
+def test_every_error_code_is_still_given_to_an_error(release):
     codes = sources.error_codes(release)
     assert codes >= {"overloaded", "poison", "bad_row", "duplicate_custom_id", "backend_refused"}
-    assert codes - sources.strings(TODAY) == set()
+    assert codes - sources.error_codes(TODAY) == set()
 
 
 def observe(stack):

@@ -3,6 +3,7 @@
 `submit` and `read` run on any version: call them for today's, or hand them to `ReleasedStack.call`.
 """
 
+import os
 from pathlib import Path
 
 import busload
@@ -24,17 +25,13 @@ REQUESTS = {
 }
 
 
-def start_workers(stack):
+def start_workers(stack, env=None, **options):
     """A worker of each kind, by kind."""
-    workers = {kind: stack.cheap(kind, wait=False) for kind in ("embed", "generate", "rerank")}
-    workers["task"] = stack.worker(task="lengths:lengths", wait=False, env={"PYTHONPATH": str(TASKS)})
+    kinds = ("embed", "generate", "rerank")
+    workers = {kind: stack.cheap(kind, wait=False, env=env, **options) for kind in kinds}
+    path = os.pathsep.join([str(TASKS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    workers["task"] = stack.worker(task="lengths:lengths", wait=False, env={"PYTHONPATH": path}, **options)
     return {kind: stack.ready(worker) for kind, worker in workers.items()}
-
-
-def stop_workers(workers):
-    for worker in workers:
-        worker.popen.terminate()
-    assert {worker.wait() for worker in workers} == {0}
 
 
 def submit(url, requests, prefix=""):

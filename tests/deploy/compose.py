@@ -78,17 +78,23 @@ class LocalCompose:
             self.replicas[name] = [self._start(name, number) for number in range(count)]
         for name in scale:
             for replica in self.replicas[name]:
-                replica.wait_for(lambda replica=replica: replica.healthy() or time.sleep(0.5), timeout=240)
+                if "healthcheck" in self.services[name]:
+                    replica.wait_for(lambda it=replica: it.healthy() or time.sleep(0.5), timeout=240)
+                else:
+                    assert replica.wait() == 0, replica.log
 
     def _start(self, name, number):
         service, port = self.services[name], free_port()
         mounts = self._mounts(service)
+        if "healthcheck" not in service:  # it runs to its end
+            env = {key: self._with_local_redis(value) for key, value in service["environment"].items()}
+            return Process([*BUSLOAD, *service["command"]], self._folder / f"{name}.log", env)
         style, *check = service["healthcheck"]["test"]
         own_port = re.search(r"(?:127\.0\.0\.1:|-p )(\d+)", " ".join(check))[1]
 
         def local(text):
             if "redis" in self.replicas and name != "redis":
-                text = text.replace("@redis:6379/", f"@127.0.0.1:{self['redis'].port}/")
+                text = self._with_local_redis(text)
             text = re.sub(rf"(^|127\.0\.0\.1:|-p ){own_port}\b", rf"\g<1>{port}", text)
             return mounts.get(text, text).replace("0.0.0.0", "127.0.0.1")
 
@@ -104,6 +110,9 @@ class LocalCompose:
             command[command.index(str(ROOT / "deploy/redis.conf"))] = copy
         check = ["sh", "-c", *check] if style == "CMD-SHELL" else check
         return Replica(command, check, port, self._folder / f"{name}-{number}.log", env)
+
+    def _with_local_redis(self, text):
+        return text.replace("@redis:6379/", f"@127.0.0.1:{self['redis'].port}/")
 
     def _in_image(self, target, arguments, check, env):
         """What stands for the entry point and the health check of one of our images."""

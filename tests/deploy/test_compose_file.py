@@ -17,7 +17,7 @@ GPU = ("-f", "deploy/docker-compose.gpu.yml")
 VLLM = ("-f", "deploy/docker-compose.vllm.yml")
 SENTINEL = ("-f", "deploy/docker-compose.sentinel.yml")
 WORKERS = ("embed-worker", "generate-worker")
-BASE = {"redis", "gateway", "flower", *WORKERS}
+BASE = {"redis", "migrate", "gateway", "flower", *WORKERS}
 
 
 @pytest.fixture(scope="module", params=[(), GPU, VLLM, SENTINEL], ids=["cpu", "gpu", "vllm", "sentinel"])
@@ -43,8 +43,14 @@ def test_each_published_port_is_the_one_that_its_health_check_tries(everything):
             assert str(port["target"]) in " ".join(service["healthcheck"]["test"])
 
 
-def test_every_service_is_checked_and_restarted(everything):
-    for service in everything.values():
+def test_busload_starts_once_the_store_has_been_migrated(everything):
+    assert everything["migrate"]["command"][0] == "migrate"
+    for name in BASE - {"redis", "migrate"}:
+        assert everything[name]["depends_on"]["migrate"]["condition"] == "service_completed_successfully"
+
+
+def test_every_lasting_service_is_checked_and_restarted(everything):
+    for service in map(everything.get, everything.keys() - {"migrate"}):
         assert service["healthcheck"]["test"]
         assert service["restart"] == "unless-stopped"
 
@@ -114,7 +120,7 @@ def test_the_vllm_file_puts_a_worker_in_front_of_the_model_that_vllm_serves(dote
     assert (given["generate"], given["backend_url"]) == (model, f"http://vllm:{flags['--port']}")
     assert f":{flags['--port']}/health" in vllm["healthcheck"]["test"][-1]
     assert {name: need["condition"] for name, need in worker["depends_on"].items()} == {
-        "redis": "service_healthy",
+        "migrate": "service_completed_successfully",
         "vllm": "service_healthy",
     }
 

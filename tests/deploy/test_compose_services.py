@@ -45,7 +45,7 @@ def test_the_stack_serves_with_no_secrets_and_two_replicas_and_stops_cleanly(tmp
         assert not scaled_away.healthy()
         assert len(embed()) == 384
 
-        others = set(up.services) - {"redis"}
+        others = set(up.services) - {"redis", "migrate"}
         for name in others:
             up[name].signal(signal.SIGTERM)
         for name in others:

@@ -116,6 +116,13 @@ def test_busload_takes_a_pods_arguments_and_variables(name):
     assert {variable["name"] for variable in container(name)["env"]} <= known
 
 
+def test_the_gateway_migrates_its_redis_before_it_starts():
+    (migrate,) = PODS["gateway"]["spec"]["initContainers"]
+    subcommand, *flags = migrate["args"]
+    assert _build(subcommand).commands["migrate"].make_context(subcommand, flags).params["wait"]
+    assert migrate["env"] == container("gateway")["env"][:1]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_worker_gets_time_to_drain_and_prometheus_finds_each_replica(kind):
     variables = {variable["name"]: variable.get("value") for variable in container(f"{kind}-worker")["env"]}
