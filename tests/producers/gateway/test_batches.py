@@ -190,7 +190,7 @@ def test_a_file_without_requests_fails_its_batch(api, content, code):
 
 def test_a_batchs_error_gives_no_advice_about_a_file_jobs_flags(api):
     (error,) = ended(api, create(api, b"\x28\xb5\x2f\xfd")).errors.data
-    assert error.message == "the file must be JSON Lines in UTF-8: it is compressed, but not with gzip"
+    assert error.message == "the file must be JSON Lines in UTF-8: it is compressed with zstd"
 
 
 def test_a_batch_may_have_more_than_fifty_thousand_inputs(api):
