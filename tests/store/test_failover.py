@@ -123,7 +123,7 @@ def test_connections_follow_a_name_that_moves_though_the_old_node_still_answers(
 
     async def subscribe_and_move():
         inbox = Inbox(Address.parse(f"redis://localhost:{port}"), None)
-        inbox.waiter("any")
+        inbox.watch("any")
         await asyncio.to_thread(
             wait_until, lambda: old.client.pubsub_channels() and asked.count("busload-primary") > 1
         )

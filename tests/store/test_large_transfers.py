@@ -156,10 +156,10 @@ def test_a_worker_fetches_a_resumed_streams_events_and_streams_others_meanwhile(
     assert "".join(chunk.text for chunk in resumed.stream(timeout=60)) == answer_of("!gate g", 8)
 
 
-def test_a_claim_is_short_and_the_rest_is_fetched_for_as_long_as_it_counts(stack):
+def test_a_claim_is_short_and_the_rest_is_fetched_for_as_long_as_it_counts(stack, client):
     stored = [b"%d" % n for n in range(2048)]
     with line_on(stack) as line:
-        line.admit(1, "x" * 100_000)
+        client.embed("x" * 100_000)
         line.admit(40, "x" * 40_000)
         large, *small = line.claim([99, 0, 0, 0]).claims
         assert large.message is None

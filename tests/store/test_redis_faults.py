@@ -185,7 +185,8 @@ def test_a_full_redis_refuses_new_work_and_still_drains(stack, client, unserved)
     worker = stack.cheap()
     assert [handle.result(60).vectors.shape for handle in handles] == [(1, 8)] * 20
     stack.redis.client.config_set("maxmemory", 0)
-    assert client.embed("one more").result(60).vectors.shape == (1, 8)
+    # The limit on kept results follows at the worker's next reading of maxmemory.
+    assert client.embed("one more", block=60).result(60).vectors.shape == (1, 8)
     with stock_celery(stack.url) as app:
         wait_until(lambda: app.control.ping([worker.node]))
 

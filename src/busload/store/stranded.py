@@ -48,7 +48,7 @@ def find_stranded(
     for queue in {CELERY_QUEUE, *(model.callback_queue for model in models)}:
         with suppress(ConfigurationError):  # its key holds no list
             found += _misrouted(connection, queue, tasks)
-    return sorted(found, key=lambda each: (each.name, each.messages))
+    return sorted(found, key=lambda each: (each.name, each.messages, each.cause))
 
 
 def _misrouted(connection: Connection, queue: str, tasks: Collection[bytes]) -> Iterator[StrandedList]:

@@ -1,6 +1,8 @@
 """The request API."""
 
 import json
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -87,7 +89,8 @@ def test_a_failed_request_says_why_each_item_failed(gateway):
 
 def test_only_a_task_that_a_worker_serves_can_be_run(gateway, shared_stack):
     (shared_stack.folder / "shout.py").write_text(SHOUT)
-    shared_stack.worker(task="shout:shout", name="shout", env={"PYTHONPATH": str(shared_stack.folder)})
+    path = os.pathsep.join([str(shared_stack.folder), *sys.path])
+    shared_stack.worker(task="shout:shout", name="shout", env={"PYTHONPATH": path})
     assert outcome(gateway, submit(gateway, "shout", {"input": "tea"}))["result"]["items"] == [
         {"output": {"words": ["TEA"], "model": "loud"}}
     ]
