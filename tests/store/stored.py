@@ -19,7 +19,8 @@ local read = {
 local found = {}
 for i, key in ipairs(redis.call('KEYS', '*')) do
   local type = redis.call('TYPE', key).ok
-  found[i] = { key, type, redis.call('PEXPIRETIME', key), redis.call(read[type][1], key, unpack(read[type], 2)) }
+  local value = redis.call(read[type][1], key, unpack(read[type], 2))
+  found[i] = { key, type, redis.call('PEXPIRETIME', key), value }
 end
 return found
 """
@@ -126,7 +127,8 @@ def _check_list(line, messages, account):
     assert len(messages) > account.get("dead", 0), f"only dead messages are left in {line}"
     assert bool(account.pop("dead_bytes", 0)) <= bool(account.get("dead"))
     assert account.pop("swept", 0) <= len(messages)
-    assert (looked_at := account.pop("sorted", 0)) <= len(messages)
+    looked_at = account.pop("sorted", 0)
+    assert looked_at <= len(messages)
     unadopted = [message for message in messages[:looked_at] if not message.startswith(_ADMITTED)]
     assert not any(re.search(rb'"busload_tenant": "(?!default")', message) for message in unadopted)
 

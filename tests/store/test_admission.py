@@ -2,10 +2,13 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 import busload
+from busload.producers import session
+from tests.support.line import line_on
 from tests.support.waiting import wait_until
 
 RECORD = {"CHEAP_RECORD": "1"}
@@ -52,6 +55,26 @@ def test_a_caller_can_block_until_there_is_room(stack, client, unserved):
         blocked = pool.submit(client.embed, "second", block=True)
         stack.cheap(max_queued_items=1)
         assert blocked.result(60).result(60).vectors.shape == (1, 8)
+
+
+def test_a_large_request_that_blocks_is_not_starved_by_small_ones(stack, client, monkeypatch):
+    monkeypatch.setattr(session, "_HOLD_AFTER_SECONDS", 0)
+    with line_on(stack, max_queued_items=10) as line, ThreadPoolExecutor() as pool:
+        small = [client.embed("small") for _ in range(10)]
+        large = pool.submit(client.embed, ["large"] * 4, block=30)
+
+        def a_small_one_finds_no_room():
+            """Though one has just left, whose place it would otherwise take."""
+            small.pop(0).cancel()
+            with suppress(busload.Overloaded):
+                small.append(client.embed("small"))
+            return len(small) < 10
+
+        wait_until(a_small_one_finds_no_room)
+        while len(small) > 6:
+            a_small_one_finds_no_room()
+        assert large.result(60).status() == "queued"
+        assert stack.survey().queues[line.queue].lanes[0].items == 10
 
 
 def test_retry_after_follows_the_measured_drain_rate(stack, client):

@@ -1,7 +1,7 @@
 """Results that nobody collects."""
 
 import json
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 
@@ -9,9 +9,12 @@ import busload
 from busload.kinds.embed import EmbedBody
 from busload.producers.session import Session
 from busload.producers.submission import Submission
+from busload.store import keys
 from busload.store.connection.address import Address
 from busload.wire.messages import NOTE, decode_message
 from tests.support.gateway import start_gateway
+from tests.support.processes import Stack
+from tests.support.tenants import set_tenant
 from tests.support.waiting import wait_until
 
 WIDE = {"CHEAP_DIMENSIONS": "4096"}
@@ -19,7 +22,7 @@ WIDE = {"CHEAP_DIMENSIONS": "4096"}
 
 def fill(client, texts, priority):
     handles = []
-    with pytest.raises(busload.Overloaded, match="limit on kept results"):
+    with pytest.raises(busload.Overloaded, match="kept results"):
         for _ in range(100):
             handles.append(client.embed(texts, priority=priority))
             handles[-1].result(60)
@@ -36,12 +39,12 @@ def test_bulk_results_leave_room_for_urgent_work_and_status_says_why_their_lane_
     stack.cheap(env=WIDE)
     gateway = start_gateway(stack)
     handles = fill(client, ["a"] * 20, priority=9)
-    stored = sum(stack.redis.client.strlen(f"celery-task-meta-{handle.id}") for handle in handles)
+    stored = sum(stack.redis.client.memory_usage(keys.RESULT + handle.id) for handle in handles)
     assert kept(stack)[3] == pytest.approx(stored, rel=0.01)
     client.embed("urgent").result(60)
     bulk = {"x-busload-priority": "9"}
     assert gateway.http.post("/v1/embeddings", json={"input": "keeps nothing"}, headers=bulk).is_success
-    assert "Lane 9 of cheap refuses requests" in stack.run("status").stdout
+    assert "From priority 3 on, requests are refused" in stack.run("status").stdout
 
     location = f"/v1/requests/{handles[0].id}"
     assert [gateway.http.delete(location).json()["status"] for _ in range(2)] == ["succeeded"] * 2
@@ -64,7 +67,7 @@ def test_a_lane_has_room_again_once_its_results_are_forgotten_or_expire(stack, c
     fill(client, ["a"] * 3, priority=0)
     waiting = client.embed("!gate never", block=60)
     assert not waiting.forget()
-    wait_until(lambda: not stack.redis.client.keys("busload:kept:*"))
+    wait_until(lambda: not stack.redis.client.exists(keys.queue_key("busload.embed.cheap", "kept")))
 
 
 async def test_a_message_with_a_note_is_retained_counted_and_dropped_with_its_result(stack):
@@ -79,9 +82,46 @@ async def test_a_message_with_a_note_is_retained_counted_and_dropped_with_its_re
         for name in ("small", "large"):
             message = decode_message(await session.retained(name))
             assert (message.headers[NOTE], message.body(EmbedBody)) == (notes[name], EmbedBody(input=[name]))
-        assert 200_000 < kept(stack)[0] < 210_000
+        assert 200_000 < kept(stack)[0] < 250_000
         with pytest.raises(busload.Conflict):
             await session.submit(Submission(EmbedBody(input=["none"]), request_id="none", note="a note"))
 
         assert all([await session.forget(name) for name in notes])
         assert (await session.retained("large"), kept(stack)) == (None, [0] * 4)
+
+
+@pytest.fixture(scope="module")
+def hoarded(tmp_path_factory):
+    """A 128 MB Redis in which a tenant has left all the results that it may, and how much Redis grew by."""
+    with Stack(tmp_path_factory.mktemp("hoarded"), "--maxmemory", "128mb", "--appendonly", "no") as stack:
+        set_tenant(stack, "hoarder")
+        for name in ("cheap", "second"):
+            stack.cheap(name=name, env={"CHEAP_DIMENSIONS": "384"})
+        before = stack.redis.client.info("memory")["used_memory"]
+        with busload.Client(stack.url, tenant="hoarder") as hoarder, suppress(busload.Overloaded):
+            for number in range(128):
+                handle = hoarder.embed(["a"] * 512, model=("cheap", "second")[number % 2], priority=9)
+                handle.result(60)
+        yield stack, stack.redis.client.info("memory")["used_memory"] - before
+
+
+def test_a_hoarder_is_stopped_at_its_share_of_redis_across_models(hoarded):
+    stack, growth = hoarded
+    assert 0.3 < growth / (128 * 2**20) < 0.45
+    with busload.Client(stack.url, tenant="hoarder") as hoarder:
+        with pytest.raises(busload.Overloaded, match="kept results"):
+            hoarder.embed(["a"] * 512, priority=3)
+
+
+def test_kept_bytes_are_what_redis_has_grown_by(hoarded):
+    stack, growth = hoarded
+    assert stack.survey().result_bytes == pytest.approx(growth, rel=0.15)
+
+
+@pytest.mark.parametrize(("tenant", "priority"), [("other", 9), ("hoarder", 0)])
+def test_a_hoard_shuts_out_neither_other_tenants_nor_urgent_work(hoarded, tenant, priority):
+    stack, _ = hoarded
+    with busload.Client(stack.url, tenant=tenant) as client:
+        handle = client.embed(["a"] * 512, priority=priority)
+        assert handle.result(60).vectors.shape == (512, 384)
+        handle.forget()

@@ -6,8 +6,10 @@ import random
 import pytest
 
 from busload.errors import ConfigurationError
-from busload.store import keys, registry, scripts
+from busload.store import keys
+from busload.store.upkeep import do_what_is_due, remove_model
 from tests.support.line import line_on
+from tests.support.stored import record_of
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def depth(stack, line):
 
 def claim_all(line):
     ids = []
-    while (claimed := line.lease.claim([500, 0, 0, 0])).claims or claimed.left[0]:
+    while (claimed := line.claim([500, 0, 0, 0])).claims or claimed.left[0]:
         ids += [claim.id for claim in claimed.claims]
     return ids
 
@@ -35,16 +37,17 @@ def test_a_cancel_or_an_expiry_walks_no_long_lane_and_the_rest_keep_their_order(
     redis.config_resetstat()
     line.cancel(cancelled)
     for id in expired:
-        redis.hset(keys.RECORD + id, "deadline", 1)
-    redis.zadd(keys.DEADLINES, dict.fromkeys(expired, 1))
-    line.lease.renew({"name": "w", "state": "ready", "host": "h", "pid": 1}, 0, {})
+        redis.set(keys.RECORD + id, json.dumps(record_of(stack, id) | {"deadline": 1}))
+    redis.zadd(keys.queue_key(line.queue, "timers"), {f"expire {id}": 1 for id in expired})
+    redis.zadd(keys.ALARMS, {line.queue: 1})
+    do_what_is_due(line.connection)
     assert not {"cmdstat_lrem", "cmdstat_lrange", "cmdstat_lset"} & redis.info("commandstats").keys()
 
     left = [id for id in ids if id not in {*cancelled, *expired}]
     assert depth(stack, line) == len(left)
     assert claim_all(line) == left
     assert all(redis.ttl(keys.RECORD + id) > 0 for id in cancelled + expired)
-    assert not redis.keys(keys.WITHDRAWN + "*")
+    assert not redis.exists(line.queue)
 
 
 def test_with_no_worker_a_lane_that_is_all_cancelled_is_emptied(stack, line):
@@ -52,28 +55,27 @@ def test_with_no_worker_a_lane_that_is_all_cancelled_is_emptied(stack, line):
     random.Random(1).shuffle(ids)
     for id in ids:
         line.cancel([id])
-    assert [depth(stack, line) for _ in range(3)] == [0] * 3
-    assert not stack.redis.client.exists(line.queue, keys.WITHDRAWN + line.queue)
+    assert depth(stack, line) == 0
+    assert not stack.redis.client.exists(line.queue)
 
 
-def test_withdrawn_messages_between_live_ones_take_bounded_memory(stack, line):
+def test_dead_messages_between_live_ones_take_bounded_memory(stack, line):
     live = line.admit(1500)
-    for _ in range(12):
-        large = line.admit(8, "x" * 750_000)
+    for _ in range(60):
+        large = line.admit(8, "x" * 40_000)
         live += line.admit(1)
         line.cancel(large)
-        assert stack.redis.client.memory_usage(line.queue, samples=0) < 80 * 2**20
+        # In all, they come to 25 MB.
+        assert stack.redis.client.memory_usage(line.queue, samples=0) < 6 * 2**20
     assert depth(stack, line) == len(live)
     assert claim_all(line) == live
 
 
-def test_a_record_outlives_its_withdrawn_message_even_if_its_result_is_dropped(stack, line):
-    middle = line.admit(300)[150]
-    line.cancel([middle])
-    line.connection.run(scripts.RELEASE, [middle])
-    assert stack.redis.client.ttl(keys.RECORD + middle) == -1
-    assert middle not in claim_all(line)
-    assert 0 < stack.redis.client.ttl(keys.RECORD + middle) <= 60
+def test_a_dead_message_does_not_run_once_its_record_has_expired(stack, line):
+    ids = line.admit(300)
+    line.cancel([middle := ids.pop(150)])
+    stack.redis.client.delete(keys.RECORD + middle, keys.RESULT + middle)
+    assert claim_all(line) == ids
 
 
 def test_a_model_is_removed_a_page_at_a_time_and_only_stock_messages_stay(stack, line):
@@ -83,10 +85,10 @@ def test_a_model_is_removed_a_page_at_a_time_and_only_stock_messages_stay(stack,
     ids = line.admit(1500)
     line.cancel(ids[::3])
     with pytest.raises(ConfigurationError, match="requests are waiting"):
-        registry.remove(line.connection, line.model, force=False)
-    registry.remove(line.connection, line.model, force=True)
+        remove_model(line.connection, line.model, force=False)
+    remove_model(line.connection, line.model, force=True)
 
     assert redis.lrange(line.queue, 0, -1) == stock[::-1]
-    assert [redis.hget(keys.RECORD + id, "state") for id in ids] == [b"cancelled", b"failed", b"failed"] * 500
+    assert [record_of(stack, id)["state"] for id in ids] == ["cancelled", "failed", "failed"] * 500
     assert all(redis.ttl(keys.RECORD + id) > 0 for id in ids)
-    assert not redis.exists(keys.WITHDRAWN + line.queue, keys.QUOTA + line.queue)
+    assert stack.survey().result_bytes == sum(record_of(stack, id)["kept"] for id in ids)

@@ -5,10 +5,14 @@ from busload.store import keys
 
 def test_readers_skip_what_a_later_release_registers(stack, client):
     stack.cheap()
-    entry = json.loads(stack.redis.client.hget(keys.MODELS, "busload.embed.cheap"))
-    stack.redis.client.hset(keys.MODELS, "busload.embed.cheap", json.dumps(entry | {"colour": "red"}))
-    stack.redis.client.hset(keys.LATER_MODELS, "busload.paint.cheap", json.dumps(entry | {"kind": "paint"}))
-    stack.redis.client.hset(keys.DEFAULTS, "paint", "cheap")
+    entry = json.loads(stack.redis.client.hget(keys.CATALOG, "busload.embed.cheap"))
+    versions = {name: version | {"colour": "red"} for name, version in entry["versions"].items()}
+    later = {
+        "busload.embed.cheap": entry | {"versions": versions, "colour": "red"},
+        "busload.paint.cheap": {"versions": {"f": {"kind": "paint"}}, "current": "f"},
+        "busload.paint.": {"alias_of": "cheap"},
+    }
+    stack.redis.client.hset(keys.CATALOG, mapping={queue: json.dumps(each) for queue, each in later.items()})
 
     assert client.embed("a bus").result(60).model == "cheap"
     assert list(stack.survey().queues) == ["busload.embed.cheap"]

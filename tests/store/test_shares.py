@@ -5,12 +5,14 @@ from collections import Counter
 
 import pytest
 
-from busload.store import keys, registry, tenants
+from busload.store import keys, tenants
 from busload.store.claims import Update
 from busload.store.history import Work
+from busload.store.upkeep import remove_model
 from busload.store.usage import read_usage
 from busload.wire.results import Usage
-from tests.support.line import line_on
+from tests.support.line import line_on, register
+from tests.support.stored import record_of
 
 
 @pytest.fixture
@@ -26,13 +28,13 @@ def line(shared_stack, redis):
 
 
 def claim(line, room, passing=()):
-    return line.lease.claim([room, 0, 0, 0], passing={0: passing}).claims
+    return line.claim([room, 0, 0, 0], passing={0: passing}).claims
 
 
 def finish(line, claims, tokens_of):
     works = [Work(Usage(tokens_of(claim), 0, tokens_of(claim), 0)) for claim in claims]
     updates = [Update(c, state="succeeded", result=b"{}", work=w) for c, w in zip(claims, works, strict=True)]
-    assert set(line.lease.settle(updates, "f")) == {"succeeded"}
+    assert set(line.lease.settle(updates)) == {"succeeded"}
 
 
 def push_stock(redis, line, tenant, numbers):
@@ -74,9 +76,16 @@ def test_a_claim_makes_no_more_calls_among_a_thousand_tenants_than_among_ten(sha
 def test_a_worker_that_is_full_of_one_tenants_work_still_gets_anothers_but_not_for_ever(line):
     line.admit(200, tenant="heavy", tokens=1000)
     claim(line, 4)
-    light, bulk = line.admit(8, tenant="light", tokens=1000), line.admit(200, tenant="bulk", tokens=10)
-    assert {each.id for each in claim(line, 100, passing=["heavy"])} == {*light[:5], bulk[0]}
-    assert claim(line, 100, passing=["heavy"]) == []
+    other = line.admit(200, tenant="other", tokens=1000)
+    served = [each.id for _ in range(20) for each in claim(line, 2, passing=["heavy"])]
+    assert served == other[:5]
+
+
+def test_one_claim_does_not_take_a_tenant_far_past_its_head_start(line):
+    line.admit(200, tenant="heavy", tokens=1000)
+    claim(line, 4)
+    other = line.admit(200, tenant="other", tokens=1000)
+    assert [each.id for each in claim(line, 100, passing=["heavy"])] == other[:5]
 
 
 def test_a_stock_message_that_names_a_tenant_passes_other_tenants_backlogs(line, redis):
@@ -98,7 +107,7 @@ def test_a_stock_message_that_names_a_tenant_passes_other_tenants_backlogs(line,
 
 def test_a_stock_message_finds_its_tenant_though_nobody_has_set_one_up(line, redis):
     ids = push_stock(redis, line, "search", range(3))
-    assert (line.lease.claim([9, 0, 0, 0]).claims, line.lease.claim([0, 0, 0, 0]).left[0]) == ([], 1)
+    assert (line.claim([9, 0, 0, 0]).claims, line.claim([0, 0, 0, 0]).left[0]) == ([], 3)
     assert [(each.id, each.tenant) for each in claim(line, 9)] == [(id, "search") for id in ids]
 
 
@@ -108,10 +117,19 @@ def test_a_stock_message_whose_header_is_no_other_tenants_name_stays_the_default
     assert [(each.id, each.tenant) for each in claim(line, 9)] == [("odd", "default")]
 
 
-def test_a_model_is_removed_with_every_tenants_work(line, redis):
+def test_a_model_is_removed_with_every_tenants_work(shared_stack, line, redis):
     ids = [id for tenant in ("a", "b") for id in line.admit(3, tenant=tenant)]
     ids += push_stock(redis, line, "c", [0])
-    line.lease.claim([0, 0, 0, 0])
-    registry.remove(line.connection, line.model, force=True)
-    assert {redis.hget(keys.RECORD + id, "state") for id in ids} == {b"failed"}
-    assert not redis.keys(f"{line.queue}*") + redis.keys(f"{keys.SHARES}*")
+    line.claim([0, 0, 0, 0])
+    remove_model(line.connection, line.model, force=True)
+    assert {record_of(shared_stack, id)["state"] for id in ids} == {"failed"}
+    assert not redis.keys(f"{line.queue}*") + redis.keys(keys.queue_key(line.queue, "[ls]*:*"))
+
+
+def test_a_tenant_whose_last_message_was_dead_is_served_when_its_model_comes_back(line):
+    line.cancel(line.admit(2, tenant="a")[1:])
+    finish(line, claim(line, 1), lambda _: 1)
+    remove_model(line.connection, line.model, force=False)
+    register(line.connection, line.model)
+    later = line.admit(1, tenant="a")
+    assert [each.id for each in claim(line, 9)] == later

@@ -11,10 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from busload.store.catalog.entries import Entry
 from busload.store.claims import Claim
 from busload.store.sizing import Demand, workers_wanted
 from busload.store.status import summarise
-from busload.store.survey import LaneSurvey, QueueSurvey, Survey, WorkerSurvey
+from busload.store.survey import LaneSurvey, QueueSurvey, Survey
+from busload.store.workers import WorkerSurvey
 from busload.wire import recent
 from busload.wire.messages import Message
 from busload.wire.models import ModelInfo
@@ -69,7 +71,7 @@ def one_minute(rate, per_batch, per_item, seed):
     arrivals = list(itertools.accumulate(gaps.expovariate(rate) for _ in range(round(rate * 60))))
     counter = RecentCounts(EngineInfo("f", LIMIT, 2**20))
     claim, message = (
-        Claim("id", 1, 0, 0.0, math.inf, False, False, b""),
+        Claim("id", 1, 0, 0.0, math.inf, b""),
         Message({"busload": 1}, {}, [], {}, {}),
     )
     request = Request(claim, message=message, items=[None], started=0.0)
@@ -89,18 +91,18 @@ def wanted_of(workers, rate, per_batch, per_item):
     waiting = sum(left for _, left in minutes)
     queue = QueueSurvey(
         model=MODEL,
+        entry=Entry(versions={"": MODEL}),
         default=True,
+        workers=[WorkerSurvey(name="w", state="ready", pid=1, host="h", held=0)] * workers,
         lanes=[LaneSurvey(priority=0, length=waiting, items=waiting, bytes=0)],
-        counters={},
+        waiting={},
+        running=0,
+        callbacks_due=0,
+        totals=Counter(),
         recent=sum((counts for counts, _ in minutes), Counter()),
     )
-    worker = WorkerSurvey(name="w", queue=MODEL.queue, state="ready", pid=1, host="h", held=0)
-    seen = Survey(
-        queues={MODEL.queue: queue},
-        workers={str(number): worker for number in range(workers)},
-        **dict.fromkeys(("delayed", "callbacks", "dead_letters"), 0),
-        recent_seconds=60,
-    )
+    nothing = dict.fromkeys(("delayed", "callbacks", "dead_letters", "result_bytes", "maxmemory"), 0)
+    seen = Survey(queues={MODEL.queue: queue}, recent_seconds=60, **nothing)
     return summarise(seen).models[0].workers_wanted
 
 

@@ -1,5 +1,6 @@
 """A tenant's own limits, and its part of a lane's. No worker runs, and time passes by edits to Redis."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import chain
@@ -17,7 +18,7 @@ from tests.support.line import line_on
 @pytest.fixture
 def line(shared_stack):
     shared_stack.redis.client.flushdb()
-    with line_on(shared_stack, max_queued_items=100, max_kept_bytes=[0, 100_000, 0, 0]) as line:
+    with line_on(shared_stack, max_queued_items=100) as line:
         yield line
 
 
@@ -74,8 +75,8 @@ def test_tokens_are_charged_in_advance_and_corrected_when_the_request_ends(line,
     handle.cancel()
     for used, then_accepted in ((1, 1), (1000, 0)):
         accepted(client, 9, text)
-        [claim] = line.lease.claim([9, 0, 0, 0]).claims
-        line.lease.settle([Update(claim, state="succeeded", work=Work(Usage(used, 0, used, 0)))], "f")
+        [claim] = line.claim([9, 0, 0, 0]).claims
+        line.lease.settle([Update(claim, state="succeeded", work=Work(Usage(used, 0, used, 0)))])
         assert len(accepted(client, 9, text)) == then_accepted
 
 
@@ -107,16 +108,30 @@ def test_with_no_tenants_a_lane_fills_and_with_them_there_is_always_room_for_ano
     assert not isinstance(refused, busload.RateLimited) and "four fifths" in refused.message
 
 
-def test_one_tenants_bytes_and_uncollected_results_do_not_shut_another_out(shared_stack, line, client_of):
+def test_one_tenants_uncollected_results_do_not_shut_another_out(shared_stack, client_of):
     hoarder, other = client_of("a"), client_of("b")
-    hoard = hoarder.embed("a bus", priority=3)
-    [claim] = line.lease.claim([0, 9, 0, 0]).claims
-    line.lease.settle([Update(claim, state="succeeded", result=bytes(85_000))], "f")
-    assert "kept results" in refusal(hoarder, priority=3).message
-    assert len(accepted(other, 3, priority=3)) == 3
-    assert shared_stack.survey().queues[line.queue].lanes[1].kept_bytes > 85_000
-    assert hoard.forget() and accepted(hoarder, 1, priority=3)
+    with line_on(shared_stack, "small", max_kept_bytes=100_000) as small:
+        hoard = hoarder.embed("a bus", model="small")
+        [claim] = small.claim([9, 0, 0, 0]).claims
+        small.lease.settle([Update(claim, state="succeeded", result=bytes(80_000))])
+    assert "kept results" in refusal(hoarder, model="small").message
+    assert accepted(other, 1, model="small")
+    assert shared_stack.survey().queues[small.queue].lanes[0].kept_bytes > 80_000
+    assert hoard.forget() and accepted(hoarder, 1, model="small")
 
+
+def test_one_tenants_bytes_do_not_shut_another_out(shared_stack, client_of):
+    hoarder, other = client_of("a"), client_of("b")
     with line_on(shared_stack, "small", max_queued_bytes=100_000):
         assert len(accepted(hoarder, 99, model="small")) > len(accepted(other, 99, model="small")) > 1
         assert "bytes" in refusal(other, model="small").message
+
+
+def test_a_tenant_cannot_forget_anothers_stock_result(shared_stack, line, client_of):
+    redis = shared_stack.redis.client
+    redis.lpush(line.queue, json.dumps({"headers": {"id": "task", "busload_tenant": "a"}}))
+    line.claim([9, 0, 0, 0])  # which moves it to its tenant's line
+    [claim] = line.claim([9, 0, 0, 0]).claims
+    line.lease.settle([Update(claim, state="succeeded", result=b"{}")])
+    assert not client_of("default").handle("task").forget()
+    assert redis.get(keys.RESULT + "task") == b"{}"
