@@ -76,10 +76,11 @@ local function page_size(line, items)
   return math.max(1, math.min(MAX_PAGE, items, math.ceil(items * messages_per_item)))
 end
 
--- Take about `room` items from a line. Returns the items and the tokens taken.
-local function claim_line(line, room)
+-- Take about `room` items from a line, or about `most_tokens`. Returns the items and the tokens taken.
+local function claim_line(line, room, most_tokens)
   local items, tokens = 0, 0
-  while items < room and not is_spent() do
+  local function wants_more() return items < room and tokens <= most_tokens and not is_spent() end
+  while wants_more() do
     local size = page_size(line, room - items)
     local page, digests, ids, wanted = call('LRANGE', line.list, text(-size), '-1'), {}, {}, {}
     for i, entry in ipairs(page) do
@@ -88,7 +89,7 @@ local function claim_line(line, room)
     end
     preload(wanted)
     local left = #page
-    while left > 0 and items < room and not is_spent() do
+    while left > 0 and wants_more() do
       local record = claim_entry(line, page[left], digests[left], ids[left])
       if record then items, tokens = items + record.items, tokens + record.tokens end
       left = left - 1
@@ -112,11 +113,12 @@ local function take_turns(lane, room, passing, rivals)
   for _ = 1, MAX_TURNS do
     local tenant, count = unpack(call('ZRANGE', shares, text(place), text(place), 'WITHSCORES'))
     if not tenant or room <= 0 or is_spent() then return end
-    if passed_at and (count - passed_at) * settings_of(tenant).weight > $HEAD_START_TOKENS then return end
+    local head_start = passed_at and $HEAD_START_TOKENS - (count - passed_at) * settings_of(tenant).weight or math.huge
+    if head_start < 0 then return end
     local has_work = call('EXISTS', list_key(queue, lane, tenant)) == 1
     if has_work and not passing[tenant] then
       local line = line_of(queue, lane, tenant)
-      local items, tokens = claim_line(line, math.min(room, turn))
+      local items, tokens = claim_line(line, math.min(room, turn), head_start)
       charge_share(line, tokens)
       room = room - items
     elseif has_work or passed_at then
@@ -143,7 +145,7 @@ local function claim_lane(lane, room, passing)
     if call('EXISTS', default.list) == 1 then join_shares(default) end
     take_turns(lane, room, passing, call('ZCARD', shares))
   elseif room > 0 and not passing[$DEFAULT_TENANT] then
-    claim_line(default, room)
+    claim_line(default, room, math.huge)
   end
 
   for _, line in ipairs(lines) do add_to_sums(line) end
