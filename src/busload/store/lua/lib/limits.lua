@@ -11,7 +11,29 @@
 local TENANTS_PART = 0.8
 local HOLD_MS = '2000' -- a caller that waits for room asks at least once a second
 
-local function part_of(limit, all, own, is_shared) return is_shared and TENANTS_PART * (limit - all + own) or limit end
+local function items_of(account) return account.items end
+local function bytes_of(account) return account.bytes end
+local function results_of(account) return account.kept + account.bytes end
+
+-- A tenant's part of a limit, given its `own` account, that of `all` and the `default` tenant's. That one may have
+-- used the whole limit before any other came, which counts against the others only up to its part.
+local function part_of(limit, used_by, holders, is_shared)
+  if not is_shared then return limit end
+  local others = used_by(holders.all) - used_by(holders.own)
+  if holders.default ~= holders.own then
+    others = others - math.max(0, used_by(holders.default) - TENANTS_PART * limit)
+  end
+  return TENANTS_PART * (limit - others)
+end
+
+local function accounts_in_lane(line)
+  local default = account_at(line.accounts_key, text(line.lane) .. ':' .. $DEFAULT_TENANT)
+  return { own = line.account, all = lane_account(line), default = default }
+end
+
+local function accounts_in_fleet(line)
+  return { own = tenant_account(line), all = fleet_account(), default = account_at($ACCOUNTS, $DEFAULT_TENANT) }
+end
 
 -- How long `items` take to drain, at the lane's rate since its last period but one began.
 local function drain_time(line, items)
@@ -26,20 +48,21 @@ end
 
 -- A lane's own limit on results, or else the fleet's. The results of open requests are on their way, so they count.
 local function limit_on_results(line, route, is_shared)
-  local name, most, own, all = 'lane_results', route.max_kept_bytes, line.account, lane_account(line)
+  local name, most, accounts_in = 'lane_results', route.max_kept_bytes, accounts_in_lane
   if not most then
     name, most = 'results', (call('GET', $MAXMEMORY) or 0) * $KEPT_PARTS[line.lane + 1]
     if most == 0 then return nil end
-    own, all = tenant_account(line), fleet_account()
+    accounts_in = accounts_in_fleet
   end
-  local used = own.kept + own.bytes
-  return { name = name, unit = 'bytes', used = used, most = part_of(most, all.kept + all.bytes, used, is_shared) }
+  local holders = accounts_in(line)
+  most = part_of(most, results_of, holders, is_shared)
+  return { name = name, unit = 'bytes', used = results_of(holders.own), most = most }
 end
 
 -- The limits on a route's requests, the tenant's own first; and whether tenants share the lane.
 local function limits_on(line, route)
-  local own, lane, limits = line.account, lane_account(line), {}
-  local is_shared = line.tenant ~= $DEFAULT_TENANT or lane.items > own.items or call('EXISTS', $TENANTS) == 1
+  local own, in_lane, limits = line.account, accounts_in_lane(line), {}
+  local is_shared = line.tenant ~= $DEFAULT_TENANT or in_lane.all.items > own.items or call('EXISTS', $TENANTS) == 1
   local function add(limit) limits[#limits + 1] = limit end
 
   add(meters_of(line.tenant).requests)
@@ -54,8 +77,8 @@ local function limits_on(line, route)
 
   local hold = $HOLD .. line.name
   local holder = call('GET', hold)
-  local most_items = part_of(route.max_queued_items, lane.items, own.items, is_shared)
-  local most_bytes = part_of(route.max_queued_bytes, lane.bytes, own.bytes, is_shared)
+  local most_items = part_of(route.max_queued_items, items_of, in_lane, is_shared)
+  local most_bytes = part_of(route.max_queued_bytes, bytes_of, in_lane, is_shared)
   local items = own.items + stock_in(line)
   add({ name = 'items', unit = 'items', used = items, most = most_items, hold = hold, holder = holder })
   add({ name = 'bytes', unit = 'bytes', used = own.bytes, most = most_bytes, hold = hold, holder = holder })
