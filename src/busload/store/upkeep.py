@@ -100,12 +100,19 @@ def _close(connection: Connection, queues: list[str], cause: BusloadError, now: 
     if busy := [queue for queue in queues if _has_open_requests(_lane_accounts(connection, queue))]:
         purge(connection, queues=dict.fromkeys(busy, True), **cause.as_dict())
     for queue in queues:
+        _sweep(connection, queue)
         accounts = _lane_accounts(connection, queue)
         if not _has_open_requests(accounts):  # or it comes due again
             parts = ["totals", "usage", *(f"shares:{lane}" for lane in LANES)]
             delete = "DEL", *(keys.queue_key(queue, part) for part in parts)
             closing = transaction(delete, ("ZREM", keys.QUEUES, queue), expect=accounts)
             connection.run(scripts.QUERY, [closing])
+
+
+def _sweep(connection: Connection, queue: str) -> None:
+    is_first = True
+    while not connection.run(scripts.SWEEP, {"queue": queue, "is_first": is_first}):
+        is_first = False
 
 
 def _queues_of(catalog: Catalog, model: ModelInfo) -> list[str]:
