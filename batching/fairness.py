@@ -1,9 +1,7 @@
 """Who goes next: lanes by urgency, though the lower ones keep a share, and a lane's tenants by weight."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Generic, Protocol, TypeVar
-
-from busload.wire.tenants import CONTENDERS, HEAD_START_TOKENS
 
 
 class Rank(Hashable, Protocol):
@@ -50,8 +48,7 @@ class TenantShares:
 
     A count is the tokens that a tenant was served, over its weight. One that joins starts at the lowest
     count, so being idle saves nothing up. One that runs out of work stays until its count is the lowest, so a
-    pause sheds no debt. Redis keeps these counts for all workers, by the same rule, in
-    store/lua/shared/shares.lua.
+    pause sheds no debt. Redis keeps these counts for all workers, by the same rule, in store/lua/claim.lua.
     """
 
     def __init__(self, weight_of: Callable[[str], float]) -> None:
@@ -64,49 +61,6 @@ class TenantShares:
 
     def charge(self, tenant: str, tokens: float) -> None:
         self.counts[tenant] += tokens / self._weight_of(tenant)
-
-    def correct(self, tenant: str, tokens: float) -> None:
-        """Charge the difference between an estimate and the truth, unless nobody is competing any more."""
-        if self.counts and tokens > 0:
-            self.join(tenant)
-        if tenant in self.counts:
-            self.charge(tenant, tokens)
-
-    def turns(
-        self, has_work: Callable[[str], bool], passing: Collection[str] = (), light: Collection[str] = ()
-    ) -> Iterator[str]:
-        """The tenant of each turn in one claim. The caller charges each before it asks for the next.
-
-        Only the few lowest contend at once, so that a claim costs the same among any number of tenants. The
-        others are behind by one claim at most, and go first in the next.
-
-        `passing` are tenants that the worker has enough of. Only the `light` ones, with little in line, may
-        go out of turn to pass them, and only by a head start.
-        """
-        order = sorted(self.counts, key=lambda tenant: (self.counts[tenant], tenant))
-        served: set[str] = set()
-        floor: float | None = None  # the count of the first tenant with work that was passed over
-        for first in range(0, len(order), CONTENDERS):
-            contenders, is_last_group = order[first : first + CONTENDERS], False
-            while contenders:
-                tenant = min(contenders, key=self.counts.__getitem__)
-                count, waits = self.counts[tenant], has_work(tenant)
-                if tenant in passing or not waits:
-                    contenders.remove(tenant)
-                    if waits and floor is None:
-                        floor = count
-                    if floor is None and tenant not in served and tenant not in passing:
-                        del self.counts[tenant]
-                elif floor is not None and (count - floor) * self._weight_of(tenant) > HEAD_START_TOKENS:
-                    return
-                elif floor is not None and count > floor and tenant not in light:
-                    contenders.remove(tenant)
-                    is_last_group = True
-                else:
-                    served.add(tenant)
-                    yield tenant
-            if is_last_group:
-                return
 
 
 class VirtualClock:

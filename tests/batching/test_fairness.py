@@ -1,12 +1,10 @@
 from collections import Counter
-from itertools import islice
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from busload.batching.fairness import FairShare, TenantShares, VirtualClock
-from busload.wire.tenants import CONTENDERS, HEAD_START_TOKENS
+from busload.batching.fairness import FairShare, VirtualClock
 
 
 def serve(share, costs, turns):
@@ -84,70 +82,6 @@ def test_the_lower_ranks_split_their_share_of_the_tokens_evenly(costs, part):
     _, *lower = sorted(costs)
     for rank in lower:
         assert served[rank] == pytest.approx(served.total() * part / len(lower), abs=100)
-
-
-weights_by_tenant = st.dictionaries(
-    st.text("abcd", min_size=1, max_size=2), st.sampled_from([0.5, 1, 2, 5]), min_size=2
-)
-
-
-def claim(shares, costs, room, passing=(), light=()):
-    """One claim of `room` requests among tenants whose backlogs never end."""
-    taken = []
-    for tenant in islice(shares.turns(costs.__contains__, passing, light), room):
-        shares.charge(tenant, costs[tenant])
-        taken.append(tenant)
-    return taken
-
-
-def shares_among(weights):
-    shares = TenantShares(lambda tenant: weights.get(tenant, 1))
-    for tenant in weights:
-        shares.join(tenant)
-    return shares
-
-
-@settings(max_examples=50)
-@given(weights_by_tenant, st.data())
-def test_backlogged_tenants_are_never_further_apart_than_one_claim(weights, data):
-    costs = {tenant: data.draw(st.integers(1, 500)) for tenant in weights}
-    shares, served, room = shares_among(weights), Counter(), data.draw(st.integers(1, 20))
-    one_claim = room * max(costs[tenant] / weights[tenant] for tenant in weights)
-    for _ in range(40):
-        taken = claim(shares, costs, room)
-        assert len(taken) == room and len(set(taken)) <= CONTENDERS
-        for tenant in taken:
-            served[tenant] += costs[tenant] / weights[tenant]
-        assert max(served.values()) - min(served[tenant] for tenant in weights) <= one_claim + 1e-6
-
-
-@settings(max_examples=50)
-@given(weights_by_tenant, st.integers(0, 50))
-def test_an_idle_tenants_share_goes_to_the_others_and_it_saves_nothing_up(weights, claims):
-    idle, *busy = weights
-    shares = shares_among(weights)
-    for _ in range(claims + len(weights)):
-        assert len(claim(shares, dict.fromkeys(busy, 10), 8)) == 8
-    shares.join(idle)
-    assert shares.counts[idle] == min(shares.counts[tenant] for tenant in busy)
-
-
-def test_a_pause_after_a_huge_request_sheds_no_debt():
-    shares = shares_among({"huge": 1, "steady": 1})
-    assert claim(shares, {"huge": 1000, "steady": 10}, 1) == ["huge"]
-    assert claim(shares, {"steady": 10}, 50) == ["steady"] * 50
-    shares.join("huge")
-    assert claim(shares, {"huge": 1000, "steady": 10}, 52) == ["steady"] * 51 + ["huge"]
-
-
-@given(st.integers(100, 5000), st.sampled_from([0.5, 1, 4]))
-def test_a_tenant_that_is_passed_over_falls_behind_by_a_head_start_and_no_more(cost, weight):
-    shares, costs = (
-        shares_among({"held": 1, "light": weight, "other": 1}),
-        {"held": 1, "light": cost, "other": 1},
-    )
-    taken = claim(shares, costs, 10**6, passing={"held"}, light={"light"})
-    assert Counter(taken) == {"light": HEAD_START_TOKENS // cost + 1, "other": 1}
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.booleans()), max_size=60))

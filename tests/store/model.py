@@ -107,6 +107,9 @@ class Model:
         charged = [other for other in self.open_in(line.queue, line.lane) if other.life != "stock"]
         others = sum(other.items for other in charged if other.line != line)
         own = sum(other.items for other in charged) - others + self.stock_in(line)
+        if line.tenant != DEFAULT:  # whose excess counts against nobody else
+            of_default = sum(other.items for other in charged if other.line.tenant == DEFAULT)
+            others -= max(0, of_default - 0.8 * self._max_items)
         if own and own + record.items > 0.8 * (self._max_items - others):
             self.totals["refused"] += 1
             return "items"
@@ -244,7 +247,11 @@ class Model:
     def end_script(self):
         self._write_pushes()
         for line, tokens in self._corrections.items():
-            self.shares[line.queue, line.lane].correct(line.tenant, tokens)
+            shares = self.shares[line.queue, line.lane]
+            if shares.counts and tokens > 0:  # unless nobody competes any more
+                shares.join(line.tenant)
+            if line.tenant in shares.counts:
+                shares.charge(line.tenant, tokens)
         self._corrections.clear()
 
     def _take_turns(self, queue, lane, claim, room, passing):
@@ -255,10 +262,11 @@ class Model:
         while room > 0 and counts.keys() - skipped:
             tenant = min(counts.keys() - skipped, key=lambda name: (counts[name], name))
             line = Line(lane, tenant, queue)
-            if floor is not None and (counts[tenant] - floor) * self._weights[tenant] > self._head_start:
+            ahead = -math.inf if floor is None else (counts[tenant] - floor) * self._weights[tenant]
+            if ahead > self._head_start:
                 break
             if self.lists[line] and tenant not in passing:
-                taken += (records := self._take(line, claim, min(room, turn)))
+                taken += (records := self._take(line, claim, min(room, turn), self._head_start - ahead))
                 shares.charge(tenant, sum(record.tokens for record in records))
                 room -= sum(record.items for record in records)
             elif self.lists[line] or floor is not None:
@@ -268,13 +276,14 @@ class Model:
                 del counts[tenant]
         return taken
 
-    def _take(self, line, claim, room):
+    def _take(self, line, claim, room, most_tokens=math.inf):
         taken = []
-        while self.lists[line] and sum(record.items for record in taken) < room:
+        while self.lists[line] and room > 0 and most_tokens >= 0:
             entry = self.lists[line].pop(0)
             record = self._adopt(line, entry) if entry in self.stock else self.waiting(line, entry)
             if record and self.current(record.id).state == "queued":
                 record.state, record.claim = "running", claim
+                room, most_tokens = room - record.items, most_tokens - record.tokens
                 taken.append(record)
         return taken
 

@@ -81,7 +81,7 @@ def test_retry_after_follows_the_measured_drain_rate(stack, client):
     stack.cheap(max_queued_items=50, max_batch_size=1, env={"CHEAP_CALL_MS": "20"})
     for handle in [client.embed(f"text {n}") for n in range(20)]:
         handle.result(60)
-    client.embed(["!gate g"] * 50)
+    client.embed(["!gate g"] * 200)
     with pytest.raises(busload.Overloaded) as refusal:
         client.embed(["a"] * 200)
     # At no more than 50 items a second, 200 take four seconds; with no measurement it would say one.

@@ -108,9 +108,11 @@ def hoarded(tmp_path_factory):
 def test_a_hoarder_is_stopped_at_its_share_of_redis_across_models(hoarded):
     stack, growth = hoarded
     assert 0.3 < growth / (128 * 2**20) < 0.45
-    with busload.Client(stack.url, tenant="hoarder") as hoarder:
-        with pytest.raises(busload.Overloaded, match="kept results"):
-            hoarder.embed(["a"] * 512, priority=3)
+    with (
+        busload.Client(stack.url, tenant="hoarder") as hoarder,
+        pytest.raises(busload.Overloaded, match="kept results"),
+    ):
+        hoarder.embed(["a"] * 512, priority=3)
 
 
 def test_kept_bytes_are_what_redis_has_grown_by(hoarded):

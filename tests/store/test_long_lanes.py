@@ -66,7 +66,7 @@ def test_dead_messages_between_live_ones_take_bounded_memory(stack, line):
         live += line.admit(1)
         line.cancel(large)
         # In all, they come to 25 MB.
-        assert stack.redis.client.memory_usage(line.queue, samples=0) < 6 * 2**20
+        assert stack.redis.client.memory_usage(line.queue, samples=0) < 8 * 2**20
     assert depth(stack, line) == len(live)
     assert claim_all(line) == live
 

@@ -4,6 +4,8 @@ import json
 from collections import Counter
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from busload.store import keys, tenants
 from busload.store.claims import Update
@@ -11,6 +13,7 @@ from busload.store.history import Work
 from busload.store.upkeep import remove_model
 from busload.store.usage import read_usage
 from busload.wire.results import Usage
+from busload.wire.tenants import HEAD_START_TOKENS
 from tests.support.line import line_on, register
 from tests.support.stored import record_of
 
@@ -59,6 +62,44 @@ def test_tokens_are_shared_by_weight_however_wrong_the_estimates(line):
     assert {row.tenant: row.prompt_tokens for row in read_usage(line.connection)} == tokens
 
 
+weights_and_costs = st.tuples(st.sampled_from([0.5, 1, 2, 5]), st.integers(1, 500))
+
+
+@settings(max_examples=10)
+@given(st.dictionaries(st.sampled_from("abcdef"), weights_and_costs, min_size=2), st.integers(1, 12))
+def test_backlogged_tenants_are_never_further_apart_than_one_claim(shared_stack, senders, room):
+    shared_stack.redis.client.flushdb()
+    step = {name: cost / weight for name, (weight, cost) in senders.items()}
+    with line_on(shared_stack) as line:
+        for name, (weight, cost) in senders.items():
+            tenants.set_tenant(line.connection, name, weight=weight)
+            line.admit(20 * room, tenant=name, tokens=cost)
+        served = dict.fromkeys(senders, 0.0)
+        for _ in range(20):
+            claims = claim(line, room)
+            assert len(claims) == room
+            for each in claims:
+                served[each.tenant] += step[each.tenant]
+            assert max(served.values()) - min(served.values()) <= room * max(step.values()) + 1e-6
+
+
+def test_an_idle_tenant_saves_nothing_up(line):
+    line.admit(1, tenant="idle", tokens=10)
+    line.admit(100, tenant="busy", tokens=10)
+    claim(line, 50)
+    line.admit(100, tenant="idle", tokens=10)
+    assert Counter(each.tenant for _ in range(20) for each in claim(line, 1)) == {"busy": 10, "idle": 10}
+
+
+def test_a_pause_after_a_huge_request_sheds_no_debt(line):
+    line.admit(1, tenant="huge", tokens=1000)
+    line.admit(200, tenant="steady", tokens=10)
+    order = [each.tenant for _ in range(51) for each in claim(line, 1)]
+    line.admit(1, tenant="huge", tokens=1000)
+    order += [each.tenant for _ in range(51) for each in claim(line, 1)]
+    assert order == ["huge", *["steady"] * 100, "huge"]
+
+
 def test_a_claim_makes_no_more_calls_among_a_thousand_tenants_than_among_ten(shared_stack, redis):
     calls = []
     for number in (10, 1000):
@@ -81,11 +122,12 @@ def test_a_worker_that_is_full_of_one_tenants_work_still_gets_anothers_but_not_f
     assert served == other[:5]
 
 
-def test_one_claim_does_not_take_a_tenant_far_past_its_head_start(line):
-    line.admit(200, tenant="heavy", tokens=1000)
-    claim(line, 4)
-    other = line.admit(200, tenant="other", tokens=1000)
-    assert [each.id for each in claim(line, 100, passing=["heavy"])] == other[:5]
+@pytest.mark.parametrize(("cost", "weight"), [(100, 4), (1000, 1), (5000, 0.5)])
+def test_a_tenant_that_is_passed_over_falls_behind_by_a_head_start_and_no_more(line, cost, weight):
+    tenants.set_tenant(line.connection, "other", weight=weight)
+    line.admit(1, tenant="held")
+    line.admit(200, tenant="other", tokens=cost)
+    assert len(claim(line, 100, passing=["held"])) == HEAD_START_TOKENS // cost + 1
 
 
 def test_a_stock_message_that_names_a_tenant_passes_other_tenants_backlogs(line, redis):
@@ -93,7 +135,7 @@ def test_a_stock_message_that_names_a_tenant_passes_other_tenants_backlogs(line,
     backlog = line.admit(300, tokens=64)
     flood = push_stock(redis, line, "heavy", range(300))
     [light] = push_stock(redis, line, "light", [0])
-    claims = claim(line, 4) + claim(line, 4)
+    claims = [each for _ in range(3) for each in claim(line, 6)]  # each looks at 256 more
     assert light in [each.id for each in claims]
     while more := claim(line, 100):
         claims += more
