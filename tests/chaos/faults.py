@@ -1,12 +1,13 @@
 """The workers, and what is done to them and to Redis."""
 
+import json
 import random
 import signal
 import time
 from contextlib import suppress
 
 from busload.errors import RedisUnavailable
-from busload.store import scripts
+from busload.store import keys, scripts
 from tests.chaos.traffic import MAX_DIMENSIONS
 from tests.support.waiting import wait_until
 
@@ -16,7 +17,10 @@ LIMITS = {"embed": 3200, "generate": 8}
 CALL_MS = {"embed": "15", "generate": "6"}
 WORKERS_PER_MODEL = 2
 LEASE_SECONDS = 2
-_SCRIPTS = ("CLAIM", "ADMIT", "SETTLE", "READ", "CANCEL", "RENEW", "RECONCILE", "OUTBOX", "FETCH")
+_SCRIPTS = (
+    *("ADMIT", "UPLOAD_MESSAGE", "READ", "CANCEL"),
+    *("CLAIM", "UPLOAD_RESULT", "SETTLE", "HEARTBEAT", "RECONCILE", "OUTBOX", "TICK"),
+)
 
 
 class Faults:
@@ -81,7 +85,7 @@ class Faults:
         """Until another worker has taken its requests away."""
         owner, worker = self._busiest(kind)
         worker.signal(signal.SIGSTOP)
-        wait_until(lambda: self._stack.redis.client.zscore("busload:leases", owner) is None, what="a lapse")
+        wait_until(lambda: self._stack.redis.client.zscore(keys.LEASES, owner) is None, what="a lapse")
         time.sleep(self._rng.uniform(0, 0.3))
         worker.signal(signal.SIGCONT)
 
@@ -91,8 +95,9 @@ class Faults:
         self._stack.redis.start()
 
     def cut_replies(self, _):
-        """Lose one reply to each script, and to one of Celery's pushes."""
-        for marker in (*(getattr(scripts, name).sha.encode() for name in _SCRIPTS), b"LPUSH\r\n"):
+        """Lose one reply to each script, to the read of a blob, and to one of Celery's pushes."""
+        shas = [getattr(scripts, name).sha.encode() for name in _SCRIPTS]
+        for marker in (*shas, keys.BLOB.encode(), b"LPUSH\r\n"):
             traps = self._traps.setdefault(marker, [])
             if all(trap.is_set() for trap in traps):
                 traps.append(self._proxy.cut_reply_to(marker))
@@ -140,8 +145,8 @@ class Faults:
         """The ready workers of a kind, busiest first, as (owner, process)."""
         by_pid = {worker.pid: worker for worker, own in self._workers.items() if own == kind}
         with suppress(RedisUnavailable):
-            entries = sorted(self._stack.survey().workers.items(), key=lambda pair: -pair[1].held)
-            return [(owner, by_pid[w.pid]) for owner, w in entries if w.pid in by_pid and w.state == "ready"]
+            workers = sorted(self._stack.survey().workers, key=lambda worker: -worker.held)
+            return [(w.owner, by_pid[w.pid]) for w in workers if w.pid in by_pid and w.state == "ready"]
         return []
 
     def _busiest(self, kind):
@@ -165,6 +170,7 @@ class Faults:
 
     def _check_limits(self):
         for kind, limit in LIMITS.items():
-            charged = self._stack.redis.client.hgetall(f"busload:quota:busload.{kind}.cheap")
-            most = max((int(n) for field, n in charged.items() if field.startswith(b"items:")), default=0)
-            self._ledger.note(f"a lane of {kind}", most > limit and f"holds {most} items, past its {limit}")
+            accounts = self._stack.redis.client.hgetall(keys.queue_key(f"busload.{kind}.cheap", "accounts"))
+            of_lines = [json.loads(account) for field, account in accounts.items() if b":" in field]
+            most = max((account.get("items", 0) for account in of_lines), default=0)
+            self._ledger.note(f"a line of {kind}", most > limit and f"holds {most} items, past its {limit}")

@@ -20,9 +20,10 @@ from tests.chaos.tenants import OUTSIDER, TENANTS, check_usage, clients_of, is_r
 
 FINAL = ("succeeded", "failed", "cancelled", "expired")
 CALLBACK_QUEUE = "callbacks"
-PER_REQUEST_KEYS = (keys.RECORD, keys.STREAM, keys.RESULT, keys.UPLOAD)
-LANES = ("busload.embed.", "busload.generate.")
-TRANSIT_KEYS = (*LANES, keys.WITHDRAWN, keys.HELD, keys.DEADLINES, keys.DELAYED, keys.OUTBOX)
+PER_REQUEST_KEYS = (keys.RECORD, keys.STREAM, keys.RESULT, keys.blob_key("", 1), keys.blob_key("", 2))
+# A line, a lease, the outbox or a blob: no request in the storm retains its message.
+_LINES = r"busload\.(embed|generate)\.|busload:\{.*\}:line:"
+TRANSIT_KEY = re.compile("|".join([_LINES, keys.LEASE, keys.OUTBOX, keys.BLOB]))
 
 # Which of some keys would never expire. In Lua, since a pipeline costs more than the requests did.
 _WITHOUT_TTL = """
@@ -90,6 +91,7 @@ class Ledger:
             *check_usage(stack, self._past_usage, usage_of(stack, self.entries)),
             *self._check_poison(stack),
             *self._check_leftovers(stack.redis.client),
+            *self._check_kept(stack.redis.client),
         ]
 
     def _check_entries(self, stack, entries, then):
@@ -134,20 +136,31 @@ class Ledger:
     def _check_leftovers(self, redis):
         known = {prefix + entry.stored_id for entry in self.entries for prefix in PER_REQUEST_KEYS}
         for key in map(bytes.decode, redis.scan_iter(count=10_000)):
-            if key.startswith(TRANSIT_KEYS):
+            if TRANSIT_KEY.match(key):
                 yield f"{key!r} is not empty"
             elif key.startswith(PER_REQUEST_KEYS) and key not in known:
                 yield f"{key} came back after its request was deleted"
-            elif key.startswith(keys.QUOTA) and (charged := _charges(redis.hgetall(key))):
+            elif key.startswith(keys.UPLOAD) and redis.ttl(key) == -1:
+                yield f"{key} has no TTL"
+            elif key.endswith(":accounts") and (charged := _charges(redis.hgetall(key))):
                 yield f"{key} is still charged: {charged}"
+            elif key.endswith(":timers") and (timers := _of_requests(redis.zrange(key, 0, -1))):
+                yield f"{key} still has {timers[:10]}"
+
+    def _check_kept(self, redis):
+        """The fleet's account, which limits admission, must be what the timers will take off it."""
+        due = sum(int(count) for key in redis.keys(keys.queue_key("*", "kept")) for count in redis.hvals(key))
+        counted = json.loads(redis.hget(keys.ACCOUNTS, keys.FLEET_ACCOUNT) or "{}").get("kept", 0)
+        if counted != due:
+            yield f"the fleet counts {counted} kept bytes, and its queues {due}"
 
 
-def _charges(quota):
-    return {
-        field: n
-        for field, n in quota.items()
-        if n != b"0" and re.match(rb"(named-)?(items|bytes|listed|withdrawn):", field)
-    }
+def _charges(accounts):
+    return {field: account for field, account in accounts.items() if json.loads(account).keys() - {"kept"}}
+
+
+def _of_requests(timers):
+    return [timer for timer in timers if not timer.startswith(b"unkeep ")]
 
 
 async def _read_again(url, entries):

@@ -50,4 +50,6 @@ def endure(stack, ledger, traffic, faults, requests, fault_count, report):
 
 def _drained(survey):
     in_line = any(lane.length for queue in survey.queues.values() for lane in queue.lanes)
-    return not (in_line or survey.callbacks or survey.delayed or any(w.held for w in survey.workers))
+    running = any(queue.running for queue in survey.queues.values())
+    held = any(worker.held for worker in survey.workers)
+    return not (in_line or running or held or survey.callbacks or survey.delayed)

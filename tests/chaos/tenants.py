@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from busload import AsyncClient
 from busload.errors import UnknownRequest
-from busload.store.history import read_history
 from busload.store.usage import read_totals, read_usage
 from busload.wire.models import kind_of_queue
 from busload.wire.results import FINAL_STATES
+from tests.support.stored import record_of
 from tests.support.tenants import connect, set_tenant
 
 # Ordinary callers meet the last one's limit.
@@ -42,15 +42,15 @@ def usage_of(stack, entries):
     A success counts what its caller saw in its result. Any other ending has no result, so its record says.
     """
     due = defaultdict(Counter)
-    with connect(stack) as connection:
-        for entry in entries:
-            if not entry.first:
-                continue
-            prompt, completion = entry.first.tokens
-            if entry.first.state != "succeeded" and (history := read_history(connection, entry.stored_id)):
-                prompt, completion = history.prompt_tokens or 0, history.completion_tokens or 0
-            counts = {entry.first.state: 1, "prompt_tokens": prompt, "completion_tokens": completion}
-            due[entry.tenant, entry.kind].update(counts)
+    for entry in entries:
+        if not entry.first:
+            continue
+        prompt, completion = entry.first.tokens
+        if entry.first.state != "succeeded":
+            record = record_of(stack, entry.stored_id)
+            prompt, completion = record.get("prompt", 0), record.get("completion", 0)
+        counts = {entry.first.state: 1, "prompt_tokens": prompt, "completion_tokens": completion}
+        due[entry.tenant, entry.kind].update(counts)
     return due
 
 
@@ -60,7 +60,7 @@ def check_usage(stack, *parts):
     with connect(stack) as connection:
         for row in read_usage(connection):
             days[row.tenant, row.kind].update(row.model_dump(include=set(COUNTED)))
-        for (queue, tenant), counts in read_totals(connection, stack.survey().queues).items():
+        for (queue, tenant), counts in read_totals(connection, list(stack.survey().queues)).items():
             totals[tenant, kind_of_queue(queue)].update(counts)
     for tenant, kind in sorted(set().union(days, totals, *parts)):
         for what in COUNTED:

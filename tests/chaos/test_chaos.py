@@ -1,11 +1,13 @@
 """A short storm, and proof that its ledger notices each kind of harm."""
 
 import asyncio
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from busload.store import keys
 from tests.chaos.entries import Entry, Outcome, judge, judge_stream
 from tests.chaos.ledger import Ledger
 from tests.chaos.storm import run_storm
@@ -13,6 +15,7 @@ from tests.chaos.tenants import OUTSIDER, TENANTS, clients_of
 from tests.chaos.traffic import Traffic
 from tests.support.cheap import answer_of, vector_of
 from tests.support.processes import Stack
+from tests.support.stored import record_of
 
 QUEUE = "busload.embed.cheap"
 
@@ -45,15 +48,21 @@ def test_the_audit_notices_each_kind_of_harm_done_in_redis(storm):
     linked = next(entry.stored_id for entry in succeeded if entry.stock)
 
     redis.delete(f"busload:request:{lost}")
-    redis.hset(f"busload:request:{flipped}", "state", "cancelled")
+    redis.set(
+        keys.RECORD + flipped, json.dumps(record_of(stack, flipped) | {"state": "cancelled"}), keepttl=True
+    )
     for key in (f"celery-task-meta-{rerun}", f"celery-task-meta-{linked}"):
         redis.set(key, redis.get(key).replace(b'"batch_size":', b'"batch_size":1'), keepttl=True)
     redis.persist(f"celery-task-meta-{kept}")
     unlinked.stock = True  # so a callback is due that was never sent
-    redis.hset("busload:request:deleted", "state", "succeeded")
-    redis.hincrby(f"busload:quota:{QUEUE}", "bytes:0")
-    redis.hincrby(f"busload:counters:{QUEUE}", "succeeded")
-    redis.sadd("busload:held:nobody", lost)
+    redis.copy(keys.RECORD + rerun, "busload:request:deleted")
+    redis.hset(accounts := keys.queue_key(QUEUE, "accounts"), "0:ads", '{"bytes":1}')
+    redis.hincrby(keys.queue_key(QUEUE, "kept"), f"0 0 ads {QUEUE}")
+    redis.zadd(timers := keys.queue_key(QUEUE, "timers"), {f"expire {kept}": 2**50})
+    redis.hincrby(keys.queue_key(QUEUE, "totals"), "succeeded")
+    redis.hset("busload:lease:nobody", lost, "")
+    redis.set("busload:blob:1:orphan", "")
+    redis.lpush(line := keys.line_key(QUEUE, 0, "ads"), "")
 
     # One tenant's result under another's id, and a request that an outsider can see.
     ours = {entry.id: entry for entry in plain[4:] if entry.tenant == "search" and entry.kind == "embed"}
@@ -65,7 +74,7 @@ def test_the_audit_notices_each_kind_of_harm_done_in_redis(storm):
     day = max(redis.keys("busload:usage:*:ads")).decode().removesuffix("ads")
     redis.hincrby(f"{day}ads", f"prompt_tokens:{QUEUE}", -1)
     redis.hincrby(f"{day}search", f"prompt_tokens:{QUEUE}", 1)
-    redis.hincrby(f"busload:usage-totals:{QUEUE}", "succeeded:default")
+    redis.hincrby(keys.queue_key(QUEUE, "usage"), "succeeded:default")
 
     of_one_request = (
         f"{crossed} changed from",
@@ -79,12 +88,16 @@ def test_the_audit_notices_each_kind_of_harm_done_in_redis(storm):
     )
     of_the_whole = (
         "busload:request:deleted came back",
-        f"busload:quota:{QUEUE} is still charged",
+        f"{accounts} is still charged",
+        f"{timers} still has",
+        "the fleet counts",
         f"{QUEUE} counts",
         "the usage of ads has",
         "the usage of search has",
         "the total of default has",
-        "'busload:held:nobody' is not empty",
+        "'busload:lease:nobody' is not empty",
+        "'busload:blob:1:orphan' is not empty",
+        f"{line!r} is not empty",
     )
 
     def unnoticed(harms, complaints):
