@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from busload.store.keys import FORMAT
 from busload.store.tenants import key_hash
 
 
@@ -63,4 +64,4 @@ def test_a_key_is_printed_alone_and_is_revoked_by_its_id_by_itself_or_with_its_t
 )
 def test_a_mistake_gets_one_line_and_changes_nothing(busload, shared_stack, line, complaint):
     assert re.fullmatch(f"busload: .*{complaint}.*\n", busload(line, status=1))
-    assert shared_stack.redis.client.dbsize() == 0
+    assert set(shared_stack.redis.client.keys()) <= {FORMAT.encode()}

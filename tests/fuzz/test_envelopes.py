@@ -14,7 +14,7 @@ from busload.store import keys
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
 from busload.store.leases import Lease
-from busload.wire.messages import UnreadableMessage, decode_message, encode_message
+from busload.wire.messages import ADMITTED_PATTERN, UnreadableMessage, decode_message, encode_message
 from busload.wire.models import queue_name
 from tests.fuzz.fuzzing import ODD_TEXTS, altered, fuzz, spliced
 
@@ -49,6 +49,11 @@ sound = envelopes.map(lambda envelope: json.dumps(envelope).encode())
 messages = sound | altered(envelopes).map(lambda e: json.dumps(e).encode()) | spliced(sound | ours, SYNTAX)
 
 
+def looks_admitted(raw):
+    """Such a message has no record here, like one whose request ended long ago, so a claim drops it."""
+    return re.match(ADMITTED_PATTERN.encode(), raw)
+
+
 @pytest.fixture(scope="module")
 def claimed_id(shared_stack):
     """Push a message and claim it. Returns the id that the scripts gave it, or None for a dead letter."""
@@ -59,7 +64,7 @@ def claimed_id(shared_stack):
         lease = Lease(connection, "owner", 60, 60)
         claims = lease.claim(QUEUE, "g", [1, 0, 0, 0]).claims
         messages = [claim.message or lease.fetch(claim).message for claim in claims]
-        assert messages == ([] if redis.exists(keys.DEAD) else [raw])
+        assert messages == ([] if redis.exists(keys.DEAD) or looks_admitted(raw) else [raw])
         return claims[0].id if claims else None
 
     with closing(Connection(Address.parse(shared_stack.url), timeout=60)) as connection:
@@ -89,7 +94,7 @@ def test_any_message_is_claimed_under_the_id_that_a_worker_reads_or_else_is_a_de
     with suppress(UnreadableMessage):
         written = decode_message(raw).headers.get("id")
         is_printable = isinstance(written, str) and re.fullmatch("[ -~]{1,256}", written)
-        assert found == (written if is_printable else None)
+        assert found == (written if is_printable and not looks_admitted(raw) else None)
 
 
 @pytest.mark.parametrize("kwargsrepr", ["", "\ud83d"], ids=ascii)

@@ -7,13 +7,21 @@ from busload.errors import InvalidRequest, RequestTooLarge
 from busload.kinds.embed import EmbedBody
 from busload.kinds.generate import GenerateBody, ToolCall, ToolCallDelta
 from busload.producers.submission import Submission
+from busload.store.catalog import edits
+from busload.store.catalog.entries import Catalog
 from busload.wire.limits import MAX_RESULT_BYTES
 from busload.wire.models import ModelInfo
+from busload.wire.tenants import Tenant
 from busload.workers.engines.protocol import Delta
 from busload.workers.runtime import streams
 from busload.workers.runtime.request import Request
 
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
+
+
+def admission(body, model):
+    catalog = edits.register(Catalog(), model.model_copy(update={"kind": body.kind}))
+    return Submission(body).admission(catalog, Tenant(name="default"))
 
 
 def model(**facts):
@@ -73,7 +81,7 @@ def test_a_turn_that_would_lose_its_meaning_is_still_refused(message, param):
     ],
 )
 def test_large_but_real_requests_are_admitted(body, facts):
-    assert Submission(body).admission(model(**facts)).items == body.item_count
+    assert admission(body, model(**facts)).items == body.item_count
 
 
 @pytest.mark.parametrize(
@@ -86,7 +94,7 @@ def test_large_but_real_requests_are_admitted(body, facts):
 )
 def test_a_result_past_the_limit_is_refused_at_the_door(body, facts):
     with pytest.raises(RequestTooLarge, match="the limit is 128"):
-        Submission(body).admission(model(**facts))
+        admission(body, model(**facts))
 
 
 def test_answers_without_max_tokens_share_the_limit_only_if_the_context_would_pass_it():
