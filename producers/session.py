@@ -121,8 +121,7 @@ class Session:
         began, may_hold = time.monotonic(), False
         while True:
             try:
-                # A session that has waited is likely to again, and watching from the start saves a read.
-                return await self._submit(submission, watch=self._requests.inbox.listening, may_hold=may_hold)
+                return await self._submit_for_later(submission, may_hold)
             except Overloaded as refusal:
                 if (waited := time.monotonic() - began) >= block:
                     raise
@@ -131,15 +130,20 @@ class Session:
                     min(block - waited, min(refusal.retry_after, 1.0) * random.uniform(0.5, 1))
                 )
 
-    async def call(self, submission: Submission) -> Snapshot:
+    async def call(self, submission: Submission, *, has_timeout: bool = False) -> Snapshot:
         """`submit` and `wait`, for one who waits no longer than the request's expiry.
 
-        A transient request is released here.
+        A transient request is released here. A caller that `has_timeout` by then is spared a timer for it.
         """
         is_call = submission.transient and _has_a_plain_result(submission)
         stored_id = scoped_id(self.tenant.name, submission.id)
-        await self._submit(submission, watch=True, is_call=is_call)
-        snapshot = await self._wait(stored_id)
+        with self._requests.inbox.watch(stored_id) as watch:
+            watch.kind = submission.body.kind
+            if not await self._submit(submission, watch=True, is_call=is_call):
+                watch.wake()
+            elif not has_timeout:
+                watch.look_again_in(submission.expires)
+            snapshot = await self._until_final(watch)
         if is_call:
             self._requests.release_call(stored_id)
         elif submission.transient:
@@ -152,7 +156,8 @@ class Session:
 
     async def wait(self, request_id: str) -> Snapshot:
         """A request once it is final."""
-        return await self._wait(self._stored_id(request_id))
+        with self._requests.inbox.resume(self._stored_id(request_id)) as watch:
+            return await self._until_final(watch)
 
     async def follow(self, request_id: str, seen: int = 0) -> AsyncGenerator[Snapshot]:
         """A request now and after each change, with the events not yet seen. The last one is final.
@@ -224,6 +229,19 @@ class Session:
         self.tenant = await self.roster.tenant(self.tenant.name) or self.tenant
         self._tenant_fresh_until = time.monotonic() + _TENANT_FRESH_SECONDS
 
+    async def _submit_for_later(self, submission: Submission, may_hold: bool) -> bool:
+        """A session that has waited is likely to again, and watching from the start saves a read."""
+        inbox = self._requests.inbox
+        if not inbox.listening:
+            return await self._submit(submission, watch=False, may_hold=may_hold)
+        with inbox.watch(scoped_id(self.tenant.name, submission.id)) as watch:
+            is_new = await self._submit(submission, watch=True, may_hold=may_hold)
+        if is_new:
+            watch.kind = submission.body.kind
+            watch.look_again_in(submission.expires)
+            inbox.park(watch)
+        return is_new
+
     async def _submit(
         self, submission: Submission, *, watch: bool, is_call: bool = False, may_hold: bool = False
     ) -> bool:
@@ -253,20 +271,18 @@ class Session:
         queue = keys.name_queue(parse_line(first["line"]).queue)
         return submission.repeats(first["digest"], queue, catalog.get(submission.body.kind, submission.model))
 
-    async def _wait(self, stored_id: str) -> Snapshot:
-        with self._requests.inbox.resume(stored_id) as watch:
-            while True:
-                await watch.changed()
-                snapshot = await self._collect(watch) or await self._read(stored_id, watch=True)
-                if snapshot.final:
-                    return snapshot
-                watch.kind = snapshot.kind
-                watch.look_again_in(snapshot.look_again_in)
-
-    async def _collect(self, watch: Watch) -> Snapshot | None:
-        if watch.kind and watch.result_size:
-            return await self._requests.collect(watch.request_id, watch.kind, watch.result_size)
-        return None
+    async def _until_final(self, watch: Watch) -> Snapshot:
+        while True:
+            await watch.changed()
+            if watch.kind and watch.result_size:
+                collected = await self._requests.collect(watch.request_id, watch.kind, watch.result_size)
+                if collected:
+                    return collected
+            snapshot = await self._read(watch.request_id, watch=True)
+            if snapshot.final:
+                return snapshot
+            watch.kind = snapshot.kind
+            watch.look_again_in(snapshot.look_again_in)
 
     async def _read(self, stored_id: str, *, watch: bool, offset: int | None = None) -> Snapshot:
         return await self._requests.read(stored_id, self.tenant.name, self._room, watch=watch, offset=offset)

@@ -24,6 +24,12 @@ from busload.wire.tenants import DEFAULT_TENANT, TENANT_HEADER, Tenant, scoped_i
 # Safe as it is in a key, a URL's path, a header, an event and a log line.
 REQUEST_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@=+~-]{0,199}")
 
+# The usual types come first, since checking for an abstract one is slow.
+_INTEGERS, _NUMBERS = (int, numbers.Integral), (float, int, numbers.Real)
+
+_spare_ids: list[str] = []
+os.register_at_fork(after_in_child=_spare_ids.clear)
+
 
 class Submission:
     def __init__(
@@ -41,10 +47,11 @@ class Submission:
         """The id is made here, before anything is sent, so that sending it twice queues it once.
 
         A `transient` request is released on delivery, so it does not count among its lane's kept results.
+        Its `headers` are by default the current trace context.
         One with a `note` retains its message, note and all, for as long as its result.
         """
         _check_options(model, request_id, priority, expires)
-        fields = body.model_dump(exclude_defaults=True)
+        fields = body.as_given()
         try:
             kwargs = orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
         except TypeError as error:
@@ -56,14 +63,14 @@ class Submission:
         check_nodes(kwargs)
         if note:
             headers = (headers or {}) | {NOTE: note}
-        self.id = request_id or os.urandom(16).hex()
+        self.id = request_id or _random_id()
         self._has_random_id = not request_id
         self.body = body
         self.model = model
         self._callers_name = model  # an alias or the default may move before a repeat
         self.priority = int(priority)
         self.expires = None if expires is None else float(expires)
-        self.headers = _trace_context() | (headers or {})
+        self.headers = _trace_context() if headers is None else headers
         self.transient = transient
         self.kwargs = kwargs
         # Nobody else can repeat a request whose id is made here and never handed out.
@@ -120,6 +127,16 @@ def _digest(body: Body, fields: dict[str, Any], *, retained: bool) -> str:
     return _hash(canonical + b"retained" if retained else canonical)
 
 
+def _random_id() -> str:
+    """Drawn many at a time, since each draw is a system call. Safe from any thread."""
+    try:
+        return _spare_ids.pop()
+    except IndexError:
+        drawn, *spare = os.urandom(16 * 64).hex(" ", 16).split()
+        _spare_ids.extend(spare)
+        return drawn
+
+
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
@@ -132,11 +149,9 @@ def _check_options(model: Any, request_id: Any, priority: Any, expires: Any) -> 
             "request_id must be 1 to 200 letters, digits or _.:@=+~- and start with a letter or digit",
             param="request_id",
         )
-    if isinstance(priority, bool) or not (
-        isinstance(priority, int | numbers.Integral) and 0 <= int(priority) <= 9
-    ):
+    if isinstance(priority, bool) or not (isinstance(priority, _INTEGERS) and 0 <= int(priority) <= 9):
         raise InvalidRequest("priority must be a whole number from 0 (first) to 9", param="priority")
-    is_number = isinstance(expires, float | numbers.Real) and not isinstance(expires, bool)
+    is_number = isinstance(expires, _NUMBERS) and not isinstance(expires, bool)
     if not (expires is None or (is_number and 0 < expires <= MAX_EXPIRES_SECONDS)):
         raise InvalidRequest("expires must be a number of seconds, above 0 and up to a year", param="expires")
 

@@ -31,7 +31,7 @@ _CODES = {
     431: ("headers_too_large",),
     499: ("hung_up",),
     502: ("backend_bad_reply", "backend_misconfigured", "backend_unavailable", "stream_interrupted"),
-    503: ("overloaded", "redis_unavailable", "shutting_down", "model_loading", "configuration"),
+    503: ("overloaded", "redis_unavailable", "shutting_down", "model_loading", "configuration", "old_store"),
     504: ("timeout", "expired"),
 }
 STATUS_OF_CODE = {code: status for status, codes in _CODES.items() for code in codes}

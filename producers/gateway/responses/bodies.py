@@ -183,7 +183,7 @@ class ResponseCall(Call):
         (answer,) = result["items"]
         calls = [call | {"index": index} for index, call in enumerate(answer.get("tool_calls", ()))]
         note = self.note.model_copy(update={"model": result["model"], "background": False, "store": False})
-        asked = ResponseRequest(result["id"], note, self.body.model_dump(exclude_defaults=True))
+        asked = ResponseRequest(result["id"], note, self.body.as_given())
         writer = ResponseWriter(result["id"], asked.echo())
         writer.add(answer | {"token_ids": (), "tool_calls": calls})
         writer.succeed(result["usage"])

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -25,6 +26,35 @@ _FULL = {
 }
 _SHARED = " (a tenant may have four fifths of what the others leave)"
 _TENANTS_OWN = {"requests": "requests a minute", "tokens": "tokens a minute", "queued_items": "queued items"}
+
+
+class _Route(NamedTuple):
+    line: Line
+    generation: str
+    life: Life
+    ttl: float
+    max_queued_items: int
+    max_queued_bytes: int
+    max_kept_bytes: int | None
+    expires: float | None
+    watcher: str | None
+    uploads: tuple[str, ...]
+    retains: bool
+    has_random_id: bool
+    may_hold: bool
+
+
+@lru_cache(maxsize=4096)
+def _encode(route: _Route) -> bytes:
+    """With its times in milliseconds, and without what is unset."""
+    ttl = math.ceil(route.ttl * 1000)
+    fields = route._asdict() | {
+        "line": str(route.line),
+        "ttl": min(ttl, BARE_RECORD_MS) if route.life == "call" else ttl,
+        "streams": KINDS[route.line.kind].streams,
+        "expires": route.expires and math.ceil(route.expires * 1000),
+    }
+    return orjson.dumps({name: value for name, value in fields.items() if value})
 
 
 @dataclass(slots=True)
@@ -54,26 +84,24 @@ class Admission:
 
     def entry(self, watcher: str | None = None, uploads: Sequence[str] = ()) -> tuple[bytes, tuple[Any, ...]]:
         """Its route, which it may share with others, and what is its own."""
-        model, ttl = self.model, math.ceil(self.model.result_ttl * 1000)
-        route = {
-            "line": str(self.line),
-            "generation": self.generation,
-            "life": self.life,
-            "ttl": min(ttl, BARE_RECORD_MS) if self.life == "call" else ttl,
-            "max_queued_items": model.max_queued_items,
-            "max_queued_bytes": model.max_queued_bytes,
-            "max_kept_bytes": model.max_kept_bytes,
-            "streams": KINDS[model.kind].streams,
-            "expires": self.expires and math.ceil(self.expires * 1000),
-            "watcher": watcher,
-            "uploads": uploads,
-            "retains": self.retains,
-            "has_random_id": self.has_random_id,
-            "may_hold": self.may_hold,
-        }
+        model = self.model
+        route = _Route(
+            self.line,
+            self.generation,
+            self.life,
+            model.result_ttl,
+            model.max_queued_items,
+            model.max_queued_bytes,
+            model.max_kept_bytes,
+            self.expires,
+            watcher,
+            tuple(uploads),
+            self.retains,
+            self.has_random_id,
+            self.may_hold,
+        )
         size = len(self.message) + sum(map(len, self.attachments)) + self.result_bytes
-        given = {name: value for name, value in route.items() if value}
-        return orjson.dumps(given), (self.id, self.digest, self.items, size, self.tokens)
+        return _encode(route), (self.id, self.digest, self.items, size, self.tokens)
 
     def refusal(self, limit: str, wait_ms: int, standing: list[list[Any]], is_shared: bool) -> Overloaded:
         seconds = wait_ms / 1000

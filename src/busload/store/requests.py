@@ -45,9 +45,9 @@ class RequestStore:
     async def admit(self, admission: Admission, *, watch: bool) -> Literal["accepted", "duplicate", "stale"]:
         """Queue a request. "stale" means that the catalog has changed, and nothing was queued.
 
-        With `watch`, its news is kept from the start, for a wait to come.
+        With `watch`, its news goes to our inbox from the start.
         """
-        verdict = await (self._send_watched(admission) if watch else self._send(admission, None))
+        verdict = await self._send(admission, self.inbox.name if watch else None)
         match verdict:
             case b"accepted":
                 if self._full:
@@ -138,15 +138,6 @@ class RequestStore:
         await self.inbox.close()
         await self._large.close()
         await self.connection.close()
-
-    async def _send_watched(self, admission: Admission) -> Any:
-        with self.inbox.watch(admission.id) as watch:
-            verdict = await self._send(admission, self.inbox.name)
-        if verdict == b"accepted":
-            watch.kind = admission.model.kind
-            watch.look_again_in(admission.expires)
-            self.inbox.park(watch)
-        return verdict
 
     def _send(self, admission: Admission, watcher: str | None) -> Awaitable[Any]:
         if admission.blobs:

@@ -37,7 +37,7 @@ def _text(value: Any) -> Any:
         return value
     if len(value) > MAX_TEXT_CHARS:
         raise RequestTooLarge(f"the text has {len(value):,} characters; the limit is {MAX_TEXT_CHARS:,}")
-    return mend(value)
+    return value if value.isascii() else mend(value)
 
 
 def as_items(value: Any) -> Any:
@@ -145,9 +145,15 @@ class Body(StrictModel):
             key: value for key, value in fields.items() if value is not None and key not in HARMLESS_FIELDS
         }
         try:
-            return cls.model_validate(given)
+            body: Self = cls.__pydantic_validator__.validate_python(given)  # as `model_validate`, but quicker
         except ValidationError as error:
             raise explain(error) from None
+        return body
+
+    def as_given(self) -> dict[str, Any]:
+        """Its fields, without those that have their defaults."""
+        fields: dict[str, Any] = self.__pydantic_serializer__.to_python(self, exclude_defaults=True)
+        return fields
 
     @classmethod
     def chained(cls, fields: dict[str, Any], parents_result: Any) -> dict[str, Any]:

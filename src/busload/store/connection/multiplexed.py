@@ -36,6 +36,7 @@ class _Call:
     size: int  # of its value, and of its reply where that is known to be large
     reply: asyncio.Future[Any]
     began: float
+    is_awaited: bool = True
     failures: int = 0
     sent: bool = False  # noted only with `min_replicas`
 
@@ -44,7 +45,9 @@ class _Call:
             self.reply.set_result(reply)
 
     def reject(self, error: Exception) -> None:
-        if not self.reply.done():
+        if not self.is_awaited:
+            self.reply.cancel()
+        elif not self.reply.done():
             self.reply.set_exception(error)
 
     def should_retry(self, seconds: float) -> bool:
@@ -124,7 +127,7 @@ class MultiplexedConnection:
         reply = asyncio.get_running_loop().create_future()
         size = len(value or b"") + reply_bytes
         self._calls.append(_Call(script, entry, value, size, reply, time.monotonic()))
-        if not self.busy:
+        if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send_all())
         return reply
 
@@ -136,7 +139,8 @@ class MultiplexedConnection:
         return self.call(scripts.QUERY, transaction(*commands))
 
     def call_and_forget(self, script: Script | KeyCommand, entry: Any) -> None:
-        self.call(script, entry).add_done_callback(asyncio.Future.exception)
+        self.call(script, entry)
+        self._calls[-1].is_awaited = False
 
     async def close(self) -> None:
         """Finish the calls that were made, and disconnect."""
