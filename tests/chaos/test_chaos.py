@@ -69,7 +69,8 @@ def test_the_audit_notices_each_kind_of_harm_done_in_redis(storm):
     theirs = next(e for e in plain[4:] if e.tenant == "ads" and e.kind == "embed" and e.id in ours)
     crossed = ours[theirs.id].stored_id
     redis.copy(f"celery-task-meta-{theirs.stored_id}", f"celery-task-meta-{crossed}", replace=True)
-    redis.copy(f"busload:request:{theirs.stored_id}", leaked := f"busload:request:@outsider:{theirs.id}")
+    outsiders = record_of(stack, theirs.stored_id) | {"line": f"0 {OUTSIDER} {QUEUE}"}
+    redis.set(leaked := f"busload:request:@outsider:{theirs.id}", json.dumps(outsiders))
     # A token charged to the wrong tenant, and a request counted twice.
     day = max(redis.keys("busload:usage:*:ads")).decode().removesuffix("ads")
     redis.hincrby(f"{day}ads", f"prompt_tokens:{QUEUE}", -1)
