@@ -69,9 +69,11 @@ class Events(Observer):
             event = {**common, "uuid": request.id, "sent": epoch + request.claim.arrived}
             if self._detail == "final":
                 event.update(self._task_fields[request.adapter])
-            if request.batch_size:  # it reached the model
-                event["runtime"] = request.compute
-                event["result"] = f"{{'items': {len(request.items)}, 'batch_size': {request.batch_size}}}"
+            if request.spent.batch_size:  # it reached the model
+                event["runtime"] = request.spent.compute
+                event["result"] = (
+                    f"{{'items': {len(request.items)}, 'batch_size': {request.spent.batch_size}}}"
+                )
             if verdict == "failed":
                 event.update(self._failure(request))
             elif verdict in ("cancelled", "expired"):
@@ -98,10 +100,10 @@ class Events(Observer):
 
     def _failure(self, request: Request) -> dict[str, Any]:
         error = request.error or RequestFailed("the request failed")
-        waited = max(0.0, (request.started or time.monotonic()) - request.claim.arrived)
+        waited = max(0.0, (request.spent.started or time.monotonic()) - request.claim.arrived)
         result = {"reason": reason_for(error, self._kind), "queue_ms": round(waited * 1000)}
-        if request.batch_size:
-            result |= {"items": len(request.items), "batch_size": request.batch_size}
+        if request.spent.batch_size:
+            result |= {"items": len(request.items), "batch_size": request.spent.batch_size}
         return {"type": "task-failed", "exception": error.code, "result": repr(result)}
 
     def _event(self, kind: str) -> dict[str, Any]:

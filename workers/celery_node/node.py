@@ -142,12 +142,12 @@ class Node(Observer):
         return [
             self._info(request)
             for request in self._drainer.held()
-            if (request.started is not None) == started
+            if (request.spent.started is not None) == started
         ]
 
     def _query(self, panel: Any, ids: Any, **_: Any) -> dict[str, Any]:
         wanted = [request for request in self._drainer.held() if request.id in maybe_list(ids)]
-        return {r.id: ("reserved" if r.started is None else "active", self._info(r)) for r in wanted}
+        return {r.id: ("reserved" if r.spent.started is None else "active", self._info(r)) for r in wanted}
 
     def _revoke(self, panel: Any, task_id: Any, **_: Any) -> dict[str, str]:
         request_ids = [str(request_id) for request_id in maybe_list(task_id) or ()]
@@ -164,7 +164,7 @@ class Node(Observer):
 
     def _publish_counts(self, **_: Any) -> None:
         """Heartbeats and `stats` read these. Setting them just before keeps them off the hot path."""
-        self._running = [_Running(r.id) for r in self._drainer.held() if r.started is not None]
+        self._running = [_Running(r.id) for r in self._drainer.held() if r.spent.started is not None]
         state.active_requests.clear()
         state.active_requests.update(self._running)
         state.all_total_count[0] = state.total_count[self._identity.task] = self._processed
@@ -177,7 +177,7 @@ class Node(Observer):
             "args": [],
             "kwargs": {},
             "hostname": self._identity.node,
-            "time_start": request.started and time.time() - (time.monotonic() - request.started),
+            "time_start": request.spent.started and time.time() - (time.monotonic() - request.spent.started),
             "acknowledged": False,
             "delivery_info": {"exchange": "", "routing_key": self._identity.queues[request.adapter]},
             "worker_pid": None,

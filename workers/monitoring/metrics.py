@@ -144,12 +144,12 @@ class Metrics(Observer, Collector):
         # `arrived` comes from Redis's clock, in whole milliseconds, so a difference can fall just below zero.
         arrived, lane = request.claim.arrived, request.claim.lane
         self._total_seconds[lane].add(now - arrived if now > arrived else 0.0)
-        if (started := request.started) is not None:
+        if (started := request.spent.started) is not None:
             self._queue_seconds[lane].add(started - arrived if started > arrived else 0.0)
-            self._compute_seconds.add(request.compute)
+            self._compute_seconds.add(request.spent.compute)
         # A resumed stream's caller had its first token from an earlier worker.
-        if request.first_token is not None and not request.claim.streamed_by:
-            self._first_token_seconds.add(max(0.0, request.first_token - arrived))
+        if request.spent.first_token is not None and not request.claim.streamed_by:
+            self._first_token_seconds.add(max(0.0, request.spent.first_token - arrived))
 
     def _count(self, request: Request, verdict: Verdict) -> None:
         if verdict == "failed":

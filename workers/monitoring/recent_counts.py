@@ -69,7 +69,7 @@ class RecentCounts(Observer):
             elif verdict != "succeeded":
                 continue
             latencies.append(now - request.claim.arrived)
-            if request.started is not None:
+            if request.spent.started is not None:
                 items += len(request.items)
             if not (request.message and request.message.admitted):
                 stock_items += len(request.items)

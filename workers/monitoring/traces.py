@@ -89,14 +89,19 @@ class Traces(Observer):
 
     def _worth_a_span(self, call: Call) -> bool:
         """Generation takes a step for each token, so only those in which a request joins are traced."""
-        return not KINDS[self._model.kind].streams or any(r.started == call.started for r in call.requests)
+        return not KINDS[self._model.kind].streams or any(
+            r.spent.started == call.started for r in call.requests
+        )
 
     def settled(self, outcomes: Sequence[tuple[Request, Verdict]]) -> None:
         for request, verdict in outcomes:
             if not (span := self._spans.pop(request, None)):
                 continue
-            span.set_attributes({"busload.state": verdict, "busload.batch.size": request.batch_size})
-            for name, moment in (("started", request.started), ("first token", request.first_token)):
+            span.set_attributes({"busload.state": verdict, "busload.batch.size": request.spent.batch_size})
+            for name, moment in (
+                ("started", request.spent.started),
+                ("first token", request.spent.first_token),
+            ):
                 if moment is not None:
                     span.add_event(name, timestamp=_unix_ns(moment))
             if verdict == "failed":

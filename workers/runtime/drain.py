@@ -73,7 +73,9 @@ class Drain:
             with self._progress.attempt("settle or claim"):
                 self._settle()
                 if stopping and self._hands_back:
-                    self._hand_back([request for request in self.held.values() if request.started is None])
+                    self._hand_back(
+                        [request for request in self.held.values() if request.spent.started is None]
+                    )
                 self._reconcile(now)
                 if not stopping:
                     self._claim(now)
@@ -152,10 +154,10 @@ class Drain:
     def _start_prepared(self) -> None:
         if not (collected := self.preparer.collect()):
             return
-        self._hand_back([request for request in collected if request.lost])
-        requests = [request for request in collected if not request.lost]
+        self._hand_back([request for request in collected if request.phase == "lost"])
+        requests = [request for request in collected if request.phase != "lost"]
         for request in requests:
-            request.prepared = True
+            request.phase = "prepared"
             if request.message and not request.message.admitted:
                 self.feeds.note_stock_message(request.adapter, self.last_pass)
         self._with_deadline.update(request for request in requests if request.claim.deadline < math.inf)
@@ -217,12 +219,12 @@ class Drain:
             self._with_deadline.discard(request)
             self.replies.drop(request)
             self._runner.drop(request)
-            if verdict in ("cancelled", "expired") and request.started is not None:
+            if verdict in ("cancelled", "expired") and request.spent.started is not None:
                 work = work_on(request, self._models[request.adapter])
                 self._cut_short.append(Update(request.claim, work=work))
             if request.claim.is_suspect:
                 self._quarantine.drop(request, self.last_pass)
-        self._observer.settled([outcome for outcome in listed if outcome[0].prepared])
+        self._observer.settled([outcome for outcome in listed if outcome[0].phase == "prepared"])
 
     def _idle_seconds(self) -> float:
         now = time.monotonic()

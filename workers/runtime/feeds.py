@@ -109,6 +109,6 @@ def _items_in_hand(held: Collection[Request]) -> dict[int, Counter[str]]:
     """By lane and adapter."""
     items: dict[int, Counter[str]] = {}
     for request in held:
-        count = request.unanswered if request.prepared else request.claim.items
+        count = request.unanswered if request.phase == "prepared" else request.claim.items
         items.setdefault(request.claim.lane, Counter())[request.adapter] += count
     return items

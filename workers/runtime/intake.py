@@ -43,8 +43,8 @@ class Intake:
                 self._check_version(request, body.fingerprint, "the request is pinned to")
             if fetched.events:
                 self._check_version(request, request.claim.streamed_by or "", "its first tokens came from")
-            if not request.is_checked and (check := body.start_check(tenant)):
-                request.check = check
+            if request.phase != "checked" and (check := body.start_check(tenant)):
+                request.phase, request.check = "checking", check
                 return
             self._make_items(request, message, body)
             if fetched.events:

@@ -125,7 +125,7 @@ class Preparer:
 
     def _run(self, request: Request, fetched: Fetched | None) -> None:
         if fetched is None:
-            request.lost = True
+            request.phase = "lost"
         elif not request.dropped:
             self._prepare(request, fetched)
         self._prepared.append(request)
@@ -143,8 +143,8 @@ class Preparer:
                     for each in work:
                         if error := each.exception():
                             request.error = as_failure(request, error)
-                    if request.check and not request.error:
-                        request.check, request.is_checked = None, True
+                    if request.phase == "checking" and not request.error:
+                        request.phase, request.check = "checked", None
                         self.add(request)  # only now may its engine see it
                     else:
                         ready.append(request)

@@ -99,8 +99,8 @@ class Replies:
     def note_settled(self, updates: dict[Request, Update]) -> None:
         for request, update in updates.items():
             self._changed.pop(request, None)
-            request.stored_events += len(update.events)
-            request.new_events = []
+            request.stream.stored += len(update.events)
+            request.stream.unsent = []
 
     def work(self, lane: int, lease: Lease) -> None:
         """`lease` is this thread's own, so that a long upload keeps no other call waiting."""
@@ -132,7 +132,7 @@ class Replies:
     def _is_large(self, request: Request) -> bool:
         if self._kind.unbounded:
             return any(map(is_large, request.values))
-        return (request.event_bytes if self._kind.streams else request.expected_bytes) > PIECE_BYTES
+        return (request.stream.size if self._kind.streams else request.expected_bytes) > PIECE_BYTES
 
 
 def work_on(request: Request, model: ModelInfo) -> Work:
@@ -155,10 +155,10 @@ def _within_one_settle(updates: dict[Request, Update]) -> dict[Request, Update]:
 
 
 def _news(request: Request, model: ModelInfo) -> Update:
-    work = Work(streams.usage(request)) if request.new_events else None
+    work = Work(streams.usage(request)) if request.stream.unsent else None
     fingerprint = model.fingerprint or ""
     return Update(
-        request.claim, request.new_events, request.stored_events, fingerprint, work, eta=request.eta
+        request.claim, request.stream.unsent, request.stream.stored, fingerprint, work, eta=request.eta
     )
 
 
@@ -241,5 +241,5 @@ def _usage(request: Request) -> Usage:
         if isinstance(item, Item) and not isinstance(value, ItemError):
             tokens += item.tokens
     if request.unanswered:
-        tokens = min(tokens, request.tokens_run)
+        tokens = min(tokens, request.spent.tokens)
     return Usage(tokens, 0, tokens, 0)

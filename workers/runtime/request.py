@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from busload.errors import BusloadError, ItemError
 from busload.kinds.generate import Completion, ToolCallDelta
@@ -14,41 +14,65 @@ from busload.wire.messages import Message
 from busload.wire.results import Timing
 from busload.workers.engines.protocol import Item, Outage
 
+# A claimed request is fetched, decoded and tokenised, and is then "prepared". If its body needs a slow check,
+# it is "checking" and "checked" on the way. It is "lost" if its claim ended before its message was fetched.
+Phase = Literal["claimed", "checking", "checked", "prepared", "lost"]
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Request:
-    """A claimed request, from its decoded body to its result. Its times are on the monotonic clock."""
 
-    claim: Claim
-    adapter: str = ""  # whose queue it came from, unless that is the model's own
-    prepared: bool = False  # until then, the fields below may be changing on another thread
-    lost: bool = False  # its claim had ended by the time that its message was fetched
-    message: Message | None = None  # None if it could not be read
-    body: Body | None = None
-    check: Future[None] | None = None  # of its body, which must pass before the rest is prepared
-    is_checked: bool = False
-    items: Sequence[Item | ItemError] = ()
-    # One for each item: the engine's answer or an ItemError. None until then.
-    values: list[Any] = field(default_factory=list)
-    unanswered: int = 0
-    expected_bytes: int = 0  # of its result
-    error: BusloadError | None = None  # why the request as a whole ends without a result
-    eta: float | None = None  # it was claimed too early, and must be set aside until then
-    pinned: str | None = None  # the other version that it needs; its `error` is for when there is none
-    outage: Outage | None = None  # why it must go back in line unfinished
-    dropped: bool = False  # it is no longer this worker's to run
-
-    # A generation's events: how many Redis has, and those that it has not yet.
-    stored_events: int = 0
-    new_events: list[bytes] = field(default_factory=list)
-    event_bytes: int = 0  # of them all
-    begun: dict[int, "PartialAnswer"] = field(default_factory=dict)  # by index, even if they then failed
+@dataclass(slots=True)
+class Spent:
+    """What the model has spent on a request. Its times are on the monotonic clock."""
 
     started: float | None = None
     first_token: float | None = None
-    compute: float = 0.0  # seconds in the model calls that it was part of
+    compute: float = 0.0  # seconds in the model calls that the request was part of
     batch_size: int = 0  # of the largest of them
-    tokens_run: int = 0  # of the items that had left for the model, if it was dropped before it was done
+    tokens: int = 0  # of the items that had left for the model, if the request was dropped before it was done
+
+    def note_call(self, started: float, seconds: float, batch_size: int) -> None:
+        self.compute += seconds
+        self.batch_size = max(self.batch_size, batch_size)
+        if self.started is None:
+            self.started = started
+
+
+@dataclass(slots=True)
+class Stream:
+    """A generation's events."""
+
+    stored: int = 0  # how many Redis has
+    unsent: list[bytes] = field(default_factory=list)
+    size: int = 0  # of them all, in bytes
+    begun: dict[int, "PartialAnswer"] = field(default_factory=dict)  # by index, even if they then failed
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Request:
+    """A claimed request, from its message to its result."""
+
+    claim: Claim
+    adapter: str = ""  # whose queue it came from, unless that is the model's own
+    phase: Phase = "claimed"
+    dropped: bool = False  # in any phase: it is no longer this worker's to run
+
+    # What it asks. Until it is prepared, these may be changing on another thread.
+    message: Message | None = None  # None if it could not be read
+    body: Body | None = None
+    check: Future[None] | None = None
+    items: Sequence[Item | ItemError] = ()
+    expected_bytes: int = 0  # of its result
+
+    # What it has so far. Each item's value is None, and then the engine's answer or an ItemError.
+    values: list[Any] = field(default_factory=list)
+    unanswered: int = 0
+    stream: Stream = field(default_factory=Stream)
+    spent: Spent = field(default_factory=Spent)
+
+    # Why it leaves without a result, if it does.
+    error: BusloadError | None = None  # it fails as a whole
+    eta: float | None = None  # it was claimed too early, and is set aside until this monotonic time
+    pinned: str | None = None  # it needs this other version; its `error` is for when there is none
+    outage: Outage | None = None  # it goes back in line
 
     @property
     def id(self) -> str:
@@ -69,14 +93,9 @@ class Request:
     @property
     def timing(self) -> Timing:
         """So far."""
-        waited = 0.0 if self.started is None else max(0.0, self.started - self.claim.arrived)
-        return Timing(_milliseconds(waited), _milliseconds(self.compute), self.batch_size)
-
-    def note_call(self, started: float, seconds: float, batch_size: int) -> None:
-        self.compute += seconds
-        self.batch_size = max(self.batch_size, batch_size)
-        if self.started is None:
-            self.started = started
+        spent = self.spent
+        waited = 0.0 if spent.started is None else max(0.0, spent.started - self.claim.arrived)
+        return Timing(_milliseconds(waited), _milliseconds(spent.compute), spent.batch_size)
 
 
 @dataclass(slots=True)

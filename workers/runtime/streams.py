@@ -30,19 +30,19 @@ def record(request: Request, index: int, delta: Delta) -> None:
             "cached_tokens": delta.cached_tokens,
             "completion_tokens": delta.completion_tokens,
         }
-    if not request.event_bytes:
+    if not request.stream.size:
         event["timing"] = request.timing
     try:
         encoded = orjson.dumps(event)
     except TypeError:  # a remote server sent half a surrogate pair
         encoded = orjson.dumps(event := mend_all(event))
-    request.new_events.append(encoded)
+    request.stream.unsent.append(encoded)
     _apply(request, event)
     _limit(request, len(encoded))
 
 
 def replay(request: Request, events: Sequence[bytes]) -> None:
-    request.stored_events = len(events)
+    request.stream.stored = len(events)
     for encoded in events:
         _apply(request, orjson.loads(encoded))
         _limit(request, len(encoded))
@@ -69,7 +69,7 @@ def usage(request: Request) -> Usage:
     n = request.body.n if isinstance(request.body, GenerateBody) else 1
     by_prompt: dict[int, dict[str, int]] = {}
     completion = 0
-    for index, answer in sorted(request.begun.items()):
+    for index, answer in sorted(request.stream.begun.items()):
         if isinstance(item := request.items[index], Item):
             # The engine's counts come only with an answer's end. A remote one may send no ids.
             so_far = len(answer.token_ids) or len(answer.pieces)
@@ -88,10 +88,10 @@ def usage(request: Request) -> Usage:
 def _limit(request: Request, added_bytes: int) -> None:
     """End a request whose answers outgrow the limit, as a remote model's can without `max_tokens`."""
     assert request.body is not None
-    request.event_bytes += added_bytes
+    request.stream.size += added_bytes
     try:
         # An event takes up to twice what it adds to the result.
-        request.body.check_result_size(request.event_bytes // 2)
+        request.body.check_result_size(request.stream.size // 2)
     except RequestTooLarge as error:
         request.error = detached(error)
 
@@ -102,7 +102,7 @@ def _apply(request: Request, event: Event) -> None:
     if isinstance(answer, ItemError):
         return
     if event["token_ids"] or event["text"] or "error" not in event:
-        request.begun[index] = answer
+        request.stream.begun[index] = answer
         answer.pieces.append(event["text"])
     answer.token_ids.extend(event["token_ids"])
     if "reasoning" in event:

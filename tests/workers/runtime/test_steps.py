@@ -18,7 +18,7 @@ def test_only_an_answers_first_and_last_tokens_wake_the_drain_loop_before_it_is_
 
     def wake():
         assert runner.collect() == [request]
-        events_at_each_wake.append(len(request.new_events))
+        events_at_each_wake.append(len(request.stream.unsent))
         if request.done:
             runner.close()
 

@@ -68,7 +68,7 @@ class BatchRunner(Runner):
     def drop(self, request: Request) -> None:
         if ticket := self._tickets.pop(request, None):
             with self._changed:
-                request.tokens_run = sum(ticket.tokens[: ticket.taken])
+                request.spent.tokens = sum(ticket.tokens[: ticket.taken])
                 self._window.remove(ticket)
 
     def collect(self) -> list[Request]:
@@ -138,9 +138,9 @@ class BatchRunner(Runner):
         tokens = sum(item.tokens for item in items)
         with self._timed() as began:
             call = Call(next(self._call_ids), requests, len(rows), tokens, began, 0, closed_by, retries=retry)
-            fresh = [request for request in requests if request.started is None]
+            fresh = [request for request in requests if request.spent.started is None]
             for request in fresh:
-                request.started = began
+                request.spent.started = began
             self._observer.started(fresh)
             try:
                 output = self._engine.run(items)
@@ -157,7 +157,7 @@ class BatchRunner(Runner):
             finally:
                 call.seconds = time.monotonic() - began
                 for request in requests:
-                    request.note_call(began, call.seconds, len(rows))
+                    request.spent.note_call(began, call.seconds, len(rows))
                 self._observer.called(call)
         if output.tokens is not None:
             for (_, _, item), place in zip(rows, places, strict=True):

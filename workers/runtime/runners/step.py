@@ -74,7 +74,7 @@ class StepRunner(Runner):
             numbers = self._by_request[request] = []
             for index, item in enumerate(request.items):
                 if isinstance(item, ItemError):
-                    if not request.stored_events:  # or an earlier worker has told the readers already
+                    if not request.stream.stored:  # or an earlier worker has told the readers already
                         streams.record(request, index, Delta(index, error=item))
                 elif progress := streams.progress(request, index):
                     numbers.append(number := next(self._sequence_ids))
@@ -104,7 +104,7 @@ class StepRunner(Runner):
                     continue
                 request, index = self._sequences[delta.sequence]
                 streams.record(request, index, delta)
-                request.first_token = request.first_token or began + seconds
+                request.spent.first_token = request.spent.first_token or began + seconds
                 changed[request] = None
                 if delta.finish_reason or delta.error:
                     self._forget(delta.sequence)
@@ -186,9 +186,9 @@ class StepRunner(Runner):
 
     def _report(self, step: Step, began: float, seconds: float, kv_usage: float | None) -> None:
         requests = list(dict.fromkeys(self._sequences[n][0] for n in step.sequences if n in self._sequences))
-        fresh = [request for request in requests if request.started is None]
+        fresh = [request for request in requests if request.spent.started is None]
         for request in requests:
-            request.note_call(began, seconds, len(step.sequences))
+            request.spent.note_call(began, seconds, len(step.sequences))
         self._observer.started(fresh)
         call = Call(next(self._call_ids), requests, len(step.sequences), step.tokens, began, seconds)
         call.padding = step.padding
