@@ -112,7 +112,7 @@ def test_an_answer_that_nothing_else_ends_fails_at_the_limit(part):
     delta = Delta(0, **part)
     for _ in range(255):
         streams.record(request, 0, delta)
-        request.new_events.clear()
+        request.stream.unsent.clear()
     assert not request.done
     streams.record(request, 0, delta)
     assert request.error.code == "result_too_large"
