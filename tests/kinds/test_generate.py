@@ -199,5 +199,5 @@ def test_the_next_worker_learns_of_the_tool_calls_that_were_sent():
     pieces = ToolCallDelta(0, "a", "boil", "{"), ToolCallDelta(0, arguments="}"), ToolCallDelta(1, "b", "fry")
     for piece in pieces:
         streams.record(first, 0, Delta(0, tool_calls=[piece]))
-    streams.replay(second, first.new_events)
+    streams.replay(second, first.stream.unsent)
     assert streams.progress(second, 0).tool_calls == [ToolCall("a", "boil", "{}"), ToolCall("b", "fry", "")]
