@@ -79,7 +79,7 @@ def test_a_tenant_whose_slow_grammars_fill_a_lane_is_passed_over_for_others(page
         assert lane.preparer.collect() == []
     policy = ClaimPolicy(16, lane.preparer.tenants)
     policy.noticed(0, busy=False, of_a_tenant=True)
-    order = policy.wanted(lane.preparer.room([16, 0, 0, 0]), open_lanes=4, in_hand=64, now=0)
+    order = policy.wanted(lane.preparer.room([16, 0, 0, 0]), open_lanes=4, now=0)
     assert order == Order([8, 0, 0, 0], passing={0: {"default"}})
 
 
