@@ -15,13 +15,14 @@ _RETRY_SECONDS = 0.2
 
 @contextmanager
 def checked_redis(address: Address, stop: Callable[[], None], *, allow_eviction: bool) -> Iterator[None]:
-    """Refuse a Redis that may evict: at once, or else by calling `stop` when it first answers."""
+    """Refuse a Redis that may evict, or is not migrated: at once, or by calling `stop` when it answers."""
     refusals: list[ConfigurationError] = []
 
     def was_checked() -> bool:
         try:
             with closing(Connection(address, timeout=1.0)) as connection:
                 require_durability(connection.info(), allow_eviction=allow_eviction)
+                _refuse_an_old_store(connection)
         except RedisUnavailable:
             return False
         return True
@@ -39,3 +40,12 @@ def checked_redis(address: Address, stop: Callable[[], None], *, allow_eviction:
     yield
     if refusals:
         raise refusals[0]
+
+
+def _refuse_an_old_store(connection: Connection) -> None:
+    try:
+        connection.query()
+    except ConfigurationError as error:
+        # Any other fault may be mended while the gateway runs, and /ready tells of it meanwhile.
+        if error.code == "old_store":
+            raise

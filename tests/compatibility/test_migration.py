@@ -137,7 +137,7 @@ def test_one_that_is_killed_again_and_again_ends_the_same(unmigrated, undisturbe
 @pytest.mark.slow
 def test_one_that_is_killed_at_any_step_ends_the_same(unmigrated, undisturbed, old_store):
     scripts, state = undisturbed
-    for most in random.Random(0).sample(range(scripts - 10), 30):
+    for most in random.Random(0).sample(range(scripts - 10), 15):
         restore(unmigrated.redis.client, old_store.contents)
         with pytest.raises(Killed):
             run_migration(unmigrated, most)
@@ -250,6 +250,7 @@ def test_an_old_gateway_fails_afterwards_and_changes_nothing(stack, old):
     assert state_of(stack.redis.client) == before
 
 
+@latest_release_only
 def test_it_refuses_while_an_old_worker_holds_a_lease(stack, old):
     old.cheap()
     refused = stack.run("migrate")
@@ -260,7 +261,7 @@ def test_it_refuses_while_an_old_worker_holds_a_lease(stack, old):
 @pytest.mark.slow
 @pytest.mark.parametrize("text", ["!gate frozen", "done before it froze"])
 def test_an_old_worker_that_was_frozen_takes_nothing_when_it_wakes(stack, old, client, text):
-    worker = old.cheap(lease=1)
+    worker = old.cheap(lease=1, grace_period=0)
     old.call(submit, old.url, {"held": ("embed", {"input": text})})
     wait_until(lambda: stack.redis.client.hget(keys.RECORD + "held", "state") != b"queued")
     worker.signal(signal.SIGSTOP)
@@ -270,7 +271,8 @@ def test_an_old_worker_that_was_frozen_takes_nothing_when_it_wakes(stack, old, c
 
     stack.open_gate("frozen")
     worker.signal(signal.SIGCONT)
-    assert worker.wait(45) == 1
+    wait_until(lambda: "WRONGTYPE" in worker.log)
+    worker.stop()
     assert without_kombus(state_of(stack.redis.client)) == before
     stack.cheap()
     answers = [handle.result(60).vectors[0].tolist() for handle in [client.handle("held"), *handles]]

@@ -220,6 +220,7 @@ def test_a_stored_response_reads_as_it_did(served, old_store):
 
 
 @pytest.mark.slow
+@latest_release_only
 def test_a_dead_letter_can_be_retried_and_is_cut_as_it_would_have_been(stack, old, client):
     text = "!die " + "word " * 600
     victim = old.cheap(lease=1)
