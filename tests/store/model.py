@@ -184,16 +184,16 @@ class Model:
     def reconcile(self, owner, holding, blamed):
         confirmed = [r for r in self.held_by(owner) if holding.get(r.id) == r.claim[1]]
         rest = [record for record in self.held_by(owner) if record not in confirmed]
-        self._put_back([record for record in rest if record.id not in blamed or self._survives(record)])
+        self._put_back(rest, blamed)
         gone = {id: self.records.get(id) for id in holding if self.records.get(id) not in confirmed}
         return {
             id: record.state if record and record.state not in OPEN else "lost" for id, record in gone.items()
         }
 
     def recover(self, owner, blame):
-        survivors = [record for record in self.held_by(owner) if not blame or self._survives(record)]
-        self.totals["redone"] += len(survivors)
-        self._put_back(survivors)
+        held = self.held_by(owner)
+        self._put_back(held, [record.id for record in held if blame])
+        self.totals["redone"] += sum(record.state == "queued" for record in held)
 
     def cancel(self, id, tenant, remember=False):
         if remember and id not in self.records:
@@ -308,8 +308,10 @@ class Model:
             self._join(line).append(entry)
         self._pushes.clear()
 
-    def _put_back(self, records):
+    def _put_back(self, records, blamed=()):
         for record in sorted(records, key=lambda record: -record.arrived):
+            if record.id in blamed and not self._survives(record):
+                continue
             self._let_go(record)
             record.state, record.was_put_back = "queued", True
             self._join(record.line).insert(0, record.entry)

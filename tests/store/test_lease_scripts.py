@@ -33,6 +33,7 @@ from busload.store.leases import Lease
 from busload.store.records import Line, read_record
 from busload.store.scripts import as_dict
 from busload.store.usage import read_usage
+from busload.wire import tenants as wire_tenants
 from busload.wire.lanes import LANES
 from busload.wire.messages import encode_message
 from busload.wire.models import ModelInfo
@@ -59,10 +60,12 @@ OWNERS = ("a", "b")
 CLOCK = "clock"
 PER_REQUEST = (keys.RECORD, keys.RESULT, keys.STREAM, keys.BLOB)
 # What is no request's, and stays when all of them have gone.
-LASTING = re.compile(
-    r"clock|busload:(models|catalog|queues|tenants|tenants-seen|roster-stamp|fleet|attended|maxmemory|workers"
-    r"|leases|dead|dead-bytes|usage:.*|\{.*\}:(totals|usage|recent:\d+))"
-)
+LASTING = {
+    *(CLOCK, keys.FORMAT, keys.CATALOG, keys.QUEUES, keys.DEAD, keys.DEAD_BYTES),
+    *(keys.TENANTS, keys.TENANTS_SEEN, keys.ROSTER_STAMP, keys.FLEET),
+    *(keys.WORKERS, keys.LEASES, keys.ATTENDED, keys.MAXMEMORY),
+}
+COUNTS = re.compile(rf"{keys.USAGE}.*|.*:(totals|usage|recent:\d+)")
 
 owners, lanes, picks = st.sampled_from(OWNERS), st.sampled_from([0, 0, 1, 2, 3]), st.integers(0, 99)
 names, token_counts = st.sampled_from(list(WEIGHTS)), st.sampled_from([8, 64, 300])
@@ -321,6 +324,11 @@ class Scripts(RuleBasedStateMachine):
             self.model.sort(QUEUE, lane)
         self._check()
 
+    @rule()
+    def sweep(self):
+        assert self.connection.run(scripts.SWEEP, {"queue": QUEUE, "is_first": True}) == 1
+        self._check()
+
     @precondition(lambda self: any(record.callbacks for record in self.model.records.values()))
     @rule(sent=st.booleans())
     def send_callbacks(self, sent):
@@ -421,7 +429,7 @@ class Scripts(RuleBasedStateMachine):
         self.tick()
         for queue in QUEUES:
             self.claim("a", [1] * 4, True, queue=queue)
-        assert [key for key in self.stored.values if not LASTING.fullmatch(key)] == []
+        assert [key for key in self.stored.values.keys() - LASTING if not COUNTS.fullmatch(key)] == []
 
         counted = Counter()
         for row in read_usage(self.connection, since=date.today() - timedelta(2)):
@@ -469,15 +477,18 @@ class Scripts(RuleBasedStateMachine):
     def _keys_of(self, record):
         """By key, the value and when it expires."""
         own, result_key, ends = {}, keys.RESULT + record.id, record.result_expires
-        if ends:
-            result = self.first_results.setdefault(record, record.result or self.stored.values[result_key])
+        if ends or record.callbacks:
+            # An overdue request may end and have its result dropped in one script.
+            found = self.stored.values[result_key if ends else keys.blob_key(record.id, 2)]
+            result = self.first_results.setdefault(record, record.result or found)
             assert record.result or json.loads(result)["result"]["error"]["code"] == record.error
+        if ends:
             own[result_key] = result, ends if record.line else self.stored.expiries[result_key]
         if record.events:
             own[keys.STREAM + record.id] = record.events, ends
         blobs = ()
         if record.callbacks:
-            blobs, ends = (record.message, self.first_results[record]), None
+            blobs, ends = (record.message, result), None
         elif record.is_in_a_blob and (record.state in OPEN or (record.retains and ends)):
             blobs = record.message, *record.attachments
         return own | {keys.blob_key(record.id, n): (blob, ends) for n, blob in enumerate(blobs, 1)}
@@ -574,12 +585,18 @@ def _query(id, tenant, **more):
 
 @pytest.fixture
 def scripts_with_our_clock(monkeypatch):
-    """And with a head start that a few requests can use up."""
-    monkeypatch.setitem(scripts._CONSTANTS, "HEAD_START_TOKENS", HEAD_START_TOKENS)
-    monkeypatch.setattr(scripts.CLAIM, "source", scripts.Script("claim").source)
+    """And with a head start that a few requests use up, and a sweep that a short list outlasts."""
+    swaps = {
+        "call('TIME')": f"{{ 0, call('GET', '{CLOCK}') * 1000 }}",
+        f"passed_at and {wire_tenants.HEAD_START_TOKENS}": f"passed_at and {HEAD_START_TOKENS}",
+        "16 or 128": "1 or 2",
+    }
+    assert all(old in scripts.CLAIM.source for old in swaps)
     for script in vars(scripts).values():
         if isinstance(script, scripts.Script):
-            source = script.source.replace("call('TIME')", f"{{ 0, (call('GET', '{CLOCK}')) * 1000 }}")
+            source = script.source
+            for old, new in swaps.items():
+                source = source.replace(old, new)
             monkeypatch.setattr(script, "source", source)
             monkeypatch.setattr(script, "sha", hashlib.sha1(source.encode()).hexdigest())
 
