@@ -24,12 +24,6 @@ def migrate(
     It can be interrupted and run again, and it leaves an empty or current Redis alone.
     """
     address = Address.parse(redis_url)
-    if run_migration(address, wait):
-        print(f"Redis at {address} has been migrated.")
-    else:
-        print(f"Redis at {address} needs no migration.")
-
-
-def run_migration(address: Address, wait: float) -> bool:
     with closing(Connection(address, _TIMEOUT_SECONDS)) as connection:
-        return upgrade.migrate(connection, wait)
+        was_old = upgrade.migrate(connection, wait)
+    print(f"Redis at {address} has been migrated." if was_old else f"Redis at {address} needs no migration.")

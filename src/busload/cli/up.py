@@ -15,11 +15,12 @@ from busload.cli import RedisUrl
 from busload.cli.extras import require
 from busload.cli.flags import with_flags
 from busload.cli.local_stack import LocalStack, is_listening
-from busload.cli.migrate import run_migration
 from busload.errors import ConfigurationError, install_hint
 from busload.kinds import DEFAULT_MODELS, KINDS, AnyKind
 from busload.settings import WorkerSettings, default_data_dir
 from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
+from busload.store.connection.blocking import Connection
+from busload.store.migration import upgrade
 
 _OLD_LEASE_SECONDS = 15  # those of an earlier run that was killed have lapsed by then
 _GPU_BYTES_FOR_A_WORKER = 2 * 2**30  # a CUDA context, and an encoder of bge-large's size at work
@@ -73,9 +74,7 @@ def up(
     with closing(LocalStack(redis_url or DEFAULT_URL)) as stack:
         stack.hurry = lambda: len(interrupts) > 1
         _provide_redis(stack, folder / "redis")
-        # Whatever is wrong with Redis shows here too, so there is one error in place of one from each child.
-        if run_migration(Address.parse(stack.url), _OLD_LEASE_SECONDS):
-            print("busload: migrated the data of an earlier release", file=sys.stderr, flush=True)
+        _bring_up_to_date(Address.parse(stack.url))
         for name, (its_port, arguments) in servers.items():
             stack.start_server(name, its_port, *arguments)
         for kind, source in served:
@@ -143,3 +142,10 @@ def _provide_redis(stack: LocalStack, folder: Path) -> None:
     except OSError as error:
         raise ConfigurationError(f"cannot use {folder} ({error.strerror}); pass another --data-dir") from None
     stack.start_redis(folder, "--bind", "127.0.0.1", "--port", str(DEFAULT_PORT), "--appendonly", "yes")
+
+
+def _bring_up_to_date(address: Address) -> None:
+    with closing(Connection(address)) as connection:
+        if upgrade.migrate(connection, _OLD_LEASE_SECONDS):
+            print("busload: migrated the data of an earlier release", file=sys.stderr, flush=True)
+        connection.query()  # one error from us, in place of one from each child
