@@ -16,7 +16,7 @@ T = TypeVar("T")
 # For this long after a lane was last used, the lanes below it run in slices of a batch, so that its next
 # request finds the engine nearly free. So does a tenant with a backlog, after one with none used its lane.
 URGENCY_SECONDS = 2.0
-SLICES_PER_BATCH = 5
+SLICES_PER_BATCH = 6
 # A full worker claims more for light tenants until they have this many items waiting, all together.
 FEW_ITEMS = 8
 

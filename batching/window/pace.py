@@ -12,6 +12,8 @@ COST_MEMORY = 32  # batches
 MIN_SPREAD = 0.1
 # A batch counts as at most this many times slower than recent ones, so that a stall bends the fit little.
 STALL_FACTOR = 2
+# A host that slows down can look like a larger fixed cost, which is never more than the quickest of so many.
+QUICKEST_MEMORY = 128  # batches
 
 ARRIVAL_MEMORY = 8  # requests
 # Of random arrivals whose mean gap equals the wait, this part follows another within the wait.
@@ -97,7 +99,7 @@ class AdaptivePace(Pace):
 
     def break_even_tokens(self) -> float | None:
         # When in doubt it says 0. That makes a smaller batch, which settles the doubt.
-        return self._cost.tokens_at_efficiency(0.5) if self._cost.is_fresh else 0.0
+        return self._cost.break_even_tokens if self._cost.is_fresh else 0.0
 
     def arrived(self, at: float, items: int, tokens: int) -> None:
         self._arrivals.observe(at, tokens)
@@ -151,7 +153,9 @@ class CostModel:
         self.per_batch = 0.0
         self.per_token = 0.0
         self.is_fresh = False  # recent batches differ enough to tell the two apart
+        self.break_even_tokens = math.inf  # as many as take as long as the fixed cost
         self._batches = 0
+        self._durations = deque[float](maxlen=QUICKEST_MEMORY)
         self._tokens = self._seconds = self._variance = self._covariance = 0.0  # moving averages
 
     def observe(self, tokens: int, seconds: float) -> None:
@@ -171,6 +175,9 @@ class CostModel:
             self.per_token = max(0.0, self._covariance / self._variance)
         self.per_token = min(self.per_token, self._seconds / max(self._tokens, 1))
         self.per_batch = max(0.0, self._seconds - self.per_token * self._tokens)
+        self._durations.append(seconds)
+        fixed = min(self.per_batch, *self._durations)
+        self.break_even_tokens = fixed / self.per_token if self.per_token else math.inf
 
     def tokens_within(self, seconds: float) -> float:
         """The largest batch that takes no longer than this."""

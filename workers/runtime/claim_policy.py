@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from busload.store.claims import Claimed
 from busload.wire.lanes import LANES
-from busload.wire.tenants import CONTENDERS
+from busload.wire.tenants import CONTENDERS, DEFAULT_TENANT
 
 # A stock `send_task` comes without a notice, so a worker also polls: soon after one, and then less often.
 _FIRST_POLL = 0.004
@@ -31,6 +31,7 @@ class ClaimPolicy:
         self._batch_size, self._saturated_tenants = batch_size, saturated_tenants
         self._shared = False
         self._passed: dict[int, set[str]] = {}
+        self._newcomers: set[str] = set()  # tenants with a notice, whose request may still be in line
         self.next_poll = 0.0
         self._pause = 1.0
         self._backlog: Sequence[int] = [0 for _ in LANES]
@@ -38,8 +39,9 @@ class ClaimPolicy:
     def may_have_work(self, now: float) -> bool:
         return now >= self.next_poll or any(self._backlog)
 
-    def noticed(self, now: float, busy: bool, of_a_tenant: bool) -> None:
-        self._shared |= of_a_tenant
+    def noticed(self, tenant: str, now: float, busy: bool) -> None:
+        self._shared |= tenant not in ("", DEFAULT_TENANT)
+        self._newcomers.add(tenant)
         self.next_poll = min(self.next_poll, now + _BUSY_DELAY * busy)
 
     def wanted(self, room: list[int], open_lanes: int, now: float) -> Order | None:
@@ -48,9 +50,8 @@ class ClaimPolicy:
         passing = self._to_pass(room) if self._shared and open_lanes == len(LANES) else {}
         due = now >= self.next_poll
         for_more = any(room[lane] and (due or self._backlog[lane]) for lane in LANES)
-        # Asking again for the same tenants would find nothing new.
         for_others = any(
-            due or (self._backlog[lane] and not tenants >= self._passed.get(lane, tenants))
+            due or (self._backlog[lane] and self._may_hold_others(lane, tenants))
             for lane, tenants in passing.items()
         )
         if not (for_more or for_others):
@@ -63,12 +64,18 @@ class ClaimPolicy:
         self._passed = {lane: set(tenants) for lane, tenants in order.passing.items()}
         for claim in claimed.claims:
             self._passed.setdefault(claim.lane, set()).add(claim.tenant)
+        if order.passing or not any(claimed.left):  # any other claim may have filled up with a backlog
+            self._newcomers.clear()
         self._pause = min(self._pause * 2, longest_pause)
         self.next_poll = now + self._pause
 
     def note_stock_message(self, now: float) -> None:
         self._pause = _FIRST_POLL
         self.next_poll = min(self.next_poll, now + self._pause)
+
+    def _may_hold_others(self, lane: int, saturated: set[str]) -> bool:
+        """Asking again for the same tenants would find nothing new."""
+        return not saturated >= self._passed.get(lane, set()) | self._newcomers
 
     def _to_pass(self, room: list[int]) -> dict[int, set[str]]:
         """For each lane with no room, the tenants that fill it, unless they are many already."""

@@ -11,7 +11,6 @@ from busload.store.claims import Claimed
 from busload.store.leases import Lease
 from busload.wire.lanes import LANES
 from busload.wire.models import ModelInfo
-from busload.wire.tenants import DEFAULT_TENANT
 from busload.workers.runtime.claim_policy import ClaimPolicy, Order
 from busload.workers.runtime.request import Request
 
@@ -54,7 +53,7 @@ class Feeds:
         return any(feed.policy.may_have_work(now) for feed in self.by_queue.values())
 
     def noticed(self, queue: str, tenant: str, now: float, busy: bool) -> None:
-        self.by_queue[queue].policy.noticed(now, busy, of_a_tenant=tenant not in ("", DEFAULT_TENANT))
+        self.by_queue[queue].policy.noticed(tenant, now, busy)
 
     def note_stock_message(self, adapter: str, now: float) -> None:
         self.by_queue[self._models[adapter].queue].policy.note_stock_message(now)

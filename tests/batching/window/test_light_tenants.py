@@ -6,7 +6,7 @@ from busload.batching.window.line import FEW_ITEMS, SLICES_PER_BATCH, Ticket
 from busload.batching.window.pace import AdaptivePace, CostModel
 from busload.batching.window.window import Window
 
-BUDGET = 1000
+BUDGET = 1200
 
 
 def batches_beside_a_backlog(per_batch, per_token, queries=1, every=4):
@@ -65,4 +65,11 @@ def test_one_stall_does_not_hide_a_batchs_fixed_cost():
     for tokens in [10, BUDGET] * 20:
         cost.observe(tokens, 0.05)
     cost.observe(BUDGET, 30)
-    assert cost.tokens_at_efficiency(0.5) > BUDGET
+    assert cost.break_even_tokens > BUDGET
+
+
+def test_a_host_that_slows_down_does_not_look_like_a_fixed_cost():
+    cost = CostModel()
+    for tokens, slowness in [(10, 1), *[(BUDGET, 1)] * 50, *[(200, 2)] * 20]:
+        cost.observe(tokens, slowness * (0.0015 + 0.00015 * tokens))
+    assert cost.break_even_tokens < 30

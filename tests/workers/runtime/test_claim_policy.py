@@ -1,22 +1,27 @@
-"""How often a worker asks Redis for work that nobody has announced."""
+"""When a worker that is full of one tenant's backlog asks for the others."""
 
-import pytest
+import math
 
-from busload.workers.runtime.claim_policy import Order
-from busload.workers.runtime.feeds import Feeds
-from tests.support.line import line_on
+from busload.store.claims import Claim, Claimed
+from busload.workers.runtime.claim_policy import ClaimPolicy, Order
+
+FULL = [0, 8, 8, 8]
+BACKLOG = [1000, 0, 0, 0]
 
 
-@pytest.mark.parametrize(
-    ("names", "busy", "seconds"), [(1, True, 0.05), (5, False, 0.05), (5, True, 0.25), (32, False, 0.2)]
-)
-def test_a_busy_worker_with_adapters_polls_no_more_in_all_than_one_without(
-    shared_stack, names, busy, seconds
-):
-    with line_on(shared_stack) as line:
-        adapters = {f"a{n}": line.model.model_copy(update={"name": f"a{n}"}) for n in range(1, names)}
-        feeds = Feeds({"": line.model, **adapters}, line.lease, lambda lane: set())
-        feed = feeds.by_queue[line.queue]
-        for _ in range(5):
-            feeds.claim(feed, Order([1, 1, 1, 1], {}), 0.0, busy)
-    assert feed.policy.next_poll == pytest.approx(seconds)
+def after_a_claim_that_missed_a_newcomer():
+    policy = ClaimPolicy(8, lambda lane: {"heavy"})
+    policy.noticed("light", 0, busy=True)
+    taken = Claim("id", 1, 0, 0.0, math.inf, b"", tenant="heavy")
+    policy.note_claim(Order([1, 8, 8, 8], {}), Claimed([taken], BACKLOG, shared=True), 0, longest_pause=1)
+    return policy
+
+
+def test_a_newcomer_that_a_claim_missed_is_asked_for_at_once():
+    assert after_a_claim_that_missed_a_newcomer().wanted(FULL, 4, 0).passing == {0: {"heavy"}}
+
+
+def test_a_newcomer_is_asked_for_only_once():
+    policy = after_a_claim_that_missed_a_newcomer()
+    policy.note_claim(policy.wanted(FULL, 4, 0), Claimed([], BACKLOG, shared=True), 0, longest_pause=1)
+    assert policy.wanted(FULL, 4, 0) is None

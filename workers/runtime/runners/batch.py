@@ -80,6 +80,8 @@ class BatchRunner(Runner):
         while batch := self._next_batch():
             began = time.monotonic()
             rows = [row for span in batch.spans for row in span.ticket.request[span.start : span.stop]]
+            if not any(request.wanted(began) for request, _, _ in rows):
+                continue  # a batch that never ran says nothing of what one costs
             self._run_or_split(rows, closed_by=batch.reason)
             now = time.monotonic()
             with self._changed:

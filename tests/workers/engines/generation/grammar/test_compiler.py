@@ -78,7 +78,7 @@ def test_a_tenant_whose_slow_grammars_fill_a_lane_is_passed_over_for_others(page
     while lane.preparer.has_small:
         assert lane.preparer.collect() == []
     policy = ClaimPolicy(16, lane.preparer.tenants)
-    policy.noticed(0, busy=False, of_a_tenant=True)
+    policy.noticed("other", 0, busy=False)
     order = policy.wanted(lane.preparer.room([16, 0, 0, 0]), open_lanes=4, now=0)
     assert order == Order([8, 0, 0, 0], passing={0: {"default"}})
 
