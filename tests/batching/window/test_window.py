@@ -51,7 +51,7 @@ def test_a_tenant_with_a_backlog_runs_in_slices_only_while_a_light_one_is_about(
     assert window.take(0).tokens == 800
     add(window, "l", [10], tenant="light")
     assert "l" in names(window.take(0))
-    assert window.take(URGENCY_SECONDS - 0.01).tokens == 800 // SLICES_PER_BATCH
+    assert window.take(URGENCY_SECONDS - 0.01).size == 80 // SLICES_PER_BATCH
     assert window.take(URGENCY_SECONDS).tokens == 800
 
 
@@ -164,7 +164,7 @@ def test_lower_lanes_run_in_slices_only_while_urgent_work_is_about():
     assert window.take(0).tokens == 800
     add(window, "a")
     assert names(window.take(0)) == "a"
-    assert window.take(URGENCY_SECONDS - 0.01).tokens == 800 // SLICES_PER_BATCH
+    assert window.take(URGENCY_SECONDS - 0.01).size == 80 // SLICES_PER_BATCH
     assert window.take(URGENCY_SECONDS).tokens == 800
 
 
