@@ -92,3 +92,11 @@ def test_a_model_is_removed_a_page_at_a_time_and_only_stock_messages_stay(stack,
     assert [record_of(stack, id)["state"] for id in ids] == ["cancelled", "failed", "failed"] * 500
     assert all(redis.ttl(keys.RECORD + id) > 0 for id in ids)
     assert stack.survey().result_bytes == sum(record_of(stack, id)["kept"] for id in ids)
+
+
+def test_a_cancel_after_a_purge_by_hand_drops_no_stock_message(stack, line):
+    purged = line.admit(2)
+    stack.redis.client.delete(line.queue)
+    stack.redis.client.lpush(line.queue, stock := b'{"headers": {"id": "stock"}, "body": ""}')
+    line.cancel(purged)
+    assert stack.redis.client.lrange(line.queue, 0, -1) == [stock]

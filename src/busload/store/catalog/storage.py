@@ -105,6 +105,9 @@ def edit_catalog(
     while True:
         reading = _Reading.decode(connection.query(*_Reading.commands(queues)), queues)
         edited = edit(reading.catalog)
+        if queues is not None and not edited.entries.keys() <= set(queues):
+            queues = list({*queues, *edited.entries})  # an entry must be read before it is replaced
+            continue
         change = reading.replacing_with(edited)
         if not change or connection.run(script, [change])[0] is not None:
             return edited

@@ -77,7 +77,9 @@ local function tidy(line)
   end
   -- Only a push to an empty list is announced, so none may be left with nothing but dead messages.
   if is_all_dead(line) then
-    call('UNLINK', line.list)
+    -- If someone has purged the list by hand, the counts are too high, and what it holds is stock Celery's.
+    local agrees = call('LLEN', line.list) == account.dead and identify(call('LINDEX', line.list, '0'))
+    if agrees then call('UNLINK', line.list) end
     account.dead, account.dead_bytes, account.swept, account.sorted = 0, 0, 0, 0
   end
 end
