@@ -90,12 +90,14 @@ def open_loop(
 def _measure(
     connect: Connect[Q, A], drive: Callable[[Send[Q, A], Round[Q, A], float], Awaitable[None]]
 ) -> Round[Q, A]:
-    async def main() -> Round[Q, A]:
-        measured: Round[Q, A] = Round()
+    # It is not the task's result, whose repr Python 3.11 would spend many seconds on.
+    measured: Round[Q, A] = Round()
+
+    async def main() -> None:
         async with asyncio.timeout(_HANG_SECONDS), connect() as send:
             start = time.perf_counter()
             await drive(send, measured, start)
             measured.seconds = time.perf_counter() - start
-        return measured
 
-    return uvloop.run(main())
+    uvloop.run(main())
+    return measured
