@@ -114,6 +114,20 @@ def test_a_full_redis_refuses_it_unless_it_was_accepted_before(stack, line, clie
     assert not stack.redis.client.keys(keys.UPLOAD + "*")
 
 
+async def test_a_nearly_full_redis_accepts_or_refuses_it_whatever_room_is_left(stack, line):
+    session, redis, outcomes = Session(line.connection.address), stack.redis.client, set()
+    for room in range(100_000, 5_000_000, 200_000):
+        redis.config_set("maxmemory", redis.info("memory")["used_memory"] + room)
+        try:
+            async with asyncio.timeout(30):
+                await session.submit(Submission(EmbedBody(input=TEXTS), transient=True))
+            outcomes.add("accepted")
+        except busload.Overloaded:
+            outcomes.add("refused")
+    await session.close()
+    assert outcomes == {"accepted", "refused"}
+
+
 async def admit_with_attachments(line, attachments):
     store = RequestStore(line.connection.address, 60)
     admission = Submission(EmbedBody(input=["a bus"])).admission(

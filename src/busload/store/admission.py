@@ -39,6 +39,7 @@ class _Route(NamedTuple):
     expires: float | None
     watcher: str | None
     uploads: tuple[str, ...]
+    found_no_room: bool  # for its uploads, though Redis may have enough for a script
     retains: bool
     has_random_id: bool
     may_hold: bool
@@ -82,7 +83,9 @@ class Admission:
             return self.message, *self.attachments
         return ()
 
-    def entry(self, watcher: str | None = None, uploads: Sequence[str] = ()) -> tuple[bytes, tuple[Any, ...]]:
+    def entry(
+        self, watcher: str | None = None, uploads: Sequence[str] = (), *, found_no_room: bool = False
+    ) -> tuple[bytes, tuple[Any, ...]]:
         """Its route, which it may share with others, and what is its own."""
         model = self.model
         route = _Route(
@@ -96,6 +99,7 @@ class Admission:
             self.expires,
             watcher,
             tuple(uploads),
+            found_no_room,
             self.retains,
             self.has_random_id,
             self.may_hold,
@@ -106,9 +110,9 @@ class Admission:
     def refusal(self, limit: str, wait_ms: int, standing: list[list[Any]], is_shared: bool) -> Overloaded:
         seconds = wait_ms / 1000
         if limit not in _TENANTS_OWN:
-            cause = _FULL[limit].format(model=self.model) + (
-                _SHARED if is_shared and limit != "memory" else ""
-            )
+            cause = _FULL[limit].format(model=self.model)
+            if is_shared and limit != "memory":
+                cause += _SHARED
             return Overloaded(f"{cause}; try again in {seconds:.2g} s", retry_after=seconds)
         rows = {name.decode(): Allowance(most, left, reset / 1000) for name, most, left, reset in standing}
         limits = {name: allowance for name, allowance in rows.items() if name in _TENANTS_OWN}

@@ -148,13 +148,15 @@ class RequestStore:
         is_large = sum(map(len, admission.blobs)) > scripts.LARGE_BYTES
         connection = self._for_large() if is_large else self.connection
         uploads = [blobs.Upload(blob, _UPLOAD_SECONDS) for blob in admission.blobs]
+        found_no_room = False
         try:
             for entry, piece in (each for upload in uploads for each in upload.pieces()):
-                if not await connection.call(scripts.UPLOAD_MESSAGE, entry, piece):
+                if not (stored := await connection.call(scripts.UPLOAD_MESSAGE, entry, piece)):
+                    found_no_room = stored is None
                     _drop(connection, uploads)  # Redis is full or has lost some, as the admission will say
                     break
-            keys_of_uploads = [upload.key for upload in uploads]
-            return await connection.call(scripts.ADMIT, admission.entry(watcher, keys_of_uploads), b"")
+            request = admission.entry(watcher, [each.key for each in uploads], found_no_room=found_no_room)
+            return await connection.call(scripts.ADMIT, request, b"")
         except asyncio.CancelledError:
             # No limit counts these bytes, so callers who hang up could fill Redis before they expire.
             _drop(connection, uploads)

@@ -15,7 +15,7 @@
 local verdicts = {}
 
 local function has_lost_uploads(route)
-  return route.uploads and not $REDIS_FULL and call('EXISTS', unpack(route.uploads)) < #route.uploads
+  return route.uploads and call('EXISTS', unpack(route.uploads)) < #route.uploads
 end
 
 -- Make a request's uploads its blobs. Returns the stub that stands in line for it.
@@ -30,7 +30,8 @@ end
 
 local function admit_all(route, requests)
   local line = line_named(route.line)
-  local is_outdated = is_stale(route.generation) or has_lost_uploads(route)
+  local is_full = $REDIS_FULL or route.found_no_room
+  local is_outdated = is_stale(route.generation) or (not is_full and has_lost_uploads(route))
   local limits, is_shared = limits_on(line, route)
   local deadline, history = route.expires and now + route.expires, route.streams and replid() or nil
   local accepted, refused, items = 0, 0, 0
@@ -42,7 +43,7 @@ local function admit_all(route, requests)
     if not route.has_random_id and call('EXISTS', $RESULT .. record.id) == 1 then return 'conflict' end
     if is_outdated then return 'stale' end
     local exceeded, over = first_exceeded(limits, record, route.may_hold)
-    if exceeded or $REDIS_FULL then
+    if exceeded or is_full then
       refused = refused + 1
       local verdict = exceeded and refusal(line, route, limits, exceeded, over)
         or { 'memory', drain_time(line, record.items + line.account.items / 10), {} }

@@ -1,6 +1,7 @@
 -- Store pieces of large values, ahead of the admission or the settle that gives each its place.
--- In:  [{name, at, size, ttl}], and a piece for each. With REDIS_FULL set, it stores none.
--- Out: for each, 1 if Redis now has the value up to the end of this piece.
+-- In:  [{name, at, size, ttl}], and a piece for each.
+-- Out: for each, 1 if Redis now has the value up to the end of this piece, 0 if it has lost some, or nil
+--      with REDIS_FULL set.
 --
 -- The key's name says how much has arrived, so a piece that a failover loses leaves no hole.
 
@@ -20,5 +21,5 @@ local function store(upload, piece)
 end
 
 local stored = {}
-for i, upload in ipairs(args) do stored[i] = $REDIS_FULL and 0 or store(upload, ARGV[i + 1]) end
+for i, upload in ipairs(args) do stored[i] = not $REDIS_FULL and store(upload, ARGV[i + 1]) end
 return stored
