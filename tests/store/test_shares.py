@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from busload.store import keys, tenants
+from busload.store import keys, tenant_removal, tenants
 from busload.store.claims import Update
 from busload.store.history import Work
 from busload.store.upkeep import remove_model
@@ -175,3 +175,10 @@ def test_a_tenant_whose_last_message_was_dead_is_served_when_its_model_comes_bac
     register(line.connection, line.model)
     later = line.admit(1, tenant="a")
     assert [each.id for each in claim(line, 9)] == later
+
+
+def test_a_request_that_comes_while_its_tenants_name_is_being_cleared_is_served(line, monkeypatch):
+    late = []
+    monkeypatch.setattr(tenant_removal, "purge", lambda *_, tenant: late.extend(line.admit(1, tenant=tenant)))
+    tenant_removal.clear(line.connection, "a", tenant_removal.NOTICE_MS)
+    assert [each.id for each in claim(line, 9)] == late != []

@@ -3,12 +3,13 @@
 import math
 import time
 from contextlib import suppress
+from typing import Any
 
 from busload.errors import BusloadError
 from busload.store import dead_letters, keys, scripts
 from busload.store.catalog.storage import read_catalog
 from busload.store.connection.blocking import Connection
-from busload.store.scripts import Words, as_dict, milliseconds, transaction
+from busload.store.scripts import as_dict, milliseconds, transaction
 from busload.store.upkeep import purge
 from busload.wire.lanes import LANES
 from busload.wire.messages import decode_message
@@ -34,7 +35,8 @@ def clear(connection: Connection, tenant: str, removed_ms_ago: int) -> None:
     connection.query(("DEL", keys.ALLOWANCE + tenant))
     for model in models:
         totals = "HDEL", keys.queue_key(model.queue, "usage"), *(f"{what}:{tenant}" for what in _COUNTS)
-        connection.query(totals, *(_leave_shares(model.queue, lane, tenant) for lane in LANES))
+        connection.query(totals)
+        connection.run(scripts.QUERY, [_leave_shares(model.queue, lane, tenant) for lane in LANES])
     letters = [letter for letter in dead_letters.read(connection) if _sender(letter) == tenant]
     dead_letters.remove(connection, letters)
 
@@ -58,8 +60,10 @@ def retire_usage(connection: Connection, tenant: str) -> None:
             connection.run(scripts.QUERY, [move])
 
 
-def _leave_shares(queue: str, lane: int, tenant: str) -> Words:
-    return "ZREM", keys.queue_key(queue, f"shares:{lane}"), tenant
+def _leave_shares(queue: str, lane: int, tenant: str) -> dict[str, Any]:
+    """Unless a request has come since, for no claim looks at a line whose tenant has no share."""
+    is_empty = ("EXISTS", keys.line_key(queue, lane, tenant)), 0
+    return transaction(("ZREM", keys.queue_key(queue, f"shares:{lane}"), tenant), expect=[is_empty])
 
 
 def _sender(letter: dead_letters.DeadLetter) -> str | None:
