@@ -76,9 +76,7 @@ class Update:
     upload: str | None = None  # the key of a large result, in place of `result`
     callbacks: bool = False  # it has some to be sent
     unreadable: str | None = None  # why the message belongs with the dead letters
-    pass_to: str | None = (
-        None  # the queue of the version that it needs; the `state` is for when there is none
-    )
+    pass_to: str | None = None  # the queue of the version that it needs; `state` is for when there is none
     begin_again: bool = False  # rather than either of those, if nobody has seen its events
     eta: float | None = None
     alone: bool = False  # it is a suspect, and is about to run with nothing else

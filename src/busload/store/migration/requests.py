@@ -86,10 +86,8 @@ class Requests:
                 ids.add(request.id)
             # Any other message was withdrawn, or repeats another.
             taken[listed.key] += 1
-            if taken[listed.key] == len(
-                pages[listed.key]
-            ):  # its next page may be younger than the others' rest
-                break
+            if taken[listed.key] == len(pages[listed.key]):
+                break  # its next page may be younger than the others' rest
         step.run += [("LTRIM", key, count, -1) for key, count in taken.items()]
         return step
 

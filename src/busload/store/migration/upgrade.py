@@ -83,9 +83,8 @@ def _convert_dead_letters(connection: Connection) -> None:
         [(entry, pairs)] = oldest
         letter = as_dict(pairs)
         if ADMITTED.match(letter[b"message"]):
-            with suppress(
-                ValueError, TypeError, KeyError, AttributeError
-            ):  # it may be here for being unreadable
+            # It may be here for being unreadable.
+            with suppress(ValueError, TypeError, KeyError, AttributeError):
                 letter[b"message"] = convert_message(letter[b"message"], "")
         words = [word for field in letter.items() for word in field]
         step = Step(expect=[(("XDEL", old, entry.decode()), 1)])
