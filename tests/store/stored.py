@@ -25,7 +25,7 @@ end
 return found
 """
 _ADMITTED = (b"stub ", b'{"headers":{"busload":3,')
-_LANE_SUMS = ("queued", "running", "items", "bytes", "kept")
+_LANE_SUMS = ("queued", "running", "delayed", "items", "bytes", "kept")
 _FLEET_SUMS = ("delayed", "items", "bytes", "kept")
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from busload.errors import ConfigurationError
 from busload.store import keys
+from busload.store.claims import Update
 from busload.store.upkeep import do_what_is_due, remove_model
 from tests.support.line import line_on
 from tests.support.stored import record_of
@@ -100,3 +101,11 @@ def test_a_cancel_after_a_purge_by_hand_drops_no_stock_message(stack, line):
     stack.redis.client.lpush(line.queue, stock := b'{"headers": {"id": "stock"}, "body": ""}')
     line.cancel(purged)
     assert stack.redis.client.lrange(line.queue, 0, -1) == [stock]
+
+
+def test_removing_a_model_fails_its_delayed_requests(stack, line):
+    stack.redis.client.lpush(line.queue, b'{"headers": {"id": "later"}, "body": ""}')
+    [claim] = line.claim([1, 0, 0, 0]).claims
+    line.lease.settle([Update(claim, eta=claim.arrived + 3600)])
+    remove_model(line.connection, line.model, force=True)
+    assert record_of(stack, "later")["state"] == "failed"

@@ -128,7 +128,9 @@ def _lane_accounts(connection: Connection, queue: str) -> list[tuple[Words, str 
 
 
 def _has_open_requests(accounts: Iterable[tuple[Words, str | None]]) -> bool:
-    return any(orjson.loads(account or "{}").keys() & {"queued", "running"} for _, account in accounts)
+    return any(
+        orjson.loads(account or "{}").keys() & {"queued", "running", "delayed"} for _, account in accounts
+    )
 
 
 def _removed(name: str) -> UnknownModel:

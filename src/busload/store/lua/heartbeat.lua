@@ -22,7 +22,7 @@ local function recover(owner, blame)
       table.insert(report.poisoned, record)
     else
       requeue(record)
-      tally_total(parse_line(record.line), 'redone', 1)
+      tally_total(queue_of(record), 'redone', 1)
       report.redone = report.redone + 1
     end
   end

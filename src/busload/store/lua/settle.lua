@@ -56,7 +56,8 @@ end
 
 -- Move a request to the back of another queue.
 local function pass_on(record, queue)
-  local entry, from = entry_of(record), set_state(record, 'passed')
+  local entry = entry_of(record)
+  local from = set_state(record, nil)
   local to = line_of(queue, from.lane, from.tenant)
   leave(from, record)
   enter(to, record)

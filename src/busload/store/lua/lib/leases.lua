@@ -28,7 +28,7 @@ end
 local function survives_blame(record, why)
   if record.alone then
     record.deaths = record.deaths + 1
-    dead_letter(parse_line(record.line), record.id, 'poison', why, message_of(record))
+    dead_letter(queue_of(record), record.id, 'poison', why, message_of(record))
     abort(record, 'failed', 'poison', why)
     return false
   end

@@ -11,7 +11,7 @@
 #include writes
 
 local LANES = 4
-local LANE_SUMS = { 'queued', 'running', 'items', 'bytes', 'kept' }
+local LANE_SUMS = { 'queued', 'running', 'delayed', 'items', 'bytes', 'kept' }
 local FLEET_SUMS = { 'delayed', 'items', 'bytes', 'kept' }
 
 -- By key and field, the accounts that were read, and each as it was stored.
@@ -45,6 +45,8 @@ local function parse_line(name)
   local lane, tenant, queue = string.match(name, '^(%d) (%S+) (.+)$')
   return queue, tonumber(lane), tenant
 end
+
+local function queue_of(record) return (parse_line(record.line)) end
 
 local function line_named(name)
   if lines_by_name[name] then return lines_by_name[name] end

@@ -32,8 +32,8 @@ local function leave(line, record)
   if has_timer(record) then clear_timer(line.queue, 'expire ' .. record.id) end
 end
 
--- Returns the request's line. A queued one that ends leaves its message there, dead, since taking one out of the
--- middle of a list means walking it.
+-- Returns the request's line. The state is nil for one that is about to enter another.
+-- A queued one that ends leaves its message in line, dead, since taking one from the middle of a list means walking it.
 local function set_state(record, state)
   local line, was = line_named(record.line), record.state
   local account = line.account
