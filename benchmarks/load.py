@@ -21,7 +21,7 @@ Connect = Callable[[], AbstractAsyncContextManager[Send[Q, A]]]
 _HANG_SECONDS = 600
 
 
-@dataclass
+@dataclass(repr=False)  # Python 3.11 takes the repr of a main task's result, and a long one takes seconds
 class Round(Generic[Q, A]):
     answers: list[tuple[Q, A]] = field(default_factory=list)
     starts: list[float] = field(default_factory=list)
@@ -90,7 +90,6 @@ def open_loop(
 def _measure(
     connect: Connect[Q, A], drive: Callable[[Send[Q, A], Round[Q, A], float], Awaitable[None]]
 ) -> Round[Q, A]:
-    # It is not the task's result, whose repr Python 3.11 would spend many seconds on.
     measured: Round[Q, A] = Round()
 
     async def main() -> None:
