@@ -43,12 +43,14 @@ def fleet(shared_stack, gateway):
         request(caller, "done", SECRET, "embedder")
         caller.http.get("/v1/requests/done?wait=60")
         request(caller, "queued", SECRET, "idle")
-    request(old, "running", "!gate removal", "embedder")
     with Client(stack.url, tenant="acme") as client, stock_celery(stack.url) as stock:
         for number in range(LONG_LINE):
             client.embed(SECRET, model="idle", request_id=f"line-{number}")
         options = {"queue": "busload.embed.idle", "headers": {"busload_tenant": "acme"}}
         stock.send_task("busload.embed", kwargs={"input": SECRET}, **options)
+        options |= {"queue": "busload.embed.embedder", "task_id": "@acme:stock"}
+        stock.send_task("busload.embed", kwargs={"input": SECRET}, **options).get(60)
+    request(old, "running", "!gate removal", "embedder")
     kept_file = bystander.openai.files.create(file=("in.jsonl", b"{}"), purpose="batch").id
 
     gateway.kill()
@@ -61,7 +63,7 @@ def fleet(shared_stack, gateway):
         "output": f"/v1/files/{done.output_file_id}/content",
         "batch": f"/v1/batches/{stuck.id}",
         "response": f"/v1/responses/{response.id}",
-        **{name: f"/v1/requests/{name}" for name in ("done", "queued", "running")},
+        **{name: f"/v1/requests/{name}" for name in ("done", "queued", "running", "stock")},
     }
     new, bystander = Caller(gateway, key), Caller(gateway, bystander.openai.api_key)
     usage = {"new": new.http.get("/v1/usage").json()["data"], "metrics": gateway.http.get("/metrics").text}
@@ -74,7 +76,9 @@ def status_of(stack):
     return {model["name"]: model for model in json.loads(stack.run("status", "--json").stdout)["models"]}
 
 
-@pytest.mark.parametrize("what", ["input", "output", "batch", "response", "done", "queued", "running"])
+@pytest.mark.parametrize(
+    "what", ["input", "output", "batch", "response", "done", "queued", "running", "stock"]
+)
 def test_the_new_tenant_finds_nothing_of_the_old_one(fleet, what):
     assert fleet.new.http.get(fleet.paths[what]).status_code == 404
 
@@ -98,7 +102,7 @@ def test_the_new_tenant_has_no_usage(fleet):
 
 def test_the_operator_keeps_the_old_tenants_usage(shared_stack, fleet):
     rows = json.loads(shared_stack.run("usage", "--json").stdout)
-    assert sum(row["succeeded"] for row in rows if row["tenant"] == "acme (removed)") == 3
+    assert sum(row["succeeded"] for row in rows if row["tenant"] == "acme (removed)") == 4
 
 
 def test_the_new_tenant_has_its_whole_allowance_and_the_old_ids_to_use(fleet):

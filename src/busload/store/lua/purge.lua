@@ -8,10 +8,10 @@
 
 local PAGE = 256
 
--- A stock Celery task's result stays for its caller: its id has no tenant's scope, so no successor can name it.
+-- A stock Celery task's result stays for its caller, unless its id has a scope, by which a successor could name it.
 local function forget(record)
   if OPEN[record.state] then cancel(record) end
-  if record.life == 'stock' then return end
+  if record.life == 'stock' and not string.find(record.id, '^@') then return end
   drop_result(record)
   record.expires = now - 1
   save(record)
