@@ -64,9 +64,7 @@ def set_tenant(
     except ValidationError as error:
         first = error.errors()[0]
         raise ConfigurationError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
-    registered = {model.name for model in read_catalog(connection).models.values()}
-    for model in sorted(set(settings.get("models") or ()) - registered):
-        print(f"busload: note that no model or task is named {model!r} yet", file=sys.stderr)
+    _note_unknown_models(connection, settings.get("models") or [])
     print_table(_COLUMNS, [_row(Roster.read(connection).find(name))])
 
 
@@ -155,6 +153,17 @@ def _model_names(text: str) -> list[str] | None:
     if not names:
         raise ConfigurationError("--models takes names, parted by commas, or '*' for all")
     return None if names == ["*"] else names
+
+
+def _note_unknown_models(connection: Connection, names: list[str]) -> None:
+    catalog = read_catalog(connection)
+    registered = {model.name for model in catalog.models.values()}
+    own_names = {alias: own_name for (_, alias), own_name in catalog.aliases.items()}
+    for name in sorted(set(names) - registered):
+        note = f"no model or task is named {name!r} yet"
+        if name in own_names:
+            note = f"{name!r} is an alias, which gives no access; list {own_names[name]!r} in --models"
+        print(f"busload: note that {note}", file=sys.stderr)
 
 
 def _connect(redis_url: str | None) -> Connection:
