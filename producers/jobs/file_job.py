@@ -91,10 +91,12 @@ class FileJob:
     async def run(self, address: Address) -> JobSummary:
         if not self._journal.checkpoint.finished:
             async with aclosing(BulkSender(address, self._spec.tenant, self._progress.note)) as sender:
-                while await self._run_until_replaced(sender, model := await self._pin(sender)):
+                model = await self._pin(sender)
+                while await self._run_until_replaced(sender, model):
                     self._journal.close()
                     self._destination.clear()
                     self._journal = self._cleanup.enter_context(closing(Journal(self._destination.folder)))
+                    model = await self._pin(sender)
             self._finish(model)
         self._destination.publish()
         return self._summary()

@@ -100,8 +100,10 @@ class Roster:
         return [self._entry(tenant, removed=False)]
 
     def removing(self, name: str) -> list[Entry]:
+        if not self.get(name):
+            raise ConfigurationError(f"there is no tenant named {name!r}; `busload tenants list` shows them")
         keys = (key for key in self.keys.values() if key.tenant == name)
-        return [self._entry(Tenant(name=self.find(name).name), removed=True), *self.revoking(keys)]
+        return [self._entry(Tenant(name=name), removed=True), *self.revoking(keys)]
 
     def revoking(self, keys: Iterable[KeyEntry]) -> list[Entry]:
         return [key.model_copy(update={"revoked": True}) for key in keys if not key.revoked]

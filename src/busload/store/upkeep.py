@@ -128,9 +128,8 @@ def _lane_accounts(connection: Connection, queue: str) -> list[tuple[Words, str 
 
 
 def _has_open_requests(accounts: Iterable[tuple[Words, str | None]]) -> bool:
-    return any(
-        orjson.loads(account or "{}").keys() & {"queued", "running", "delayed"} for _, account in accounts
-    )
+    counts = (orjson.loads(account) for _, account in accounts if account)
+    return any(count.keys() & {"queued", "running", "delayed"} for count in counts)
 
 
 def _removed(name: str) -> UnknownModel:
