@@ -25,6 +25,8 @@ from benchmarks.machine import cpu_seconds
 from benchmarks.ours import redis_busy_seconds, start_gateway
 from benchmarks.plan import Plan, progress
 from benchmarks.versions import RELEASE, TODAY, Version, running
+from busload.errors import BusloadError
+from tests.support.processes import ROOT
 from tests.support.scrapes import Scrape
 
 CLIENTS = 64
@@ -86,7 +88,12 @@ class Fleet:
         redis = self._version.redis.client
         redis.config_set("slowlog-log-slower-than", 100, "slowlog-max-len", 10**6)
         redis.slowlog_reset()
-        work(self)
+        try:
+            work(self)
+        except BusloadError as error:
+            if self._version.release.root == ROOT.resolve():
+                raise
+            progress(f"the release gave up, and its longest script still counts: {error}")
         entries = redis.execute_command("SLOWLOG", "GET", -1)
         return float(max((microseconds for _, _, microseconds, *_ in entries), default=0)) / 1000
 
