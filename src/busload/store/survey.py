@@ -18,7 +18,7 @@ from busload.wire.lanes import LANES, first_priority
 from busload.wire.models import ModelInfo
 
 _PERIODS, _PERIOD_MS = 12, 5000  # of a queue's `recent` counts
-_QUEUES_PER_SCRIPT = 8
+_QUEUES_PER_SCRIPT = 4
 _MAX_CALLBACKS = 256
 
 

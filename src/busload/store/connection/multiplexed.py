@@ -21,7 +21,7 @@ from busload.store.connection.sockets import async_socket, pipeline
 from busload.store.scripts import KeyCommand, Script, Words, transaction
 
 # Redis does nothing else during a script, so each stays short.
-_MAX_CALLS = 256
+_MAX_CALLS = 128
 _MAX_BYTES = 2**20
 # The slowest link that is allowed for: 10 Mbit/s.
 _MIN_BYTES_PER_SECOND = 1_250_000

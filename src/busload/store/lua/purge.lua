@@ -6,7 +6,7 @@
 #include prelude
 #include flush
 
-local PAGE = 256
+local PAGE = 128
 
 -- A stock Celery task's result stays for its caller, unless its id has a scope, by which a successor could name it.
 local function forget(record)
