@@ -139,6 +139,8 @@ def leave_waiting(url, requests, priorities, line_length):
 
 
 def leave_waiting_in_format_2(url, priorities, large_words):
+    import time
+
     with busload.Client(url) as client, busload.Client(url, tenant="red") as red:
         for priority in priorities:
             red.embed(f"red {priority}", request_id=f"lane-{priority}", priority=priority)
@@ -148,6 +150,7 @@ def leave_waiting_in_format_2(url, priorities, large_words):
         for n in range(6):
             field = {"truncation_direction": "left"} if n % 2 else {}
             client.embed(f"mixed {n}", request_id=f"mixed-{n}", priority=3, **field)
+            time.sleep(0.002)  # arrivals are in whole milliseconds
 
 
 def contents_of(redis):

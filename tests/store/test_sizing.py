@@ -23,7 +23,7 @@ from busload.wire.models import ModelInfo
 from busload.workers.engines.protocol import EngineInfo
 from busload.workers.monitoring.recent_counts import RecentCounts
 from busload.workers.runtime.observer import Call
-from busload.workers.runtime.request import Request
+from busload.workers.runtime.request import Request, Spent
 
 MODEL = ModelInfo(kind="embed", name="m", max_queued_items=10**6, max_queued_bytes=2**30, result_ttl=60)
 LIMIT = 64
@@ -74,7 +74,7 @@ def one_minute(rate, per_batch, per_item, seed):
         Claim("id", 1, 0, 0.0, math.inf, b""),
         Message({"busload": 1}, {}, [], {}, {}),
     )
-    request = Request(claim, message=message, items=[None], started=0.0)
+    request = Request(claim, message=message, items=[None], spent=Spent(started=0.0))
     now, done = 0.0, 0
     while done < len(arrivals) and now < 60:
         now = max(now, arrivals[done])

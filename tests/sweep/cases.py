@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from busload.errors import BusloadError
 from busload.kinds import KINDS
-from busload.workers.engines.hardware import reference
+from busload.workers.engines.hardware import probe_length
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.runtime.lifecycle.engine_loader import load_engine
 from tests.support.generation import Driver
@@ -64,7 +64,7 @@ def judge(kind, model_type, folder):
         expected = error
     try:
         # A large model on a CPU gets only short probes at load, so this one gets no more.
-        with mock.patch.object(reference, "LONG_CONTEXT", 40):
+        with mock.patch.object(probe_length, "LONG_CONTEXT", 40):
             path, answer = sweep.load(folder)
     except BusloadError as error:
         outcome = "unusable" if isinstance(expected, Exception) else "refused"
