@@ -1,5 +1,7 @@
 """A model keeps its fingerprint from one version to the next, or no job could resume across them."""
 
+import json
+
 import pytest
 
 from tests.compatibility.releases import latest_release_only
@@ -17,17 +19,15 @@ BODIES = {"embed": ["a bus"], "generate": ["The bus"], "rerank": ["bus", ["a bus
 @latest_release_only
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_real_model_has_the_fingerprint_that_the_release_gave_it(stack, old, client, kind):
-    options = {kind: MODELS[kind], "dtype": "float32", "device": "cpu", "threads": 1, "wait": False}
-    workers = {
-        "released": old.worker(name="released", **options),
-        "today": stack.worker(name="today", **options),
-    }
+    options = {kind: MODELS[kind], "dtype": "float32", "device": "cpu", "threads": 1}
+    worker = old.worker(name="released", **options)
+    [released] = json.loads(old.run("models", "list", "--json").stdout)
+    worker.stop()
+    assert stack.run("migrate").returncode == 0
+    stack.worker(name="today", **options)
     limit = {"max_tokens": 1} if kind == "generate" else {}
-    fingerprints = {}
-    for name, worker in workers.items():
-        stack.ready(worker)
-        fingerprints[name] = getattr(client, kind)(*BODIES[kind], model=name, **limit).result(120).fingerprint
-    assert fingerprints["today"] == fingerprints["released"]
+    result = getattr(client, kind)(*BODIES[kind], model="today", **limit).result(120)
+    assert result.fingerprint == released["fingerprint"]
 
 
 def test_an_int8_model_has_the_fingerprint_that_the_release_gave_it(stack, client):
