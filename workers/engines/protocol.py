@@ -48,6 +48,7 @@ class EngineOptions:
     adapters: Mapping[str, str] = field(default_factory=dict)  # folders or hub ids, by name
     prompts: Mapping[str, str] = field(default_factory=dict)  # by name, beside those saved with the model
     truncate: bool = False  # for a request that does not say
+    reload_cache_bytes: int = 0  # the most that the process keeps of its models, to load them again quickly
 
 
 @dataclass(frozen=True)
