@@ -74,7 +74,7 @@ def promote(name: str, fingerprint: str, kind: OfKind = None, redis_url: RedisUr
     """Make a standby the current version, at once."""
     connection = Connection(Address.parse(redis_url))
     model = _find(connection, name, kind)
-    ready = [each.fingerprint for each in Workers.read(connection).live(model.queue) if each.state == "ready"]
+    ready = [each.fingerprint for each in Workers.read(connection).live(model.queue) if each.is_proven]
     if model.fingerprint and fingerprint not in (model.fingerprint, *ready):
         raise edits.no_ready_worker(model, fingerprint)
     edit_catalog(connection, lambda catalog: edits.promote(catalog, model, fingerprint))

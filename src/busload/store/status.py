@@ -46,7 +46,7 @@ class Activity(BaseModel):
 class VersionStatus(BaseModel):
     fingerprint: str
     current: bool
-    workers: int  # that are ready
+    workers: int  # that are ready, or have unloaded it
     waiting: int  # pinned requests that are in line for it alone
     dimensions: int | None
     max_tokens: int | None
@@ -70,8 +70,8 @@ class ModelStatus(BaseModel):
     totals: dict[str, int]
 
     def state_of(self, worker: WorkerSurvey) -> str:
-        """A worker's state, or "standby" in place of "ready" if its version is not current."""
-        stands_by = worker.state == "ready" and worker.fingerprint not in (None, self.fingerprint)
+        """A worker's state, or "standby" if it could answer but its version is not current."""
+        stands_by = worker.is_proven and worker.fingerprint != self.fingerprint
         return "standby" if stands_by else worker.state
 
 
@@ -140,16 +140,16 @@ def _model(queue: QueueSurvey, seen: Survey) -> ModelStatus:
 
 
 def _awaited_standby(queue: QueueSurvey) -> str | None:
-    staying = [worker for worker in queue.workers if worker.state != "stopping"]
-    # A worker that is loading has no fingerprint yet, and may turn out to have the pinned one.
+    staying = [worker for worker in queue.workers if worker.serves]
+    # A worker has no fingerprint until its first load, and may turn out to have the pinned one.
     may_be_served = any(worker.fingerprint in (None, queue.entry.current) for worker in staying)
     if may_be_served or not queue.entry.pinned:
         return None
-    return next((worker.fingerprint for worker in staying if worker.state == "ready"), None)
+    return next((worker.fingerprint for worker in staying if worker.is_proven), None)
 
 
 def _versions(queue: QueueSurvey) -> list[VersionStatus]:
-    ready = Counter(worker.fingerprint for worker in queue.workers if worker.state == "ready")
+    ready = Counter(worker.fingerprint for worker in queue.workers if worker.is_proven)
     versions = [
         VersionStatus(
             fingerprint=fingerprint,

@@ -57,7 +57,8 @@ def remove_model(connection: Connection, model: ModelInfo, *, force: bool) -> No
 
 def take_back(connection: Connection, model: ModelInfo, owner: str, cause: BusloadError) -> None:
     """Undo a worker's reservation of a model that has never loaded. What was queued fails with `cause`."""
-    if any(worker.owner != owner for worker in Workers.read(connection).live(model.queue)):
+    workers = Workers.read(connection).live(model.queue)
+    if any(worker.owner != owner and worker.state != "failed" for worker in workers):
         return
     catalog = edit_catalog(connection, lambda catalog: edits.take_back(catalog, model), script=scripts.QUERY)
     if not catalog.entry(model.queue).versions:

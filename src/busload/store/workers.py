@@ -17,25 +17,42 @@ from busload.store.scripts import as_dict, milliseconds
 # it has none at all.
 Availability = Literal["settled", "replaced", "changing", "only standbys", "no worker"]
 
+State = Literal["unloaded", "loading", "ready", "failed", "stopping"]
+
 READ_WORKERS = ("TIME",), ("HGETALL", keys.WORKERS), ("ZRANGE", keys.LEASES, 0, -1, "WITHSCORES")
 
 
 class WorkerSurvey(BaseModel):
-    """A worker of one name. With adapters, it has one of these for each."""
+    """A worker of one name. It has one of these for each model, adapter and task that it lists."""
 
     name: str
-    state: Literal["loading", "ready", "stopping"]
+    state: State
     host: str
     pid: int
-    engine: str = ""
-    fingerprint: str | None = None  # unknown while it loads
+    engine: str = ""  # or why it has failed
+    fingerprint: str | None = None  # unknown until its first load
     failed_audits: int = 0
     metrics_port: int | None = None
-    held: int
+    held: int = 0
+    keep_loaded: bool = False
+    memory_bytes: int = 0
+    loads: int = 0
+    load_seconds: float | None = None
+    model_memory: int | None = Field(None, exclude=True)  # the budget for all of the worker's models
     queue: str = Field("", exclude=True)  # `busload status` lists a worker under its model
     owner: str = Field("", exclude=True)
     has_lapsed: bool = Field(False, exclude=True)  # which may only show an outage of Redis
     is_silent: bool = Field(False, exclude=True)  # it has missed a few heartbeats, and may be dead
+
+    @property
+    def serves(self) -> bool:
+        """Whether it will take the name's next requests, even if it must load the model first."""
+        return self.state not in ("failed", "stopping")
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether it serves, and has shown that it can load its version."""
+        return self.state in ("ready", "unloaded") and self.fingerprint is not None
 
 
 @dataclass(frozen=True)
@@ -69,7 +86,7 @@ class Workers:
             return "changing"
         if entry.current != fingerprint:
             return "replaced"
-        staying = [worker for worker in self.live(queue) if worker.state != "stopping"]
+        staying = [worker for worker in self.live(queue) if worker.serves]
         if any(worker.fingerprint == fingerprint and not worker.is_silent for worker in staying):
             return "settled"
         if not staying:
@@ -79,11 +96,11 @@ class Workers:
 
     def successor(self, queue: str, entry: Entry) -> str | None:
         """The version to promote, if the current one has no worker: the last to have started a ready one."""
-        staying = [worker for worker in self.by_queue.get(queue, ()) if worker.state != "stopping"]
+        staying = [worker for worker in self.by_queue.get(queue, ()) if worker.serves]
         is_served = any(worker.fingerprint == entry.current for worker in staying)
         if is_served or entry.pinned or self.now < entry.safe_until:
             return None
-        ready = {worker.fingerprint for worker in staying if worker.state == "ready"}
+        ready = {worker.fingerprint for worker in staying if worker.is_proven}
         candidates = [version for fingerprint, version in entry.versions.items() if fingerprint in ready]
         return max(candidates, key=lambda version: version.created).fingerprint if candidates else None
 
