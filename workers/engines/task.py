@@ -15,7 +15,7 @@ from busload.tasks import BatchedTask
 from busload.workers.engines.protocol import BatchOutput, EngineInfo, EngineOptions, Item, fingerprint
 
 
-def find_task(reference: str) -> BatchedTask[Any]:
+def find_task(reference: str) -> BatchedTask[..., Any]:
     module, _, attribute = reference.partition(":")
     if not (module and attribute):
         raise ModelLoadError(f"--task takes MODULE:FUNCTION, such as app.search:nearest, not {reference!r}")
