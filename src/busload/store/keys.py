@@ -67,7 +67,7 @@ BINDING = "_kombu.binding."  # + queue; kombu's set: it exists once a Celery app
 
 WORK = "busload:work:"  # + queue; channel: a tenant's name, when its line stops being empty
 ENDED = "busload:ended:"  # + owner; channel: an id, when a request under that lease is ended from outside
-ORDERS = "busload:orders:"  # + owner; channel: "load QUEUE" or "unload QUEUE"
+ORDERS = "busload:orders:"  # + owner; channel: "load", "unload" or "wake", a space and a queue
 INBOX = "busload:inbox:"  # + watcher; channel: {id: its state, or the size of its small, successful result}
 REPLICATED = "busload:replicated"  # channel with no subscriber: a message gives WAIT something to wait for
 

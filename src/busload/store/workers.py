@@ -35,6 +35,7 @@ class WorkerSurvey(BaseModel):
     metrics_port: int | None = None
     held: int = 0
     keep_loaded: bool = False
+    resident: bool = Field(False, exclude=True)  # it takes no memory, and so is never unloaded
     memory_bytes: int = 0
     loads: int = 0
     load_seconds: float | None = None
