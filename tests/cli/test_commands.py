@@ -126,8 +126,9 @@ def test_without_a_redis_server_it_says_how_to_get_one(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "env", "words"),
     [
-        ([], {}, "give one of --embed"),
-        (["--embed", "a", "--rerank", "b"], {}, "give one of --embed"),
+        ([], {}, "name what to serve, with --embed"),
+        (["--embed", "a", "--rerank", "b", "--name", "c"], {}, "--name goes with one model"),
+        (["--models", "nowhere.toml"], {}, "cannot read the models file nowhere.toml"),
         (["--embed", "a", "--max-batch-size", "0"], {}, "--max-batch-size: Input should be greater"),
         ([], {"BUSLOAD_EMBED": "a", "BUSLOAD_LEASE": "soon"}, "--lease: Input should be a valid number"),
         (["--embed", "a"], {"BUSLOAD_REDIS_URL": "localhost:6379"}, "the Redis URL cannot be read"),

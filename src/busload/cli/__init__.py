@@ -12,7 +12,7 @@ from busload.errors import BusloadError
 # name: (module:attribute, summary). The attribute is a function, or a typer.Typer of subcommands.
 _COMMANDS = {
     "up": ("up:up", "Run the whole stack on this machine."),
-    "worker": ("worker:worker", "Serve one model or batched task."),
+    "worker": ("worker:worker", "Serve models and batched tasks."),
     "gateway": ("gateway:gateway", "Serve the HTTP API."),
     "flower": ("flower:flower", "Watch workers and requests in Flower."),
     "embed": ("files:embed", "Embed every row of a file."),

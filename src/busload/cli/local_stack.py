@@ -35,7 +35,8 @@ or set BUSLOAD_REDIS_URL to a Redis that is already running"""
 
 # What is ours to decide for each child, and must not reach it from our own environment.
 _NOT_INHERITED = {
-    f"BUSLOAD_{name.upper()}" for name in (*KINDS, "name", "adapter", "prompt", "port", "metrics_port")
+    f"BUSLOAD_{name.upper()}"
+    for name in (*KINDS, "models", "name", "adapter", "prompt", "port", "metrics_port")
 }
 
 

@@ -1,5 +1,6 @@
 """`busload worker`. Its flags are the fields of `WorkerSettings`."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -13,9 +14,9 @@ from busload.settings import WorkerSettings
 def _flag(name: str) -> Any:
     """Values pass through as text: the settings parse them, from flags and variables alike."""
     field = WorkerSettings.model_fields[name]
-    if get_origin(field.annotation) is dict:
-        metavar = "NAME=TEXT" if name == "prompt" else "NAME=PATH"
-        # The variable is left to the settings: Typer would split it at spaces, and not between its pairs.
+    if get_origin(field.annotation) in (list, dict):
+        metavar = {"prompt": "NAME=TEXT", "adapter": "NAME=PATH"}.get(name, "TEXT")
+        # The variable is left to the settings: Typer would split it at spaces.
         option = typer.Option(
             f"--{name}", help=field.description, metavar=metavar, envvar=[], show_envvar=False
         )
@@ -35,13 +36,14 @@ def _metavar(annotation: Any) -> str | None:
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
     types = get_args(annotation) or (annotation,)
-    return {bool: None, int: "N", float: "N", ByteSize: "SIZE"}.get(types[0], "TEXT")
+    return {bool: None, int: "N", float: "N", ByteSize: "SIZE", Path: "FILE"}.get(types[0], "TEXT")
 
 
 @with_flags({name: _flag(name) for name in WorkerSettings.model_fields})
 def worker(**flags: Any) -> None:
-    """Serve one model or batched task. Every flag is also a BUSLOAD_* variable."""
+    """Serve models and batched tasks. Every flag is also a BUSLOAD_* variable."""
     settings = WorkerSettings.read(**flags)
+    settings.served()  # a mistake is refused before the imports
     require("worker", "prometheus_client")
     from busload.workers.worker import serve
 
