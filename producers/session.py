@@ -94,9 +94,17 @@ class Session:
         """
         return (await self.catalog()).find(kind, name, fingerprint)
 
+    async def workers(self) -> Workers:
+        return Workers.decode(await self._requests.connection.query(*READ_WORKERS))
+
+    async def wake(self, model: ModelInfo) -> None:
+        """Have a worker load a model that it never has, for a caller who queues nothing until then."""
+        if worker := (await self.workers()).to_wake(model.queue):
+            await self._requests.connection.query(worker.order("wake"))
+
     async def availability(self, version: ModelInfo) -> Availability:
         """Whether this version can be counted on to answer its model's next requests."""
-        workers = Workers.decode(await self._requests.connection.query(*READ_WORKERS))
+        workers = await self.workers()
         entry = (await self.catalog()).entry(version.queue)
         return workers.availability(version.queue, entry, version.fingerprint)
 
@@ -107,6 +115,7 @@ class Session:
             if not tokenizer or fingerprint != model.fingerprint:
                 [size] = await self._requests.connection.query(("STRLEN", tokenizer_key(model)))
                 if not (packed := await self._requests.download(tokenizer_key(model), size)):
+                    await self.wake(model)
                     raise no_tokenizer(model)
                 tokenizer = await asyncio.to_thread(ServedTokenizer, packed)
                 self._tokenizers[model.queue] = model.fingerprint, tokenizer

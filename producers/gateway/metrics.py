@@ -37,8 +37,11 @@ METRICS: dict[str, tuple[tuple[str, ...], str]] = {
     "requests_redone_total": (_MODEL, "Requests put back in line because their worker's lease lapsed."),
     "requests_dead_lettered_total": (_MODEL, "Messages moved to the dead letters."),
     "requests_finished_total": (_STATE, "Requests that reached a final state."),
-    "workers": (_STATE, "Workers with a live lease."),
-    "workers_wanted": (_MODEL, "Workers that the load calls for."),
+    "workers": (_STATE, "Workers that list the model."),
+    "workers_wanted": (_MODEL, "Workers that the load calls for, with that of the models that share them."),
+    "workers_reloading": (_MODEL, "Workers that were loading the model again, on average over a minute."),
+    "workers_memory_bytes": (_MODEL, "Memory that the model takes, on all workers that have it loaded."),
+    "workers_memory_limit_bytes": ((), "The sum of the workers' `--model-memory`."),
     "requests_held": (_MODEL, "Requests in workers' hands."),
     "model_pinned": (_MODEL, "Whether no standby is promoted unasked."),
     "version_current": (_VERSION, "Whether this version answers the requests that are not pinned."),
@@ -91,6 +94,11 @@ def _of_fleet(status: FleetStatus) -> Iterator[_Sample]:
     yield "pending_callbacks", (), status.callbacks
     yield "dead_letters", (), status.dead_letters
     yield "stranded_messages", (), status.stranded
+    yield "workers_memory_limit_bytes", (), sum(worker.model_memory or 0 for worker in status.workers)
+    # A model that has failed at every load is not among `status.models`.
+    failed = Counter((each.kind, each.name) for w in status.workers for each in w.models if each.error)
+    for labels in dict.fromkeys([*((model.kind, model.name) for model in status.models), *failed]):
+        yield "workers", (*labels, "failed"), failed[labels]
     for model in status.models:
         yield from _of_lanes(model)
         yield from _of_model(model)
@@ -114,9 +122,11 @@ def _of_model(model: ModelStatus) -> Iterator[_Sample]:
     for final_state in FINAL_STATES:
         yield "requests_finished_total", (*labels, final_state), model.totals[final_state]
     workers = Counter(map(model.state_of, model.workers))
-    for state in ("loading", "ready", "standby", "stopping"):
+    for state in ("unloaded", "loading", "ready", "standby", "stopping"):
         yield "workers", (*labels, state), workers[state]
     yield "workers_wanted", labels, model.workers_wanted
+    yield "workers_reloading", labels, model.recent.reloading_workers
+    yield "workers_memory_bytes", labels, sum(worker.loaded_bytes for worker in model.workers)
     yield "requests_held", labels, sum(worker.held for worker in model.workers)
     yield "model_pinned", labels, model.pinned
     for version in model.versions:

@@ -62,6 +62,7 @@ class BulkSender:
             try:
                 if (model := await self._session.model(kind, name, fingerprint)).fingerprint is not None:
                     return model
+                await self._session.wake(model)
             except RedisUnavailable:
                 if not outlast_outage:
                     raise
@@ -137,6 +138,8 @@ class BulkSender:
     async def _availability(self, version: ModelInfo) -> Availability:
         try:
             availability = await self._session.availability(version)
+            if availability == "changing":
+                await self._session.wake(version)
         except RedisUnavailable:
             return "changing"
         if availability == "only standbys":

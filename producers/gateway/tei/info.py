@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pydantic import BaseModel, Field
 
 from busload.errors import BusloadError, UnknownModel
-from busload.store.catalog.entries import Catalog
+from busload.producers.session import Session
 from busload.wire.limits import MAX_ITEMS
 from busload.wire.models import ModelInfo
 
@@ -43,8 +43,9 @@ class TeiInfo(BaseModel):
     docker_label: None = None
 
 
-def loaded_encoder(catalog: Catalog, name: str | None) -> ModelInfo:
+async def loaded_encoder(session: Session, name: str | None) -> ModelInfo:
     """The named model, or else the default of the first of embed, rerank and classify that has one."""
+    catalog = await session.catalog()
     model = next(filter(None, (catalog.get(kind, name) for kind in _TYPES)), None)
     if model is None:
         missing = "is the default" if name is None else f"is named {name[:256]!r}"
@@ -52,6 +53,7 @@ def loaded_encoder(catalog: Catalog, name: str | None) -> ModelInfo:
         advice = f"the known ones are {known}" if known else "start one with `busload worker --embed MODEL`"
         raise UnknownModel(f"no embed, rerank or classify model {missing}; {advice}", param="model")
     if model.fingerprint is None:
+        await session.wake(model)
         raise BusloadError(f"{model.name!r} has not loaded yet; try again", code="model_loading")
     return model
 

@@ -182,7 +182,7 @@ async def tei_tokenize(caller: Caller) -> Response:
         return bodies.TokenizeRequest.parse(fields), model_of(fields | _model_in_url(caller))
 
     request, name = await caller.parse(read)
-    model = info.loaded_encoder(await caller.session.catalog(), name)
+    model = await info.loaded_encoder(caller.session, name)
     if request.fingerprint not in (None, model.fingerprint):
         model = await caller.session.model(model.kind, model.name, request.fingerprint)
     caller.answered_by(model.fingerprint)
@@ -193,6 +193,6 @@ async def tei_tokenize(caller: Caller) -> Response:
 @api.route("GET /info", parameters=[_MODEL])
 async def tei_info(caller: Caller) -> info.TeiInfo:
     """One model and its limits."""
-    model = info.loaded_encoder(await caller.session.catalog(), model_of(_model_in_url(caller)))
+    model = await info.loaded_encoder(caller.session, model_of(_model_in_url(caller)))
     caller.answered_by(model.fingerprint)
     return info.describe(model, caller.gateway.limits.connections)

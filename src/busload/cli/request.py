@@ -67,7 +67,14 @@ def _why_it_waits(connection: Connection, history: History) -> str | None:
         return promotion_advice(model.name, model.awaits_promotion)
     if not (model and model.workers):
         return f"no worker serves {history.model!r}; start one with `busload up` or `busload worker`"
-    if all(worker.state == "loading" for worker in model.workers):
+    working = [worker for worker in model.workers if worker.state != "failed"]
+    if not working:
+        return f"{history.model!r} has failed on every worker: {model.workers[0].engine}"
+    if all(worker.no_room for worker in working):
+        return f"{history.model!r} does not fit beside the models that are kept loaded; see `busload status`"
+    if all(worker.state == "unloaded" for worker in working):
+        return f"{history.model!r} waits for its turn to be loaded; `busload status` shows what is loaded now"
+    if all(worker.state in ("unloaded", "loading") for worker in working):
         return f"no worker of {history.model!r} is ready yet; `busload status` shows them"
     return None
 

@@ -1,4 +1,4 @@
-"""How many workers a queue calls for. Pure arithmetic on what was measured."""
+"""How many workers some queues call for. Pure arithmetic on what was measured."""
 
 import math
 from dataclasses import dataclass
@@ -16,16 +16,25 @@ class Demand:
     arrival_rate: float = 0.0  # items a second
     service_rate: float | None = None  # items a second from one worker whose batches are full
     load: float = 0.0  # how many such workers the recent model calls would have kept busy
+    reloading: float = 0.0  # how many workers were busy loading the model again, on average
+
+    @property
+    def is_idle(self) -> bool:
+        """There is no work, and none has just come."""
+        return not (self.waiting or self.in_hand or self.arrival_rate)
 
 
-def workers_wanted(demand: Demand) -> int:
-    """Enough to keep up and to clear the backlog; none only when there is no work and none has just come."""
-    if not (demand.waiting or demand.in_hand or demand.arrival_rate):
-        return 0
+def workers_wanted(*demands: Demand) -> int:
+    """For models that share their workers: enough to keep up and to clear the backlog."""
+    needs = [_need(demand) for demand in demands if not demand.is_idle]
+    return max(1, math.ceil(sum(needs))) if needs else 0
+
+
+def _need(demand: Demand) -> float:
     # `load` stands for the work in hand: long generations count before any of them has finished.
     to_keep_up, to_catch_up = demand.load, 0.0
     if demand.service_rate:
         to_keep_up = max(to_keep_up, demand.arrival_rate / demand.service_rate)
         to_catch_up = demand.waiting_items / demand.service_rate / CLEAR_BACKLOG_SECONDS
     # One request never spans workers, however large it is.
-    return max(1, math.ceil(to_keep_up / TARGET_LOAD + min(to_catch_up, demand.waiting)))
+    return (to_keep_up + demand.reloading) / TARGET_LOAD + min(to_catch_up, demand.waiting)

@@ -1,7 +1,7 @@
-"""A survey, summed up by model. Its JSON is the public format of `busload status --json`."""
+"""A survey, summed up by model and by worker. Its JSON is the public format of `busload status --json`."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from contextlib import closing
 
 from pydantic import BaseModel
@@ -13,10 +13,10 @@ from busload.store.scripts import KEPT_PARTS
 from busload.store.sizing import Demand, workers_wanted
 from busload.store.stranded import StrandedList, find_stranded
 from busload.store.survey import LaneSurvey, QueueSurvey, Survey, survey
-from busload.store.workers import WorkerSurvey
+from busload.store.workers import State, WorkerSurvey
 from busload.wire import recent
 from busload.wire.lanes import lane_of
-from busload.wire.models import ModelInfo
+from busload.wire.models import ModelInfo, kind_of_queue, name_of_queue
 from busload.wire.results import FINAL_STATES
 
 _TOTALS = ("accepted", "refused", "redone", "dead_lettered", *FINAL_STATES)
@@ -36,6 +36,7 @@ class Activity(BaseModel):
     failed_requests_per_second: float
     worker_capacity: float | None  # items a second from one worker whose batches are full
     busy_workers: float
+    reloading_workers: float
     batch_size: float | None
     batch_fill: float | None
     p50_ms: float | None
@@ -75,6 +76,24 @@ class ModelStatus(BaseModel):
         return "standby" if stands_by else worker.state
 
 
+class ListedModel(BaseModel):
+    kind: str
+    name: str
+    state: State
+    keep_loaded: bool
+    no_room: bool
+    error: str | None  # why it has failed
+
+
+class WorkerStatus(BaseModel):
+    name: str
+    host: str
+    pid: int
+    memory_bytes: int  # of its loaded models
+    model_memory: int | None  # its budget for them
+    models: list[ListedModel]  # even those that are not in the catalog
+
+
 class Memory(BaseModel):
     """Redis's, in bytes."""
 
@@ -88,6 +107,7 @@ class FleetStatus(BaseModel):
     memory: Memory | None = None  # unknown if INFO is denied
     replication: Replication | None = None  # None for a Redis that stands alone
     models: list[ModelStatus]
+    workers: list[WorkerStatus]
     delayed: int
     callbacks: int
     dead_letters: int
@@ -107,9 +127,11 @@ def read_status(address: Address, timeout: float = 5.0, search_seconds: float = 
 
 
 def summarise(seen: Survey, stranded: Sequence[StrandedList] = ()) -> FleetStatus:
+    wanted = _workers_wanted(seen)
     return FleetStatus(
         recent_seconds=seen.recent_seconds,
-        models=[_model(queue, seen) for queue in seen.queues.values()],
+        models=[_model(queue, seen, wanted[name]) for name, queue in seen.queues.items()],
+        workers=_workers([*seen.workers, *seen.unregistered]),
         delayed=seen.delayed,
         callbacks=seen.callbacks,
         dead_letters=seen.dead_letters,
@@ -118,8 +140,29 @@ def summarise(seen: Survey, stranded: Sequence[StrandedList] = ()) -> FleetStatu
     )
 
 
-def _model(queue: QueueSurvey, seen: Survey) -> ModelStatus:
-    model, activity = queue.model, _activity(queue.recent, seen.recent_seconds)
+def _workers(listings: list[WorkerSurvey]) -> list[WorkerStatus]:
+    by_owner: dict[str, WorkerStatus] = {}
+    for each in sorted(listings, key=lambda each: (each.name, each.queue)):
+        facts = {name: getattr(each, name) for name in ("name", "host", "pid", "model_memory")}
+        worker = by_owner.setdefault(each.owner, WorkerStatus(**facts, memory_bytes=0, models=[]))
+        worker.memory_bytes += each.loaded_bytes
+        worker.models.append(_listed(each))
+    return list(by_owner.values())
+
+
+def _listed(worker: WorkerSurvey) -> ListedModel:
+    return ListedModel(
+        kind=kind_of_queue(worker.queue),
+        name=name_of_queue(worker.queue),
+        state=worker.state,
+        keep_loaded=worker.keep_loaded,
+        no_room=worker.no_room,
+        error=worker.engine if worker.state == "failed" else None,
+    )
+
+
+def _model(queue: QueueSurvey, seen: Survey, wanted: int) -> ModelStatus:
+    model = queue.model
     return ModelStatus(
         kind=model.kind,
         name=model.name,
@@ -131,10 +174,10 @@ def _model(queue: QueueSurvey, seen: Survey) -> ModelStatus:
         versions=_versions(queue),
         aliases=queue.entry.aliases,
         max_kept_bytes=model.max_kept_bytes,
-        workers_wanted=workers_wanted(_demand(queue, activity, seen.recent_seconds)),
+        workers_wanted=wanted,
         workers=queue.workers,
         lanes=[_lane(lane, model, seen) for lane in queue.lanes],
-        recent=activity,
+        recent=_activity(queue.recent, seen.recent_seconds),
         totals={name: queue.totals[name] for name in _TOTALS},
     )
 
@@ -199,6 +242,7 @@ def _activity(counts: Counter[str], seconds: float) -> Activity:
         failed_requests_per_second=counts[recent.FAILED] / seconds,
         worker_capacity=ratio(counts[recent.ITEMS], counts[recent.WORK_US] / 1e6),
         busy_workers=counts[recent.BUSY_US] / 1e6 / seconds,
+        reloading_workers=counts[recent.LOAD_US] / 1e6 / seconds,
         batch_size=ratio(counts[recent.BATCH_ITEMS], counts[recent.BATCHES]),
         batch_fill=ratio(counts[recent.FILL_PPM] / 1e6, counts[recent.BATCHES]),
         p50_ms=milliseconds(50),
@@ -207,10 +251,28 @@ def _activity(counts: Counter[str], seconds: float) -> Activity:
     )
 
 
-def _demand(queue: QueueSurvey, activity: Activity, seconds: float) -> Demand:
+def _workers_wanted(seen: Survey) -> dict[str, int]:
+    """By queue. Models that the same workers list want them together, and an idle one wants none."""
+    pools = defaultdict[Hashable, dict[str, Demand]](dict)
+    for name, queue in seen.queues.items():
+        owners = frozenset(worker.owner for worker in queue.workers)
+        # A remote model's calls take no time from a worker's other models.
+        pool = owners if owners and not queue.model.remote else name
+        pools[pool][name] = _demand(queue, seen.recent_seconds)
+    wanted = {}
+    for demands in pools.values():
+        together = workers_wanted(*demands.values())
+        wanted |= {name: 0 if demand.is_idle else together for name, demand in demands.items()}
+    return wanted
+
+
+def _demand(queue: QueueSurvey, seconds: float) -> Demand:
+    activity = _activity(queue.recent, seconds)
     waiting, in_hand = sum(lane.length for lane in queue.lanes) + queue.callbacks_due, queue.running
     # Redis counts the items of all open requests together, so the waiting ones get their share.
     items = sum(lane.items for lane in queue.lanes) * waiting / max(waiting + in_hand, 1)
     # A call is counted when it ends, so one that took minutes would pass for several workers.
     load = min(queue.recent[recent.WORK_US] / 1e6 / seconds, len(queue.workers))
-    return Demand(waiting, items, in_hand, activity.arrived_items_per_second, activity.worker_capacity, load)
+    reloading = min(activity.reloading_workers, len(queue.workers))
+    rates = activity.arrived_items_per_second, activity.worker_capacity
+    return Demand(waiting, items, in_hand, *rates, load, reloading)

@@ -1,6 +1,7 @@
 """Queues and workers as an operator sees them. A few queues are read at a time, so no script is long."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,8 @@ class Survey:
     dead_letters: int
     result_bytes: int  # of all kept results, and of the open requests whose results are on their way
     maxmemory: int  # 0 if Redis has none, or no worker could read it
+    # What workers list that is not in the catalog, such as a model that has failed at every load.
+    unregistered: Sequence[WorkerSurvey] = ()
 
     @property
     def workers(self) -> list[WorkerSurvey]:
@@ -113,6 +116,9 @@ def survey(connection: Connection) -> Survey:
         dead_letters=dead_letters,
         result_bytes=fleet["kept"] + fleet["bytes"],
         maxmemory=int(maxmemory or 0),
+        unregistered=[
+            each for queue in workers.by_queue if queue not in seen for each in workers.live(queue)
+        ],
     )
 
 

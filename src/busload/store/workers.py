@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field
 from busload.store import keys
 from busload.store.catalog.entries import Entry
 from busload.store.connection.blocking import Connection
-from busload.store.scripts import as_dict, milliseconds
+from busload.store.scripts import Words, as_dict, milliseconds
+from busload.wire.models import ModelInfo
 
 # Whether a version will answer its model's next requests. It is current and has a worker; another is current;
 # a worker is loading, silent or about to be promoted; the name is pinned, and has no worker but standbys; or
@@ -18,6 +19,8 @@ from busload.store.scripts import as_dict, milliseconds
 Availability = Literal["settled", "replaced", "changing", "only standbys", "no worker"]
 
 State = Literal["unloaded", "loading", "ready", "failed", "stopping"]
+# Load a model and keep it; end that, and unload it; or load it once, if it has never been loaded.
+Order = Literal["load", "unload", "wake"]
 
 READ_WORKERS = ("TIME",), ("HGETALL", keys.WORKERS), ("ZRANGE", keys.LEASES, 0, -1, "WITHSCORES")
 
@@ -36,8 +39,9 @@ class WorkerSurvey(BaseModel):
     held: int = 0
     keep_loaded: bool = False
     resident: bool = Field(False, exclude=True)  # it takes no memory, and so is never unloaded
-    memory_bytes: int = 0
-    loads: int = 0
+    no_room: bool = False  # it does not fit beside the models that are kept loaded
+    memory_bytes: int = 0  # as of its last load
+    loads: int = 0  # tries that have ended, well or badly
     load_seconds: float | None = None
     model_memory: int | None = Field(None, exclude=True)  # the budget for all of the worker's models
     queue: str = Field("", exclude=True)  # `busload status` lists a worker under its model
@@ -54,6 +58,14 @@ class WorkerSurvey(BaseModel):
     def is_proven(self) -> bool:
         """Whether it serves, and has shown that it can load its version."""
         return self.state in ("ready", "unloaded") and self.fingerprint is not None
+
+    @property
+    def loaded_bytes(self) -> int:
+        return 0 if self.state in ("unloaded", "failed") else self.memory_bytes
+
+    def order(self, verb: Order) -> Words:
+        """The command that sends it. Its reply is 0 if the worker was not listening."""
+        return "PUBLISH", keys.ORDERS + self.owner, f"{verb} {self.queue}"
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,17 @@ class Workers:
     def live(self, queue: str) -> list[WorkerSurvey]:
         live = (worker for worker in self.by_queue.get(queue, ()) if not worker.has_lapsed)
         return sorted(live, key=lambda worker: worker.name)
+
+    def is_loaded(self, version: ModelInfo) -> bool:
+        ready = (worker for worker in self.live(version.queue) if worker.state == "ready")
+        return any(worker.fingerprint == version.fingerprint for worker in ready)
+
+    def to_wake(self, queue: str) -> WorkerSurvey | None:
+        """A worker that has never loaded the model, unless one is loading it already."""
+        unknown = [each for each in self.live(queue) if not (each.fingerprint or each.is_silent)]
+        if any(worker.state == "loading" for worker in unknown):
+            return None
+        return next((worker for worker in unknown if worker.state == "unloaded" and not worker.no_room), None)
 
     def availability(self, queue: str, entry: Entry, fingerprint: str | None) -> Availability:
         if not entry.current:

@@ -15,7 +15,7 @@ BATCH_ITEMS = "batch_items"
 FILL_PPM = "fill_ppm"  # each batch's part of its limit, in millionths
 BUSY_US = "busy_us"  # time in model calls
 WORK_US = "work_us"  # what the same items would have taken in full batches
-LOAD_US = "load_us"  # time spent loading the model
+LOAD_US = "load_us"  # time spent loading the model again, after a worker had unloaded it
 
 _LATENCY = "latency:"
 # A bucket's middle is then within 5% of everything in it.

@@ -134,7 +134,7 @@ def _without_aliases(catalog: Catalog, model: ModelInfo) -> Catalog:
 
 def _loaded(catalog: Catalog, model: ModelInfo) -> Entry:
     if not (entry := catalog.entry(model.queue)).current:
-        raise ConfigurationError(f"{model.name!r} has no version yet; wait until a worker has loaded it")
+        raise ConfigurationError(f"{model.name!r} has no version yet, since no worker has loaded it")
     return entry
 
 
