@@ -38,6 +38,7 @@ class EngineOptions:
     threads: int | None = None
     max_batch_size: int | None = None
     max_batch_tokens: int | None = None
+    memory_bytes: int | None = None  # its share of the device, for the weights and the KV cache together
     kv_cache_bytes: int | None = None
     gpu_headroom_bytes: int | None = None
     no_cuda_graphs: bool = False
@@ -60,6 +61,7 @@ class EngineInfo:
     max_batch_tokens: int
     description: str = ""  # one line for the log, such as "packed, float32, cpu"
     device: str = "cpu"
+    memory_bytes: int = 0  # what it holds there between calls, as it loaded
     revision: str | None = None  # the commit, if the model came from the hub
     max_tokens: int | None = None  # the longest item, or the context length
     dimensions: int | None = None

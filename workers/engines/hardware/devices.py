@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from busload.errors import ConfigurationError
 from busload.workers.engines.hardware import cgroup
-from busload.workers.engines.hardware.gpus import claim_gpu
+from busload.workers.engines.hardware.gpus import own_gpu
 
 FLOAT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def pick_device(requested: str | None, dtype: str | None = None) -> torch.device:
-    """The device asked for, else CUDA when present, else the CPU. A bare `cuda` is the least used GPU."""
+    """The device asked for, else CUDA when present, else the CPU. It becomes the calling thread's device."""
     if dtype == "int8":
         if requested not in (None, "auto", "cpu"):
             raise ConfigurationError("--dtype int8 runs on the CPU only; drop either it or --device")
@@ -38,7 +38,7 @@ def pick_device(requested: str | None, dtype: str | None = None) -> torch.device
             "check the driver and CUDA_VISIBLE_DEVICES, or pass --device cpu"
         )
     if device.index is None:
-        device = torch.device("cuda", claim_gpu(count) if count > 1 else 0)
+        device = torch.device("cuda", own_gpu(count) if count > 1 else 0)
     torch.cuda.set_device(device)
     # cuDNN's attention plans anew for each shape, and corrupts answers on a B200 (pytorch issue 193893).
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -4,8 +4,10 @@ The driver's own view of each GPU is the record of claims, so a dead replica lea
 """
 
 import contextlib
+import functools
 import logging
 import random
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 _LOCK_SECONDS = 60
 _MEMORY_STEP = 2**27  # finer than one CUDA context, and coarser than the differences between idle GPUs
 
+_claiming = threading.Lock()
+
 
 class GpuUse(NamedTuple):
     processes: int
@@ -30,6 +34,12 @@ def least_used(uses: Sequence[GpuUse]) -> int:
     return random.choice([index for index, use in enumerate(uses) if use == min(uses)])
 
 
+def own_gpu(count: int) -> int:
+    """The GPU that was least used when this process first asked. All of its models share that one."""
+    with _claiming:
+        return _claim_once(count)
+
+
 def claim_gpu(count: int) -> int:
     """Pick one of `count` visible GPUs. Replicas take turns, or all would find the same one empty."""
     with contextlib.ExitStack() as held:
@@ -38,6 +48,9 @@ def claim_gpu(count: int) -> int:
         index = least_used(_survey(count))
         _occupy(index)
     return index
+
+
+_claim_once = functools.cache(claim_gpu)
 
 
 def _occupy(index: int) -> None:

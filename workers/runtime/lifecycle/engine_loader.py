@@ -60,7 +60,8 @@ def load_engine(kind: AnyKind, options: EngineOptions) -> Engine:
 
 def engine_options(settings: WorkerSettings) -> EngineOptions:
     """The settings that have the name of an option."""
-    names = EngineOptions.__dataclass_fields__.keys() - {"model", "lower_rank_share", "adapters", "prompts"}
+    others = {"model", "memory_bytes", "lower_rank_share", "adapters", "prompts"}
+    names = EngineOptions.__dataclass_fields__.keys() - others
     values = {name: getattr(settings, name) for name in names}
     values |= {"lower_rank_share": settings.lower_lane_share, "prompts": settings.prompt}
     plain = {name: v.get_secret_value() if isinstance(v, SecretStr) else v for name, v in values.items()}

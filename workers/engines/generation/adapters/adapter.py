@@ -21,6 +21,7 @@ from busload.errors import ModelLoadError
 from busload.workers.engines.generation.adapters import bases
 from busload.workers.engines.generation.adapters.config import CONFIG_FILE, MERGE_IT, BadAdapter, LoraConfig
 from busload.workers.engines.generation.adapters.layers import LayerNames, reads_text
+from busload.workers.engines.hardware.weight_files import ADAPTER_FILES, MODEL_FILES
 from busload.workers.engines.loading import failure_reason
 from busload.workers.engines.ops.interface import LowRank
 from busload.workers.engines.protocol import EngineOptions, fingerprint
@@ -28,10 +29,6 @@ from busload.workers.engines.snapshot import find_file
 
 log = logging.getLogger(__name__)
 
-_WEIGHTS_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_MODEL_FILES = [
-    name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
-]
 _PREFIX = "base_model.model."
 _LORA_WEIGHT = re.compile(r"(?P<layer>.+)\.lora_[AB]\.weight")
 
@@ -51,7 +48,7 @@ class Adapter:
             path = _required_file(source, CONFIG_FILE)
             config = LoraConfig.read(path)
             source = replace(source, revision=None if Path(source.model).is_dir() else path.parent.name)
-            weights = _required_file(source, *_WEIGHTS_FILES)
+            weights = _required_file(source, *ADAPTER_FILES)
             content = weights.read_bytes()
             digest, layers = hashlib.sha256(content).hexdigest(), _layers_in(_load(weights, content))
             return cls(name, source, config, weights, digest, layers)
@@ -170,7 +167,7 @@ def is_adapter(options: EngineOptions) -> bool:
     """Trainers often leave a config.json beside an adapter, and an adapter beside a merged model."""
     if not peft_utils.find_adapter_config_file(options.model, revision=options.revision):
         return False
-    return not any(hub.has_file(options.model, file, revision=options.revision) for file in _MODEL_FILES)
+    return not any(hub.has_file(options.model, file, revision=options.revision) for file in MODEL_FILES)
 
 
 def _required_file(source: EngineOptions, *names: str) -> Path:
