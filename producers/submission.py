@@ -123,7 +123,7 @@ class Submission:
 def _digest(body: Body, fields: dict[str, Any], *, retained: bool) -> str:
     """Tells a repeat from another request under the same id, even one that only retains its message."""
     sorting = 0 if body.is_ordered else orjson.OPT_SORT_KEYS
-    canonical = orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY | sorting)
+    canonical = orjson.dumps(body.identity(fields), option=orjson.OPT_SERIALIZE_NUMPY | sorting)
     return _hash(canonical + b"retained" if retained else canonical)
 
 

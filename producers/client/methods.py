@@ -22,7 +22,7 @@ from busload.kinds.classify import Classify
 from busload.kinds.embed import Embed
 from busload.kinds.generate import Generate, ReasoningEffort
 from busload.kinds.rerank import Rerank
-from busload.kinds.task import Task
+from busload.kinds.task import Task, pack_input
 from busload.wire.bodies import Body, TruncationDirection
 from busload.wire.kind import Kind, R
 from busload.wire.results import Json
@@ -197,8 +197,8 @@ class Methods(ABC):
 
     @_submits(Task)
     def submit(self, name: str, input: Any, **options: Unpack[Options]) -> Json:
-        """Give one input, which JSON must be able to hold, to a task made with `busload.batched`."""
-        return {**options, "model": name, "input": input}
+        """Give one input to a task made with `busload.batched`: JSON's values, bytes and NumPy arrays."""
+        return {**options, "model": name, "input": pack_input(input), "encoding_format": "base64"}
 
     @abstractmethod
     def _submit(self, body: type[Body], arguments: Json) -> object: ...

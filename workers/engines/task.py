@@ -12,6 +12,7 @@ from typing import Any
 from busload.errors import InvalidRequest, ItemError, ModelLoadError
 from busload.kinds.task import TaskBody
 from busload.tasks import BatchedTask
+from busload.wire.tagged import unpack
 from busload.workers.engines.protocol import BatchOutput, EngineInfo, EngineOptions, Item, fingerprint
 
 
@@ -46,7 +47,7 @@ class TaskEngine:
         except Exception as error:
             message = f"the task's key function raised {type(error).__name__}: {error}"
             raise InvalidRequest(message, param="input") from None
-        return [Item(body.input, 1, key=key)]
+        return [Item(unpack(body.input), 1, key=key)]
 
     def run(self, items: Sequence[Item]) -> BatchOutput:
         outputs = self._task([item.payload for item in items])

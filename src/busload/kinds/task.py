@@ -1,50 +1,61 @@
-"""Batched tasks: one JSON value in and one out, through a function marked with `busload.batched`."""
+"""Batched tasks: one value in and one out, through a function marked with `busload.batched`."""
 
 import math
-from typing import Annotated, Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
-from busload.errors import ItemError, RequestTooLarge
+from busload.errors import InvalidRequest, ItemError, RequestTooLarge
 from busload.wire.bodies import Body, check_nesting
 from busload.wire.json_writer import Written, is_large, pieces, write_json
 from busload.wire.kind import Kind
-from busload.wire.limits import MAX_RESULT_BYTES
+from busload.wire.limits import MAX_NESTING, MAX_REQUEST_BYTES, MAX_RESULT_BYTES
 from busload.wire.results import Json, Result, not_finite
+from busload.wire.tagged import Packer, TooLarge, is_plain, unpack
 from busload.wire.text import mend_all
 
 
-def _json(value: Any) -> Any:
-    check_nesting(value)
+def pack_input(value: Any) -> Any:
+    """A Python value as a body's `input`. Raises `InvalidRequest`."""
     try:
-        # The quickest way to learn that no string needs mending.
-        orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-    except TypeError:
-        return mend_all(value)
+        return value if is_plain(value) else Packer(MAX_REQUEST_BYTES).pack(value)
+    except TooLarge:
+        message = (
+            f"input: its bytes and arrays are past the limit of {MAX_REQUEST_BYTES:,} bytes, so split it"
+        )
+        raise RequestTooLarge(message, param="input") from None
+    except RecursionError:
+        message = f"input: it is nested more than {MAX_NESTING} levels deep"
+        raise RequestTooLarge(message, param="input") from None
+    except ValueError as error:
+        raise InvalidRequest(f"input: {error}", param="input") from None
+
+
+def _checked(value: Any) -> Any:
+    check_nesting(value)
+    if not is_plain(value):
+        value = mend_all(value)
+        unpack(value)  # so that a bad tag is refused before it is queued
     return value
-
-
-def _encode_output(body: Body, value: Any) -> orjson.Fragment | Written:
-    if not is_large(value):
-        return orjson.Fragment(write_json(value))
-    if isinstance(value, str):
-        body.check_result_size(len(value))  # before it is copied
-    size, written = 0, Written()
-    for piece in pieces(value):
-        size += len(piece)
-        if size > MAX_RESULT_BYTES:
-            message = f"the output is past the limit of {MAX_RESULT_BYTES // 2**20} MiB"
-            raise RequestTooLarge(f"{message}; {body.to_shrink_result}", code="result_too_large")
-        written.pieces.append(piece)
-    return written
 
 
 class TaskBody(Body):
     kind = "task"
     to_shrink_result = "have the task store its output elsewhere, and return where"
 
-    input: Annotated[Any, BeforeValidator(_json)] = None
+    input: Annotated[Any, BeforeValidator(_checked)] = Field(
+        None, description="Any JSON value, in which tags may stand for bytes and NumPy arrays."
+    )
+    encoding_format: Literal["float", "base64"] = Field(
+        "float", description="How the output's arrays are written: as lists, or as tags."
+    )
+
+    def identity(self, fields: Json) -> Json:
+        """The same input is the same request, from Python or over HTTP."""
+        return {name: value for name, value in fields.items() if name != "encoding_format"}
 
 
 class TaskResult(Result[Any]):
@@ -68,10 +79,36 @@ class Task(Kind[TaskBody, TaskResult]):
         if isinstance(value, float) and not math.isfinite(value):
             raise not_finite()
         try:
-            return {"output": _encode_output(body, value)}
-        except (TypeError, RuntimeError) as error:  # the latter if it is too deep, or changes meanwhile
+            return _slot(body, value)
+        except TooLarge:
+            message = f"the output is past the limit of {MAX_RESULT_BYTES // 2**20} MiB"
+            raise RequestTooLarge(f"{message}; {body.to_shrink_result}", code="result_too_large") from None
+        except (TypeError, ValueError, RuntimeError) as error:  # the last if it is too deep, or changes
             message = f"the task's output cannot be stored as JSON: {error}"
             raise ItemError(message, code="bad_output") from None
 
     def decode_item(self, slot: Json) -> Any:
-        return slot["output"]
+        return unpack(slot["output"]) if "tagged" in slot else slot["output"]
+
+
+def _slot(body: TaskBody, output: Any) -> Json:
+    """An output that is plain JSON is stored as it is, even if part of it looks like a tag."""
+    with suppress(TypeError):
+        return {"output": _write(body, output, orjson.dumps)}
+    packer = Packer(MAX_RESULT_BYTES, arrays_as_lists=body.encoding_format == "float")
+    written = _write(body, packer.pack(output), write_json)
+    return {"output": written, "tagged": True} if packer.has_tagged else {"output": written}
+
+
+def _write(body: TaskBody, value: Any, write: Callable[[Any], bytes]) -> orjson.Fragment | Written:
+    if not is_large(value):
+        return orjson.Fragment(write(value))
+    if isinstance(value, str):
+        body.check_result_size(len(value))  # before it is copied
+    size, written = 0, Written()
+    for piece in pieces(value, write):
+        size += len(piece)
+        if size > MAX_RESULT_BYTES:
+            raise TooLarge
+        written.pieces.append(piece)
+    return written

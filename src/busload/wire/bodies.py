@@ -178,6 +178,10 @@ class Body(StrictModel):
         """Whether the same keys in another order would make another request."""
         return False
 
+    def identity(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Those of `as_given` that tell a repeat from another request."""
+        return fields
+
     @property
     def item_count(self) -> int:
         return 1

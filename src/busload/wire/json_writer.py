@@ -1,7 +1,8 @@
 """Writes a large value as JSON in pieces, because one call to orjson stops every thread until it returns."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -65,7 +66,7 @@ def is_large(value: Any) -> bool:
     for _ in range(_DEEPEST):
         below: list[Any] = []
         for each in level:
-            if isinstance(each, str):
+            if isinstance(each, (str, bytes, bytearray)):
                 size += len(each)
             elif type(each) in _SCALARS:
                 continue
@@ -76,10 +77,10 @@ def is_large(value: Any) -> bool:
                 if size <= PIECE_BYTES and isinstance(each, dict):
                     below += each.values()
             elif isinstance(each, np.ndarray):
-                size += _MEMBER_BYTES * each.size
+                size += _MEMBER_BYTES * math.prod(takewhile(bool, each.shape))  # empty rows count
             elif isinstance(each, Written):
                 return True
-            elif fields := _fields(each):
+            elif fields := dataclass_fields(each):
                 below.append(fields)
             if size > PIECE_BYTES:
                 return True
@@ -88,42 +89,44 @@ def is_large(value: Any) -> bool:
     return False
 
 
-def pieces(value: Any) -> Iterator[bytes]:
-    """What `write_json` gives, a piece at a time."""
+def pieces(value: Any, write: Callable[[Any], bytes] = write_json) -> Iterator[bytes]:
+    """What `write` gives, a piece at a time."""
     if isinstance(value, Written):
         yield from value.pieces
     elif not is_large(value):
-        yield write_json(value)
+        yield write(value)
     elif isinstance(value, str):
         yield b'"'
         for at in range(0, len(value), PIECE_BYTES):
-            yield write_json(value[at : at + PIECE_BYTES])[1:-1]
+            yield write(value[at : at + PIECE_BYTES])[1:-1]
         yield b'"'
     elif isinstance(value, (list, tuple, np.ndarray)):
         yield b"["
-        yield from _members(value)
+        yield from _members(value, write)
         yield b"]"
-    else:
+    elif members := value if isinstance(value, dict) else dataclass_fields(value):
         yield b"{"
-        yield from _members(value if isinstance(value, dict) else _fields(value))
+        yield from _members(members, write)
         yield b"}"
+    else:
+        yield write(value)
 
 
-def _members(container: Any) -> Iterator[bytes]:
+def _members(container: Any, write: Callable[[Any], bytes]) -> Iterator[bytes]:
     """What stands between a large container's brackets."""
     for number, run in enumerate(_runs(container)):
         if number:
             yield b","
         if not is_large(run):
-            yield write_json(run)[1:-1]
+            yield write(run)[1:-1]
         elif len(run) > 1:
-            yield from _members(run)
+            yield from _members(run, write)
         elif isinstance(run, dict):
             [(key, member)] = run.items()
-            yield write_json({key: 0})[1:-2]
-            yield from pieces(member)
+            yield write({key: 0})[1:-2]
+            yield from pieces(member, write)
         else:
-            yield from pieces(run[0])
+            yield from pieces(run[0], write)
 
 
 def _runs(container: Any) -> Iterator[Any]:
@@ -136,7 +139,7 @@ def _runs(container: Any) -> Iterator[Any]:
     return (container[at : at + length] for at in starts)
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def dataclass_fields(value: Any) -> dict[str, Any]:
     """What orjson writes of a dataclass; nothing for any other value."""
     if not (names := getattr(type(value), "__dataclass_fields__", None)):
         return {}

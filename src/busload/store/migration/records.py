@@ -14,7 +14,9 @@ from busload.store.records import Line
 from busload.store.scripts import LARGE_BYTES
 from busload.wire import messages
 from busload.wire.lanes import LANES
+from busload.wire.models import kind_of_queue
 from busload.wire.results import OPEN
+from busload.wire.tagged import Packer
 
 # How an admitted message began. For one that was stored in pieces, no more than this stood in line.
 ADMITTED = re.compile(rb'\{"headers":\{"busload":1,"id":"([^"]+)"')
@@ -151,8 +153,12 @@ def convert_message(message: bytes, digest: str) -> bytes:
     headers = envelope["headers"]
     del headers["busload"]
     envelope["headers"] = {"busload": messages.VERSION, "digest": digest, **headers}
-    if headers["task"] in ("busload.embed", "busload.classify"):
+    kind = kind_of_queue(envelope["properties"]["delivery_info"]["routing_key"])
+    if kind in ("embed", "classify", "task"):
         arguments, kwargs, canvas = orjson.loads(a2b_base64(envelope["body"]))
-        kwargs.setdefault("truncate", True)  # which was the default
+        if kind == "task":
+            kwargs = Packer(0).pack(kwargs)  # nothing in it was a tag, though it may look like one
+        else:
+            kwargs.setdefault("truncate", True)  # which was the default
         envelope["body"] = b2a_base64(orjson.dumps([arguments, kwargs, canvas]), newline=False).decode()
     return orjson.dumps(envelope)
