@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from busload.workers.engines.protocol import EngineOptions
@@ -25,7 +25,8 @@ _DOWNLOADS = 8
 def download(options: EngineOptions) -> list[Path]:
     disable_progress_bars()
     files = _first_of(options, MODEL_FILES) or _adapter_and_base(options)
-    for module in _read(options, "modules.json"):  # sentence-transformers' own
+    # sentence-transformers' later layers are small, and not worth a question to the hub at every start.
+    for module in _read(_on_disk(options, "modules.json")):
         if module["path"] and not module["type"].endswith(_WEIGHTLESS_MODULES):
             files += _first_of(options, [f"{module['path']}/{name}" for name in _WHOLE])
     for adapter in options.adapters.values():
@@ -47,38 +48,44 @@ def size(path: Path, width: int, *, widens: bool) -> int:
 
 
 def _adapter_and_base(adapter: EngineOptions) -> list[Path]:
-    if not (config := _read(adapter, "adapter_config.json")):
+    if not (config := _read(_find(adapter, "adapter_config.json"))):
         return []
     base = EngineOptions(config["base_model_name_or_path"], config.get("revision"))
-    is_quantised = "quantization_config" in _read(base, "config.json")  # so its original is loaded instead
-    return _first_of(adapter, ADAPTER_FILES) + ([] if is_quantised else _first_of(base, MODEL_FILES))
+    if "quantization_config" in _read(_find(base, "config.json")):  # so its original is loaded instead
+        return []
+    return _first_of(adapter, ADAPTER_FILES) + _first_of(base, MODEL_FILES)
 
 
-def _first_of(source: EngineOptions, names: Iterable[str]) -> list[Path]:
+def _first_of(source: EngineOptions, names: Sequence[str]) -> list[Path]:
     """The first of these files that it has, or the shards which that one lists."""
-    find = partial(_find, source)
-    if (path := next(filter(None, map(find, names)), None)) is None:
+    found = (look(source, name) for look in (_on_disk, _find) for name in names)
+    if (path := next(filter(None, found), None)) is None:
         return []
     if path.suffix != ".json":
         return [path]
-    shards = set(json.loads(path.read_bytes())["weight_map"].values())
+    shards = set(_read(path)["weight_map"].values())
     with ThreadPoolExecutor(_DOWNLOADS) as downloads:
-        return list(filter(None, downloads.map(find, shards)))
-
-
-def _read(source: EngineOptions, name: str) -> Any:
-    path = _find(source, name)
-    return json.loads(path.read_bytes()) if path else {}
+        return list(filter(None, downloads.map(partial(_find, source), shards)))
 
 
 def _find(source: EngineOptions, name: str) -> Path | None:
+    if (path := _on_disk(source, name)) or Path(source.model).is_dir() or is_offline_mode():
+        return path
+    try:
+        return Path(hf_hub_download(source.model, name, revision=source.revision))
+    except EntryNotFoundError as error:
+        if not any(isinstance(each, HfHubHTTPError) for each in (error, error.__cause__)):
+            raise  # the hub is out of reach, and each further question would wait as long
+        return None
+
+
+def _on_disk(source: EngineOptions, name: str) -> Path | None:
     if Path(source.model).is_dir():
         path = Path(source.model, name)
         return path if path.is_file() else None
     cached = try_to_load_from_cache(source.model, name, revision=source.revision)
-    if cached or is_offline_mode():  # the cache also remembers which files are missing
-        return Path(cached) if isinstance(cached, str) else None
-    try:
-        return Path(hf_hub_download(source.model, name, revision=source.revision))
-    except RemoteEntryNotFoundError:
-        return None
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _read(path: Path | None) -> Any:
+    return json.loads(path.read_bytes()) if path else {}
