@@ -16,10 +16,11 @@ groups:
         annotations:
           summary: A gateway cannot reach Redis.
 
+      # A worker that has unloaded a model still serves it.
       - alert: BusloadNoWorker
         expr: |
           max by (kind, model) (busload_workers_wanted) > 0
-          and max by (kind, model) (busload_workers{state="ready"}) == 0
+          and max by (kind, model) (busload_workers{state=~"ready|unloaded"}) == 0
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -28,11 +29,18 @@ groups:
       - alert: BusloadTooFewWorkers
         expr: |
           max by (kind, model) (busload_workers_wanted)
-          > (max by (kind, model) (busload_workers{state="ready"}) > 0)
+          > (sum by (kind, model) (max by (kind, model, state) (busload_workers{state=~"ready|unloaded"})) > 0)
         for: 15m
         labels: { severity: warning }
         annotations:
           summary: "The load on {{ $labels.model }} calls for {{ $value }} workers, and it has fewer."
+
+      # Between its failures it is loading, hence the range.
+      - alert: BusloadModelFailed
+        expr: max by (kind, model) (max_over_time(busload_workers{state="failed"}[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} has failed on a worker; `busload status` says why."
 
       # Lane 9 holds jobs, which are meant to wait.
       - alert: BusloadRequestsWaiting

@@ -45,7 +45,7 @@ METRICS: dict[str, tuple[tuple[str, ...], str]] = {
     "requests_held": (_MODEL, "Requests in workers' hands."),
     "model_pinned": (_MODEL, "Whether no standby is promoted unasked."),
     "version_current": (_VERSION, "Whether this version answers the requests that are not pinned."),
-    "version_workers": (_VERSION, "Ready workers of this version."),
+    "version_workers": (_VERSION, "Workers of this version that are ready or have unloaded it."),
     "version_waiting": (_VERSION, "Pinned requests that are in line for this version alone."),
     "delayed_requests": ((), "Requests waiting for their eta."),
     "pending_callbacks": ((), "Celery callbacks not yet sent."),

@@ -32,6 +32,12 @@ tests:
       - { series: 'busload_workers_wanted{model="short", instance="b"}', values: 3x20 }
       - { series: 'busload_workers{model="short", state="ready", instance="a"}', values: 2x20 }
       - { series: 'busload_workers{model="short", state="ready", instance="b"}', values: 2x20 }
+      - { series: 'busload_workers_wanted{model="swapped"}', values: 1x20 }
+      - { series: 'busload_workers{model="swapped", state="ready"}', values: 0x20 }
+      - { series: 'busload_workers{model="swapped", state="unloaded"}', values: 1x20 }
+      - { series: 'busload_workers_wanted{model="spread"}', values: 2x20 }
+      - { series: 'busload_workers{model="spread", state="ready"}', values: 1x20 }
+      - { series: 'busload_workers{model="spread", state="unloaded"}', values: 1x20 }
     alert_rule_test:
       - { alertname: BusloadNoWorker, eval_time: 4m }
       - alertname: BusloadNoWorker
@@ -44,6 +50,18 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, model: short }
             exp_annotations: { summary: "The load on short calls for 3 workers, and it has fewer." }
+
+  - name: A model fails, and is tried again
+    interval: 1m
+    input_series:
+      - { series: 'busload_workers{model="bad", state="failed"}', values: 0 1 0 0 }
+      - { series: 'busload_workers{model="good", state="failed"}', values: 0x3 }
+    alert_rule_test:
+      - alertname: BusloadModelFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: bad }
+            exp_annotations: { summary: "bad has failed on a worker; `busload status` says why." }
 
   - name: A lane backs up, where a job's may
     interval: 1m

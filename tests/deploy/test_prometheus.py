@@ -126,8 +126,8 @@ def test_every_dashboard_query_has_data_unless_it_needs_a_gpu(prometheus):
 
 def test_two_gateways_do_not_double_a_queue(prometheus):
     assert prometheus.panel("Requests in line", "idle") == [2]
-    assert prometheus.panel("Workers ready", "cheap") == [2]
-    assert prometheus.panel("Workers wanted", "idle") == [1]
+    assert prometheus.panel("Models loaded", "cheap") == [2]
+    assert prometheus.panel("Most workers wanted", "idle") == [1]
 
 
 def test_the_rules_see_the_model_that_has_no_worker(prometheus):

@@ -197,8 +197,9 @@ class _Queues:
         rows = []
         for name, queue in sorted(seen.queues.items()):
             waiting = sum(lane.length for lane in queue.lanes)
-            held = [worker.held for worker in queue.workers]
-            counts = {"messages_ready": waiting, "messages_unacknowledged": sum(held), "consumers": len(held)}
+            held = sum(worker.held for worker in queue.workers)
+            loaded = sum(worker.state == "ready" for worker in queue.workers)
+            counts = {"messages_ready": waiting, "messages_unacknowledged": held, "consumers": loaded}
             rows.append({"name": name, "messages": waiting, **counts})
         return rows
 

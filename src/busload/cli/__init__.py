@@ -19,7 +19,7 @@ _COMMANDS = {
     "generate": ("files:generate", "Answer every row of a file."),
     "classify": ("files:classify", "Run a classifier over every row of a file."),
     "status": ("status:status", "Show models, workers, queues and latency."),
-    "models": ("models:models", "List and manage the registered models."),
+    "models": ("models:models", "List, load and manage the registered models."),
     "tenants": ("tenants:tenants", "Give teams their shares and limits."),
     "keys": ("tenants:keys", "Create, list and revoke API keys."),
     "usage": ("usage:usage", "Show each tenant's requests and tokens, by day."),

@@ -1,4 +1,4 @@
-"""`busload models`: the catalog."""
+"""`busload models`: the catalog, and what is loaded."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from busload.cli import RedisUrl
-from busload.cli.views.status import role_of
+from busload.cli.views.status import printable, role_of
 from busload.cli.views.tables import print_table
 from busload.errors import ConfigurationError, UnknownModel
 from busload.kinds import KINDS
@@ -16,15 +16,20 @@ from busload.store.catalog import edits
 from busload.store.catalog.storage import edit_catalog, read_catalog
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
+from busload.store.orders import Result, Verb, give_order
 from busload.store.status import ModelStatus, summarise
 from busload.store.survey import survey
-from busload.store.workers import Workers
-from busload.wire.models import ModelInfo, queue_name
+from busload.store.workers import Workers, WorkerSurvey
+from busload.wire.models import ModelInfo, kind_of_queue, name_of_queue, queue_name
 
 models = typer.Typer(rich_markup_mode=None)
 
 KindName = Literal[*KINDS]  # type: ignore[valid-type]
 OfKind = Annotated[KindName | None, typer.Option(help="Needed if two kinds of model have this name.")]
+OnWorker = Annotated[
+    str | None, typer.Option(help="A worker's name, from `busload status`.", show_default="all that list it")
+]
+Timeout = Annotated[float, typer.Option(min=0, help="Seconds to wait for the workers.")]
 
 _COLUMNS = [
     "NAME",
@@ -37,8 +42,24 @@ _COLUMNS = [
     "VERSION",
     "ALIASES",
     "BASE",
+    "LOADED",
 ]
 _MAX_ALIAS_LENGTH = 256
+
+_DONE: dict[Result, str] = {
+    "loaded": "is loaded, and stays so until `busload models unload`.",
+    "unloaded": "is unloaded, until a request needs it.",
+    "reloaded": "was unloaded, and has been loaded again for the requests that wait.",
+    "resident": "is always loaded, since it holds no memory.",
+}
+_NOT_DONE: dict[Result, str] = {
+    "resident": "cannot be unloaded, since it holds no memory.",
+    "failed": "has failed to load: {error}",
+    "no room": "does not fit beside the models that are kept loaded. Unload one of those, "
+    "or raise --model-memory or --max-loaded-models.",
+    "gone": "is no longer served there.",
+    "pending": "is still {state}. The order stands; `busload status` shows what becomes of it.",
+}
 
 
 @models.command("list")
@@ -56,6 +77,32 @@ def list_models(
         print_table(_COLUMNS, [row for model, _ in listed for row in _rows(model)])
     else:
         print("No model is registered. Start one with `busload up` or `busload worker`.")
+
+
+@models.command()
+def load(
+    name: str,
+    worker: OnWorker = None,
+    kind: OfKind = None,
+    timeout: Timeout = 600,
+    redis_url: RedisUrl = None,
+) -> None:
+    """Load a model now, and keep it loaded."""
+    connection = Connection(Address.parse(redis_url))
+    _order(connection, "load", _listings(connection, name, kind, worker), timeout)
+
+
+@models.command()
+def unload(
+    name: str,
+    worker: OnWorker = None,
+    kind: OfKind = None,
+    timeout: Timeout = 600,
+    redis_url: RedisUrl = None,
+) -> None:
+    """Free a model's memory now, and stop keeping it. It loads again when requests wait for it."""
+    connection = Connection(Address.parse(redis_url))
+    _order(connection, "unload", _listings(connection, name, kind, worker), timeout)
 
 
 @models.command()
@@ -138,29 +185,67 @@ def remove(
         print(f"No {model.kind} model is the default until you run `busload models default NAME`.")
 
 
+def _listings(connection: Connection, name: str, kind: str | None, node: str | None) -> list[WorkerSurvey]:
+    """The workers of the model that a name, an alias or an adapter stands for."""
+    catalog, workers = read_catalog(connection), Workers.read(connection)
+    # A model that has failed at every load is known only to its workers.
+    listed = [(kind_of_queue(queue), name_of_queue(queue)) for queue in workers.by_queue]
+    kind = _kind_of(name, "model", dict.fromkeys([*catalog.models, *catalog.aliases, *listed]), kind)
+    if model := catalog.get(kind, name):
+        name = model.base or model.name
+    listings = [each for each in workers.live(queue_name(kind, name)) if each.state != "stopping"]
+    if not listings:
+        raise ConfigurationError(
+            f"no worker lists {name!r}; start one, or add it to a worker's --models file"
+        )
+    if chosen := [each for each in listings if node in (None, each.name)]:
+        return chosen
+    names = ", ".join(each.name for each in listings)
+    raise ConfigurationError(f"no worker named {node!r} lists {name!r}; these do: {names}")
+
+
+def _order(connection: Connection, verb: Verb, listings: list[WorkerSurvey], timeout: float) -> None:
+    all_done = True
+    for worker, result in give_order(connection, verb, listings, timeout):
+        is_done = result in _DONE and (verb, result) != ("unload", "resident")
+        said = (_DONE if is_done else _NOT_DONE)[result].format(error=worker.engine, state=worker.state)
+        typer.echo(printable(f"{worker.name}: {name_of_queue(worker.queue)} {said}"), err=not is_done)
+        all_done &= is_done
+    if not all_done:
+        raise typer.Exit(1)
+
+
 def _as_json(model: ModelStatus, entry: ModelInfo) -> dict[str, Any]:
+    workers, loaded = _counts(model.workers)
     return {
         "name": model.name,
         "kind": model.kind,
         "default": model.default,
-        "workers": len(model.workers),
+        "workers": workers,
+        "loaded": loaded,
         **entry.model_dump(include={"fingerprint", "dimensions", "max_tokens"}),
         **model.model_dump(include={"pinned", "versions", "aliases", "base"}),
     }
 
 
 def _rows(model: ModelStatus) -> Iterator[list[Any]]:
-    """One for each version. Workers that are still loading count under the first."""
+    """One for each version. Workers that have not loaded the model yet count under the first."""
     heading = [model.name, model.kind, "yes" if model.default else None]
     aliases = ",".join(model.aliases) or None
     if not model.versions:
-        yield [*heading, len(model.workers), None, None, None, None, aliases, model.base]
+        workers, loaded = _counts(model.workers)
+        yield [*heading, workers, None, None, None, None, aliases, model.base, loaded]
     for version in model.versions:
-        workers = sum(
-            (each.fingerprint or model.fingerprint) == version.fingerprint for each in model.workers
+        workers, loaded = _counts(
+            [each for each in model.workers if (each.fingerprint or model.fingerprint) == version.fingerprint]
         )
         facts = [version.fingerprint, version.dimensions, version.max_tokens]
-        yield [*heading, workers, *facts, role_of(model, version), aliases, model.base]
+        yield [*heading, workers, *facts, role_of(model, version), aliases, model.base, loaded]
+
+
+def _counts(workers: list[WorkerSurvey]) -> tuple[int, int]:
+    """Those on which the model has not failed, and those that have it loaded."""
+    return sum(each.state != "failed" for each in workers), sum(each.state == "ready" for each in workers)
 
 
 def _find(connection: Connection, name: str, kind: str | None) -> ModelInfo:

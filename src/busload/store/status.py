@@ -20,6 +20,7 @@ from busload.wire.models import ModelInfo, kind_of_queue, name_of_queue
 from busload.wire.results import FINAL_STATES
 
 _TOTALS = ("accepted", "refused", "redone", "dead_lettered", *FINAL_STATES)
+_OF_A_WORKER = ("name", "host", "pid", "model_memory", "models_file_error")
 
 
 class LaneStatus(LaneSurvey):
@@ -91,6 +92,7 @@ class WorkerStatus(BaseModel):
     pid: int
     memory_bytes: int  # of its loaded models
     model_memory: int | None  # its budget for them
+    models_file_error: str | None  # why it refused the last change to its --models file
     models: list[ListedModel]  # even those that are not in the catalog
 
 
@@ -143,7 +145,7 @@ def summarise(seen: Survey, stranded: Sequence[StrandedList] = ()) -> FleetStatu
 def _workers(listings: list[WorkerSurvey]) -> list[WorkerStatus]:
     by_owner: dict[str, WorkerStatus] = {}
     for each in sorted(listings, key=lambda each: (each.name, each.queue)):
-        facts = {name: getattr(each, name) for name in ("name", "host", "pid", "model_memory")}
+        facts = {name: getattr(each, name) for name in _OF_A_WORKER}
         worker = by_owner.setdefault(each.owner, WorkerStatus(**facts, memory_bytes=0, models=[]))
         worker.memory_bytes += each.loaded_bytes
         worker.models.append(_listed(each))

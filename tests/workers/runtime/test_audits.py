@@ -32,7 +32,7 @@ def test_a_worker_retreats_from_a_bad_kernel_and_exits_from_a_bad_device(stack, 
     wait_until(lambda: any(each.failed_audits for each in stack.survey().workers))
     (seen,) = json.loads(stack.run("status", "--json").stdout)["models"][0]["workers"]
     assert (seen["failed_audits"], seen["engine"]) == (1, "padded, our linear layers, float32, cpu")
-    assert f"Failed audits on {worker.node}: 1." in stack.run("status").stdout
+    assert f"on {worker.node}: 1. It has moved to a safer path" in stack.run("status").stdout
 
     (stack.folder / "bad-device").touch()
     client.embed("a b")
