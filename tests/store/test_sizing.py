@@ -93,7 +93,7 @@ def wanted_of(workers, rate, per_batch, per_item):
         model=MODEL,
         entry=Entry(versions={"": MODEL}),
         default=True,
-        workers=[WorkerSurvey(name="w", state="ready", pid=1, host="h", held=0)] * workers,
+        workers=[WorkerSurvey(name="w", state="ready", pid=1, host="h", queue=MODEL.queue)] * workers,
         lanes=[LaneSurvey(priority=0, length=waiting, items=waiting, bytes=0)],
         waiting={},
         running=0,
