@@ -133,6 +133,7 @@ MGET = KeyCommand("MGET", replicated=True)
 UNLINK = KeyCommand("UNLINK")
 
 # For workers.
+BACKLOG = Script("backlog")
 CLAIM = Script("claim")
 UPLOAD_RESULT = Script("upload")
 SETTLE = Script("settle")

@@ -4,9 +4,7 @@
 
 #include prelude
 #include flush
-
--- The oldest request is sought in the default tenant's line, and in those of the tenants that are last in turn.
-local MAX_TENANTS, MAX_TRIMMED = 16, 16
+#include fronts
 
 local function add_numbers(key, sums)
   local fields = call('HGETALL', key)
@@ -15,14 +13,8 @@ local function add_numbers(key, sums)
 end
 
 local function oldest_seconds(queue, lane)
-  local tenants, oldest = call('ZRANGE', shares_key(queue, lane), 0, MAX_TENANTS - 1, 'REV'), nil
-  table.insert(tenants, $DEFAULT_TENANT)
-  for _, tenant in ipairs(tenants) do
-    local line = line_of(queue, lane, tenant)
-    local _, id = identify(line.account.queued > 0 and trim(line, MAX_TRIMMED) or '')
-    if id then oldest = math.max(oldest or 0, (now - load(id).arrived) / 1000) end
-    add_to_sums(line)
-  end
+  local oldest
+  for _, record in ipairs(fronts_of(queue, lane)) do oldest = math.max(oldest or 0, (now - record.arrived) / 1000) end
   return oldest
 end
 
