@@ -2,7 +2,7 @@
 
 from busload.producers.gateway.batches.upload import MAX_UPLOAD_BYTES
 from busload.producers.gateway.http.connection import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
-from busload.producers.gateway.request_api.routes import MAX_WAIT_SECONDS
+from busload.producers.gateway.request_api.schemas import MAX_WAIT_SECONDS
 from busload.producers.gateway.responses.items import MAX_INPUT_ITEMS
 from busload.producers.gateway.tei.tokens import MAX_TOKENIZE_BYTES, MAX_TOKENIZE_TEXT_BYTES
 from busload.producers.jobs.readers.file import MAX_LINE_CHARS
@@ -16,6 +16,7 @@ def limits() -> str:
         "A text": f"{wire.MAX_TEXT_CHARS:,} characters",
         "A request's JSON": f"{wire.MAX_JSON_NODES:,} keys, strings, arrays and objects",
         "A task's input, or a schema": f"{wire.MAX_NESTING} levels deep",
+        "A task's `cost`": f"{wire.MAX_TASK_COST:,} tokens an input",
         "`expires`": f"{wire.MAX_EXPIRES_SECONDS // 86400} days",
         "A result": f"{_size(wire.MAX_RESULT_BYTES)}; for Celery, {_size(wire.MAX_STOCK_RESULT_BYTES)}",
         "`tools`": f"{wire.MAX_TOOLS}",
@@ -27,7 +28,7 @@ def limits() -> str:
         "`/tokenize`": f"{_size(MAX_TOKENIZE_TEXT_BYTES)} a text, and {_size(MAX_TOKENIZE_BYTES)} in all",
         "A URL and headers": f"{_size(MAX_HEAD_BYTES)}, and {MAX_HEADERS} lines",
         "Requests pipelined behind a call": f"{MAX_PIPELINED}",
-        "A poll's `wait`": f"{MAX_WAIT_SECONDS} s",
+        "`wait`, of a submission or a poll": f"{MAX_WAIT_SECONDS} s",
         "An upload": _size(MAX_UPLOAD_BYTES),
         "A row of a file, except in Parquet": f"Under {MAX_LINE_CHARS:,} characters",
     }

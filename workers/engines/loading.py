@@ -1,7 +1,6 @@
 """What every engine needs when it loads a model from the hub or a folder."""
 
 import contextlib
-import ctypes
 import logging
 import re
 import traceback
@@ -14,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 from busload.errors import BusloadError, ConfigurationError, ModelLoadError
 from busload.workers.engines.failures import TOO_LARGE, first_line, is_out_of_memory
 from busload.workers.engines.ladder import NoSafePath
+from busload.workers.engines.memory import return_freed_memory
 from busload.workers.engines.protocol import EngineOptions
 from busload.workers.engines.weights import SERVE_ELSEWHERE, UnfitModel
 
@@ -46,12 +46,6 @@ def loading(options: EngineOptions) -> Iterator[None]:
             raise ConfigurationError(f"{message}; drop --dtype int8") from error
         raise ModelLoadError(f"cannot load {options.model}: {failure_reason(error, options)}") from error
     return_freed_memory()
-
-
-def return_freed_memory() -> None:
-    """glibc would keep what the stock model and the checks took, which can be more than what stays."""
-    with contextlib.suppress(AttributeError, OSError):  # any other C library
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def failure_reason(error: BaseException, options: EngineOptions) -> str:

@@ -19,7 +19,14 @@ from busload.producers.gateway.http.options import QUEUE_HEADERS, QueueOptions, 
 from busload.producers.gateway.http.payloads import decode_object, json_reply, parsing_turn, read_body, sized
 from busload.producers.gateway.http.sse import EventStream, error_frame, frame
 from busload.producers.gateway.http.waits import ShuttingDown
-from busload.producers.gateway.request_api.schemas import NewRequest, RequestStatus, RequestView, new_request
+from busload.producers.gateway.request_api.schemas import (
+    WAIT_PARAMETER,
+    NewRequest,
+    RequestStatus,
+    RequestView,
+    WaitQuery,
+    new_request,
+)
 from busload.producers.session import Session
 from busload.producers.submission import Submission
 from busload.wire.bodies import explain
@@ -27,7 +34,6 @@ from busload.wire.results import Json, Offset, Snapshot, without_timing
 
 api = Api("Requests")
 
-MAX_WAIT_SECONDS = 600
 # Past a stream's seam, a number alone could stand for either of two events, so the id says which.
 _EVENT_ID = r"^[0-9]{1,10}(-[0-9a-f]{8}|-done)?$"
 
@@ -35,41 +41,31 @@ _EVENT_ID = r"^[0-9]{1,10}(-[0-9a-f]{8}|-done)?$"
 @api.route(
     "POST /v1/requests",
     body=new_request,
-    parameters=QUEUE_HEADERS,
+    parameters=[WAIT_PARAMETER, *QUEUE_HEADERS],
     status_code=202,
     response_model=RequestStatus,
+    responses={200: {"model": RequestView, "description": "It ended within `wait`."}},
     errors=[400, 404, 409, 413, 429, 503],
 )
 async def submit(caller: Caller) -> Response:
-    """Queue a request. Sending the same id and body again queues nothing."""
-    session, options = caller.session, read_options(caller.raw_headers)
-    raw = await read_body(caller)
-    async with parsing_turn(raw):
-        new = await sized(len(raw), _new_request, raw, options)
-        submission = await sized(len(raw), _submission, await _kind_named(session, new.kind), new, options)
-    caller.request_id = submission.id
-    status = "queued" if await session.submit(submission) else (await session.read(submission.id)).status
-    reply = json_reply({"id": submission.id, "status": status}, 202)
-    reply.headers["location"] = f"/v1/requests/{submission.id}"
+    """Queue a request, and with `?wait=`, wait for its end. The same id and body again queue nothing."""
+    wait = _wait_of(caller)
+    request_id, is_new = await _queue(caller)
+    snapshot = await _read(caller, request_id, wait) if wait or not is_new else None
+    if wait and snapshot and snapshot.final:
+        reply = _reply_with(caller, snapshot)
+    else:
+        reply = json_reply({"id": request_id, "status": snapshot.status if snapshot else "queued"}, 202)
+    reply.headers["location"] = f"/v1/requests/{request_id}"
     return reply
 
 
 @api.route("GET /v1/requests/{id}", response_model=RequestView, errors=[400, 404, 503])
-async def poll(
-    caller: Caller,
-    id: str,
-    wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for its end.")] = 0,
-) -> Response:
+async def poll(caller: Caller, id: str, query: Annotated[WaitQuery, Query()]) -> Response:
     """A request's status, and once it is final, its result or error."""
-    snapshot = None
-    if wait:
-        with suppress(ResultTimeout, ShuttingDown), caller.wait(wait, resumable=True):
-            snapshot = await caller.session.wait(id)
-    view = _view(snapshot or await caller.session.read(id))
+    snapshot = await _read(caller, id, query.wait)
     caller.request_id = id
-    if result := view.get("result"):
-        caller.answered_by(result["fingerprint"], result["timing"])
-    return json_reply(view)
+    return _reply_with(caller, snapshot)
 
 
 @api.route(
@@ -102,6 +98,41 @@ async def cancel(caller: Caller, id: str) -> RequestStatus:
         await caller.session.forget(id)
     caller.request_id = id
     return RequestStatus(id=id, status=status)
+
+
+def _wait_of(caller: Caller) -> float:
+    if not caller.scope["query_string"]:
+        return 0
+    try:
+        return WaitQuery.model_validate(caller.query_params).wait
+    except ValidationError as error:
+        raise explain(error) from None
+
+
+async def _queue(caller: Caller) -> tuple[str, bool]:
+    """The request's id, and whether it is new. Its body, which may be large, is not kept for a wait."""
+    session, options = caller.session, read_options(caller.raw_headers)
+    raw = await read_body(caller)
+    async with parsing_turn(raw):
+        new = await sized(len(raw), _new_request, raw, options)
+        submission = await sized(len(raw), _submission, await _kind_named(session, new.kind), new, options)
+    caller.request_id = submission.id
+    return submission.id, await session.submit(submission)
+
+
+async def _read(caller: Caller, request_id: str, wait: float) -> Snapshot:
+    """A request at its end, or as it is after `wait` seconds."""
+    if wait:
+        with suppress(ResultTimeout, ShuttingDown), caller.wait(wait, resumable=True):
+            return await caller.session.wait(request_id)
+    return await caller.session.read(request_id)
+
+
+def _reply_with(caller: Caller, snapshot: Snapshot) -> Response:
+    view = _view(snapshot)
+    if result := view.get("result"):
+        caller.answered_by(result["fingerprint"], result["timing"])
+    return json_reply(view)
 
 
 def _new_request(raw: bytes, options: QueueOptions) -> NewRequest:

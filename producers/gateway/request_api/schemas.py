@@ -13,8 +13,17 @@ from busload.wire.bodies import StrictModel
 from busload.wire.limits import MAX_EXPIRES_SECONDS
 from busload.wire.results import Json, Status, Timing
 
+MAX_WAIT_SECONDS = 600
+
 # `Submission` checks it, in plainer words than a pattern.
 _RequestId = Annotated[str, WithJsonSchema({"type": "string", "pattern": f"^{REQUEST_ID.pattern}$"})]
+
+
+class WaitQuery(BaseModel):
+    wait: float = Field(0, ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for its end.")
+
+
+WAIT_PARAMETER = {"name": "wait", "in": "query", "schema": properties_of(WaitQuery)["wait"]}
 
 
 class NewRequest(StrictModel):

@@ -6,6 +6,7 @@ MAX_REQUEST_BYTES = 16 * 2**20
 MAX_NESTING = 64
 # Strings, arrays and objects. Each takes two or three bytes to send, and sixty or more to hold.
 MAX_JSON_NODES = 500_000
+MAX_TASK_COST = 10**9  # the tokens of one input
 MAX_EXPIRES_SECONDS = 365 * 86400
 
 MAX_TOOLS = 128

@@ -157,9 +157,11 @@ def _unpack_array(tag: dict[str, Any]) -> np.ndarray:
 
 
 def _read_dtype(name: Any) -> np.dtype[Any]:
-    with suppress(TypeError, ValueError, DeprecationWarning):
-        if _DTYPE.fullmatch(name) and (dtype := np.dtype(name)).kind in _DTYPE_KINDS and dtype.itemsize:
-            return dtype
+    if isinstance(name, str) and _DTYPE.fullmatch(name):
+        with suppress(TypeError, ValueError, DeprecationWarning):
+            dtype = np.dtype(name)
+            if dtype.kind in _DTYPE_KINDS and dtype.itemsize:
+                return dtype
     raise ValueError(f"{_DTYPE_RULE}, with a dtype such as 'float32' or '<f4'")
 
 

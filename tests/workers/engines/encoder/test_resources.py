@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from busload.workers.engines.encoder.model import gpu_token_budget
-from busload.workers.engines.loading import return_freed_memory
+from busload.workers.engines.memory import return_freed_memory
 from tests.support.encoders import (
     OUR_LAYERS,
     OUR_LINEARS,
