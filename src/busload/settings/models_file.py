@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tomllib
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -72,14 +73,7 @@ class ModelsFile:
         try:
             return tomllib.loads(text)
         except (ValueError, RecursionError) as error:
-            cause, _, place = str(error).partition(" (at ")
-            line = (
-                int(place[5:].partition(",")[0])
-                if place.startswith("line")
-                else text.rstrip().count("\n") + 1
-            )
-            advice = f"; {_SYNTAX_ADVICE[cause]}" if cause in _SYNTAX_ADVICE else ""
-            raise self._refusal(line, f"this is not TOML ({cause}){advice}") from None
+            raise self._refusal(*_syntax_fault(text, str(error))) from None
 
     def _tables(self, document: dict[str, Any]) -> dict[str, Any]:
         for key in document:
@@ -149,12 +143,30 @@ class ModelsFile:
         return ConfigurationError(f"{self._path}, line {line}: {cause}")
 
 
+def _syntax_fault(text: str, message: str) -> tuple[int, str]:
+    """The line and the cause. tomllib has both only in its message."""
+    cause = message.partition(" (at ")[0]
+    advice = _SYNTAX_ADVICE.get(cause)
+    line = text.rstrip().count("\n") + 1
+    if place := re.search(r"\(at line (\d+), column (\d+)\)$", message):
+        line, column = map(int, place.groups())
+        character = text.split("\n")[line - 1][column - 1 : column]
+        if not character.isascii():  # a word processor's quote or space looks like the plain one
+            advice = f"column {column} has a {unicodedata.name(character, 'special character').lower()}"
+    return line, f"this is not TOML ({cause})" + (f"; {advice}" if advice else "")
+
+
 def _unknown(name: str, key: str, value: object) -> str:
     if key == "name":
         return "a model has the name of its table; write [models.NAME]"
-    if isinstance(value, dict) and (rest := _keys_down_to_a_model(value)) is not None:
-        return f'a name with a dot goes in quotes: [models."{".".join([name, key, *rest])}"]'
     similar = difflib.get_close_matches(key[:48].lower().replace("-", "_"), _KEYS, n=1)
+    is_misspelt_table = similar in (["prompt"], ["adapter"])
+    if (
+        isinstance(value, dict)
+        and not is_misspelt_table
+        and (rest := _keys_down_to_a_model(value)) is not None
+    ):
+        return f'a name with a dot goes in quotes: [models."{".".join([name, key, *rest])}"]'
     advice = f"did you mean {similar[0]}?" if similar else "the keys are the worker's flags, with underscores"
     return f"unknown key {key[:48]!r}; {advice}"
 
