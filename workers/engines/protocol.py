@@ -41,6 +41,7 @@ class EngineOptions:
     memory_bytes: int | None = None  # its share of the device, for the weights and the KV cache together
     kv_cache_bytes: int | None = None
     gpu_headroom_bytes: int | None = None
+    memory_shared_by: int = 1  # workers, spread over this machine's devices
     no_cuda_graphs: bool = False
     lower_rank_share: float = 0.1
     backend_url: str | None = None

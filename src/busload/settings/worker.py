@@ -48,6 +48,9 @@ class WorkerSettings(ModelFlags, _KindFlags):
     model_memory: ByteSize | None = Field(
         None, gt=0, description="Memory for all weights and KV caches. Unset, what the device has."
     )
+    memory_shared_by: int = Field(
+        1, ge=1, description="Workers on this machine. With no --model-memory, each takes its share."
+    )
     max_loaded_models: int | None = Field(None, ge=1, description="Models loaded at one time, at most.")
     idle_unload: float | None = Field(
         None, gt=0, le=10**9, description="Unload a model after this many seconds without a request."

@@ -44,6 +44,7 @@ class WorkerSurvey(BaseModel):
     loads: int = 0  # tries that have ended, well or badly
     load_seconds: float | None = None
     model_memory: int | None = Field(None, exclude=True)  # the budget for all of the worker's models
+    is_ready: bool = Field(False, exclude=True)  # as its /ready says
     models_file_error: str | None = Field(None, exclude=True)
     queue: str = Field("", exclude=True)  # `busload status` lists a worker under its model
     owner: str = Field("", exclude=True)

@@ -1,5 +1,6 @@
 """Which device and dtype a model runs in, and how much memory it has there."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -87,6 +88,12 @@ def free_beside_neighbours(device: torch.device, headroom: int | None) -> int:
         return free
     left = total - torch.cuda.memory_reserved(device)
     return min(free, max(left - headroom, left // 2))
+
+
+def gpu_share(device: torch.device, requested: str | None, workers: int) -> int:
+    """One worker's part of a GPU. Those that start together would each find all of it free."""
+    gpus = 1 if ":" in (requested or "") else torch.cuda.device_count()
+    return int(torch.cuda.mem_get_info(device)[1]) // math.ceil(workers / gpus)
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:

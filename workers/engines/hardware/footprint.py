@@ -22,9 +22,10 @@ def device_budget(options: EngineOptions) -> int:
         from busload.workers.engines.hardware import devices
     device = devices.pick_device(options.device, options.dtype)
     if device.type == "cuda":
-        free = devices.free_beside_neighbours(device, options.gpu_headroom_bytes)
+        share = devices.gpu_share(device, options.device, options.memory_shared_by)
+        free = min(share, devices.free_beside_neighbours(device, options.gpu_headroom_bytes))
     else:
-        free = devices.free_memory(device)
+        free = devices.free_memory(device) // options.memory_shared_by
     return int(free * _BUDGET_SHARES[device.type])
 
 

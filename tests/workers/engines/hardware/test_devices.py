@@ -15,6 +15,7 @@ from busload.workers.engines.hardware.cores import CoreShare, usable_cores
 from busload.workers.engines.hardware.devices import (
     free_beside_neighbours,
     free_memory,
+    gpu_share,
     pick_device,
     pick_dtype,
 )
@@ -117,6 +118,16 @@ def test_a_cache_leaves_its_headroom_whoever_starts_first(monkeypatch, total, ot
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (total - ours - others, total))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: ours)
     assert free_beside_neighbours(torch.device("cuda", 0), headroom) == expected
+
+
+@pytest.mark.parametrize(
+    ("requested", "gpus", "workers", "expected"),
+    [(None, 1, 1, 24), (None, 1, 3, 8), ("cuda", 4, 4, 24), ("cuda", 2, 3, 12), ("cuda:1", 4, 4, 6)],
+)
+def test_workers_divide_only_a_gpu_that_they_share(monkeypatch, requested, gpus, workers, expected):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (23, 24))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert gpu_share(torch.device("cuda", 0), requested, workers) == expected
 
 
 @pytest.mark.gpu
