@@ -44,5 +44,4 @@ def _name_threads() -> None:
 
 
 if __name__ == "__main__":
-    settings = WorkerSettings.read()
-    sys.exit(serve(settings, EngineLoader(settings.source, load)))
+    sys.exit(serve(WorkerSettings.read(), lambda model: EngineLoader(model.source, load)))

@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 from busload.producers.gateway.metrics import METRICS
 from busload.wire.models import ModelInfo
 from busload.workers.engines.protocol import EngineInfo
-from busload.workers.monitoring.metrics import Metrics
+from busload.workers.monitoring.models import ModelMonitors
 from scripts.reference.markdown import names
 
 
@@ -17,9 +17,10 @@ def of_gateway() -> str:
 
 def of_worker() -> str:
     model = ModelInfo(kind="generate", name="any", max_queued_items=1, max_queued_bytes=1, result_ttl=1)
-    collector = Metrics(model, EngineInfo("any", max_batch_size=1, max_batch_tokens=1))
-    collector._kv_usage = 0.0  # exported only after a first step
-    return _list(collector.collect())
+    monitors = ModelMonitors(model)
+    monitors.note_loaded({"": model}, EngineInfo("any", max_batch_size=1, max_batch_tokens=1), 1.0)
+    monitors._metrics._kv_usage = 0.0  # exported only after a first step
+    return _list(monitors.collect())
 
 
 def _list(families: Iterable[Metric]) -> str:

@@ -108,7 +108,7 @@ def test_answers_without_max_tokens_share_the_limit_only_if_the_context_would_pa
     "part", [{"text": "x" * 2**20}, {"tool_calls": [ToolCallDelta(0, arguments="x" * 2**20)]}]
 )
 def test_an_answer_that_nothing_else_ends_fails_at_the_limit(part):
-    request = Request(None, body=GenerateBody.parse(CHAT), values=[None], unanswered=1)
+    request = Request(None, None, body=GenerateBody.parse(CHAT), values=[None], unanswered=1)
     delta = Delta(0, **part)
     for _ in range(255):
         streams.record(request, 0, delta)
@@ -195,7 +195,9 @@ def test_a_schema_in_another_order_makes_another_request():
 
 
 def test_the_next_worker_learns_of_the_tool_calls_that_were_sent():
-    first, second = (Request(None, body=GenerateBody.parse(CHAT), values=[None], unanswered=1) for _ in "12")
+    first, second = (
+        Request(None, None, body=GenerateBody.parse(CHAT), values=[None], unanswered=1) for _ in "12"
+    )
     pieces = ToolCallDelta(0, "a", "boil", "{"), ToolCallDelta(0, arguments="}"), ToolCallDelta(1, "b", "fry")
     for piece in pieces:
         streams.record(first, 0, Delta(0, tool_calls=[piece]))

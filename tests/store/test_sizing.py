@@ -74,7 +74,8 @@ def one_minute(rate, per_batch, per_item, seed):
         Claim("id", 1, 0, 0.0, math.inf, b""),
         Message({"busload": 1}, {}, [], {}, {}),
     )
-    request = Request(claim, message=message, items=[None], spent=Spent(started=0.0))
+    model = ModelInfo(kind="embed", name="e", max_queued_items=1, max_queued_bytes=1, result_ttl=1)
+    request = Request(claim, model, message=message, items=[None], spent=Spent(started=0.0))
     now, done = 0.0, 0
     while done < len(arrivals) and now < 60:
         now = max(now, arrivals[done])

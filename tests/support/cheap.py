@@ -13,7 +13,14 @@ that starts with "!" misbehaves:
     !script JSON                 a generation takes these steps: each its text, or fields of a `Delta` (with
                                  `tool_calls` as lists of arguments), or {"gate": NAME}, or {"error": TEXT}.
                                  In a text, "{random}" differs each time
+    !break, !crash               the engine finds that it is broken; a generator's step raises
     !echo                        a chat's answer is its body, in JSON
+
+A source may end in a query, as in "cheap?bytes=100&load=0.2":
+
+    bytes=N, load=SECONDS        its size, and how long it takes to load
+    gate=NAME, fail=NAME         until `Stack.open_gate(NAME)`, its load waits, or fails
+    device=1, fingerprint=TEXT   it takes turns on the device; its version
 
 Variables: CHEAP_RECORD (log each call for `Stack.calls`, and leave the file "closed"), CHEAP_CALL_MS (the
 cost of a call or step), CHEAP_DIMENSIONS (8), CHEAP_FINGERPRINT, CHEAP_HARMLESS (survive !die),
@@ -28,7 +35,9 @@ import sys
 import time
 import zlib
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 import numpy as np
 
@@ -36,6 +45,7 @@ from busload.errors import InvalidRequest, ItemError, TransientError
 from busload.kinds.classify import Label
 from busload.kinds.generate import ToolCallDelta
 from busload.wire.tokenizers import TokenizerSpec
+from busload.workers.engines.failures import EngineBroken
 from busload.workers.engines.protocol import BatchOutput, Delta, EngineInfo, Item, Step
 
 MAX_TOKENS = 512
@@ -75,8 +85,8 @@ def word_tokenizer():
     return TokenizerSpec(definition=rust.to_str(), prompts={"query": "search for: "}).pack()
 
 
-def read_calls(folder):
-    path = folder / "calls.jsonl"
+def read_calls(folder, file="calls.jsonl"):
+    path = folder / file
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
@@ -145,6 +155,8 @@ class CheapEmbedder:
         self._tries[text] += 1
         if order == "!raise":
             raise ValueError(f"cannot take {text}")
+        if order == "!break":
+            raise EngineBroken("no safe path is left")
         if order == "!die" and "CHEAP_HARMLESS" not in os.environ:
             os.kill(os.getpid(), signal.SIGKILL)
         if order == "!flaky" and self._tries[text] <= int(amount):
@@ -226,6 +238,8 @@ class CheapGenerator:
         prompt, body = item.payload
         if prompt.startswith(("!script ", "!echo")):
             return self._follow_script(sequence, prompt, body)
+        if prompt == "!crash":
+            raise ValueError(prompt)
         while prompt == "!hang":
             time.sleep(1)
         if position >= 3 and _gate_is_shut(prompt):
@@ -279,10 +293,41 @@ ENGINES = {
     "generate": CheapGenerator,
 }
 
+
+def find_loader(model):
+    from busload.workers.runtime.lifecycle import engine_loader
+
+    if model.kind.name == "task":
+        return engine_loader.find_loader(model)
+    traits = dict(parse_qsl(model.source.partition("?")[2]))
+    size = int(traits.get("bytes", 0))
+
+    def load(options):
+        _note_load("load", model.source)
+        time.sleep(float(traits.get("load", 0)))
+        while _gate_is_shut(f"!gate {traits['gate']}" if "gate" in traits else ""):
+            time.sleep(0.01)
+        if "fail" in traits and not (FOLDER / f"gate-{traits['fail']}").exists():
+            raise ValueError("these weights are damaged")
+        engine = ENGINES[model.kind.name](options)
+        fingerprint = traits.get("fingerprint", engine.info.fingerprint)
+        engine.info = replace(engine.info, memory_bytes=size, fingerprint=fingerprint)
+        close = engine.close
+        engine.close = lambda: (close(), _note_load("close", model.source))
+        return engine
+
+    budget = (lambda _: 2**40) if "device" in traits else None
+    return engine_loader.EngineLoader(model.names[0], load, weigh=lambda _: size, budget=budget)
+
+
+def _note_load(what, source):
+    if RECORD:
+        with (FOLDER / "loads.jsonl").open("a") as loads:
+            loads.write(json.dumps([what, source]) + "\n")
+
+
 if __name__ == "__main__":
     from busload.settings import WorkerSettings
-    from busload.workers.runtime.lifecycle.engine_loader import EngineLoader
     from busload.workers.worker import serve
 
-    settings = WorkerSettings.read()
-    sys.exit(serve(settings, EngineLoader(settings.source, ENGINES[settings.kind.name])))
+    sys.exit(serve(WorkerSettings.read(), find_loader))

@@ -161,7 +161,7 @@ class Stack:
 
     def cheap(self, kind="embed", name="cheap", *, wait=True, env=None, **options):
         """A worker around an engine of cheap.py; it starts in a second. Options are settings."""
-        settings = {kind: name, "metrics_port": 0, **options}
+        settings = {**({} if "models" in options else {kind: name}), "metrics_port": 0, **options}
         variables = {f"BUSLOAD_{key.upper()}": str(value) for key, value in settings.items()}
         process = self.spawn([sys.executable, "-m", "tests.support.cheap"], variables | (env or {}))
         return self.ready(process) if wait else process
@@ -172,7 +172,7 @@ class Stack:
         def entry():
             with suppress(BusloadError):
                 workers = self.survey().workers
-                return next((w for w in workers if w.pid == process.pid and w.state == "ready"), None)
+                return next((w for w in workers if w.pid == process.pid and w.is_ready), None)
 
         worker = process.wait_for(entry)
         process.node, process.metrics_url = worker.name, f"http://127.0.0.1:{worker.metrics_port}"
@@ -190,6 +190,12 @@ class Stack:
         from tests.support.cheap import read_calls
 
         return read_calls(self.folder)
+
+    def loads(self):
+        """Likewise each ("load" or "close", source) of a cheap model."""
+        from tests.support.cheap import read_calls
+
+        return [tuple(entry) for entry in read_calls(self.folder, "loads.jsonl")]
 
     def open_gate(self, name):
         """Let the cheap engines go on with the text "!gate NAME"."""

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 import orjson
@@ -18,8 +19,7 @@ from busload.errors import RequestFailed
 from busload.kinds import KINDS
 from busload.store.claims import Poisoned, Verdict
 from busload.wire import fast_base64
-from busload.wire.models import kind_of_queue, name_of_queue, task_name
-from busload.workers.celery_node.node import Identity
+from busload.wire.models import name_of_queue, task_of_queue
 from busload.workers.celery_node.reasons import POISON, reason_for
 from busload.workers.runtime.observer import Observer
 from busload.workers.runtime.request import Request
@@ -36,11 +36,9 @@ _MAX_BUFFERED = 50_000
 
 
 class Events(Observer):
-    def __init__(self, app: Celery, identity: Identity, detail: Literal["full", "final", "off"]) -> None:
+    def __init__(self, app: Celery, node: str, detail: Literal["full", "final", "off"]) -> None:
         self._app, self._detail = app, detail
-        self._common = {"hostname": identity.node, "pid": os.getpid(), "utcoffset": utcoffset(), MARKER: 1}
-        self._task_fields = {adapter: _task_fields(queue) for adapter, queue in identity.queues.items()}
-        self._kind = KINDS[kind_of_queue(identity.queue)]
+        self._common = {"hostname": node, "pid": os.getpid(), "utcoffset": utcoffset(), MARKER: 1}
         self._buffer: deque[dict[str, Any]] = deque(maxlen=_MAX_BUFFERED)
         self._closed = threading.Event()
         self._sender = threading.Thread(target=self._send_all, name="events", daemon=True)
@@ -51,7 +49,7 @@ class Events(Observer):
             common = self._event("task-received")
             epoch = _monotonic_epoch()
             self._buffer.extend(
-                {**common, **self._task_fields[r.adapter], "uuid": r.id, "sent": epoch + r.claim.arrived}
+                {**common, **_task_fields(r.model.queue), "uuid": r.id, "sent": epoch + r.claim.arrived}
                 for r in requests
             )
 
@@ -68,7 +66,7 @@ class Events(Observer):
         for request, verdict in outcomes:
             event = {**common, "uuid": request.id, "sent": epoch + request.claim.arrived}
             if self._detail == "final":
-                event.update(self._task_fields[request.adapter])
+                event.update(_task_fields(request.model.queue))
             if request.spent.batch_size:  # it reached the model
                 event["runtime"] = request.spent.compute
                 event["result"] = (
@@ -101,7 +99,7 @@ class Events(Observer):
     def _failure(self, request: Request) -> dict[str, Any]:
         error = request.error or RequestFailed("the request failed")
         waited = max(0.0, (request.spent.started or time.monotonic()) - request.claim.arrived)
-        result = {"reason": reason_for(error, self._kind), "queue_ms": round(waited * 1000)}
+        result = {"reason": reason_for(error, KINDS[request.model.kind]), "queue_ms": round(waited * 1000)}
         if request.spent.batch_size:
             result |= {"items": len(request.items), "batch_size": request.spent.batch_size}
         return {"type": "task-failed", "exception": error.code, "result": repr(result)}
@@ -148,10 +146,10 @@ def _as_message(events: list[dict[str, Any]]) -> bytes:
     return orjson.dumps(envelope)
 
 
+@lru_cache(maxsize=4096)
 def _task_fields(queue: str) -> dict[str, Any]:
     """What a queue's requests have in common. Flower has no field for a model, so it shows as a kwarg."""
-    model = name_of_queue(queue)
-    task = task_name(kind_of_queue(queue), model)
+    model, task = name_of_queue(queue), task_of_queue(queue)
     return {"name": task, "routing_key": queue, "args": "()", "kwargs": repr({"model": model}), "retries": 0}
 
 

@@ -5,7 +5,8 @@ tests/workers/celery_node holds it to the installed Celery.
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,7 +18,7 @@ from kombu import Exchange, Queue
 from busload.errors import BusloadError
 from busload.store.claims import Verdict
 from busload.store.keys import PRIVATE_QUEUE
-from busload.wire.models import kind_of_queue, queue_name
+from busload.wire.models import task_of_queue
 from busload.workers.runtime.observer import Observer
 from busload.workers.runtime.request import Request
 
@@ -34,7 +35,7 @@ _REFUSED_COMMANDS = (
     "time_limit",
     "revoke_by_stamped_headers",
 )
-_REFUSAL = "a busload worker serves one queue with one engine; start or stop workers to change that"
+_REFUSAL = "a busload worker serves the models that it lists; edit its models file, or start or stop workers"
 
 
 class Drainer(Protocol):
@@ -43,22 +44,8 @@ class Drainer(Protocol):
     def start(self) -> None: ...
     def stop(self) -> None: ...
     def held(self) -> Sequence[Request]: ...
+    def states(self) -> Mapping[str, str]: ...  # of its models, by queue
     def revoke(self, request_ids: Sequence[str]) -> None: ...
-
-
-@dataclass(frozen=True)
-class Identity:
-    node: str
-    task: str
-    queue: str
-    adapters: tuple[str, ...] = ()
-
-    @property
-    def queues(self) -> dict[str, str]:
-        """By adapter, with "" for the model itself."""
-        return {"": self.queue} | {
-            name: queue_name(kind_of_queue(self.queue), name) for name in self.adapters
-        }
 
 
 @dataclass(eq=False)
@@ -69,9 +56,9 @@ class _Running:
 
 
 class Node(Observer):
-    def __init__(self, app: Celery, identity: Identity, drainer: Drainer) -> None:
-        self._app, self._identity, self._drainer = app, identity, drainer
-        self._processed = 0
+    def __init__(self, app: Celery, name: str, drainer: Drainer) -> None:
+        self._app, self._name, self._drainer = app, name, drainer
+        self._processed = Counter[str]()  # by queue
         self._running: list[_Running] = []  # Celery's own references are weak
         self._listening = threading.Event()
 
@@ -91,7 +78,7 @@ class Node(Observer):
         self._replace_commands()
         signals.heartbeat_sent.connect(self._publish_counts, weak=False)
         controller = self._app.WorkController(
-            hostname=self._identity.node,
+            hostname=self._name,
             queues=[PRIVATE_QUEUE],
             pool_cls="solo",
             concurrency=1,
@@ -107,7 +94,9 @@ class Node(Observer):
         self._listening.wait(timeout)
 
     def settled(self, outcomes: Sequence[tuple[Request, Verdict]]) -> None:
-        self._processed += sum(verdict not in ("queued", "lost") for _, verdict in outcomes)
+        self._processed.update(
+            each.model.queue for each, verdict in outcomes if verdict not in ("queued", "lost")
+        )
 
     def close(self) -> None:
         state.should_stop = 0
@@ -117,13 +106,13 @@ class Node(Observer):
 
         def stats(panel: Any, **_: Any) -> Any:
             self._publish_counts()
-            return stock_stats(panel)
+            return stock_stats(panel) | {"models": self._drainer.states()}
 
         commands: dict[str, Callable[..., Any]] = {
             "active_queues": self._active_queues,
             "active": lambda _, **options: self._list(started=True),
             "reserved": lambda _, **options: self._list(started=False),
-            "registered": lambda _, **options: [self._identity.task],
+            "registered": lambda _, **options: sorted(set(map(task_of_queue, self._drainer.states()))),
             "query_task": self._query,
             "stats": stats,
             # Celery's own would write REVOKED over the request's state, and stop nothing.
@@ -135,7 +124,7 @@ class Node(Observer):
         control.Panel.data.update(commands | refusals)
 
     def _active_queues(self, panel: Any, **_: Any) -> list[dict[str, Any]]:
-        names = self._identity.queues.values()
+        names = self._drainer.states()
         return [dict(Queue(name, Exchange(name), name).as_dict(recurse=True)) for name in names]
 
     def _list(self, *, started: bool) -> list[dict[str, Any]]:
@@ -167,18 +156,21 @@ class Node(Observer):
         self._running = [_Running(r.id) for r in self._drainer.held() if r.spent.started is not None]
         state.active_requests.clear()
         state.active_requests.update(self._running)
-        state.all_total_count[0] = state.total_count[self._identity.task] = self._processed
+        state.total_count.clear()
+        for queue in {*self._drainer.states(), *list(self._processed)}:
+            state.total_count[task_of_queue(queue)] += self._processed[queue]
+        state.all_total_count[0] = sum(state.total_count.values())
 
     def _info(self, request: Request) -> dict[str, Any]:
         return {
             "id": request.id,
-            "name": self._identity.task,
-            "type": self._identity.task,
+            "name": task_of_queue(request.model.queue),
+            "type": task_of_queue(request.model.queue),
             "args": [],
             "kwargs": {},
-            "hostname": self._identity.node,
+            "hostname": self._name,
             "time_start": request.spent.started and time.time() - (time.monotonic() - request.spent.started),
             "acknowledged": False,
-            "delivery_info": {"exchange": "", "routing_key": self._identity.queues[request.adapter]},
+            "delivery_info": {"exchange": "", "routing_key": request.model.queue},
             "worker_pid": None,
         }

@@ -88,7 +88,7 @@ class Metrics(Observer, Collector):
 
     def __init__(self, model: ModelInfo, engine: EngineInfo, adapters: Sequence[ModelInfo] = ()) -> None:
         self._adapters = {adapter.name: Metrics(adapter, engine) for adapter in adapters}
-        self._engine = engine
+        self.engine = engine  # of its last load
         self._gauge = partial(family, GaugeMetricFamily, model)
         self._counter = partial(family, CounterMetricFamily, model)
         self._histogram = partial(family, HistogramMetricFamily, model)
@@ -113,7 +113,7 @@ class Metrics(Observer, Collector):
 
     def called(self, call: Call) -> None:
         with self._lock:
-            self._busy_seconds += call.seconds / self._engine.concurrency
+            self._busy_seconds += call.seconds / self.engine.concurrency
             self._padding += call.padding
             self._generated_tokens += call.generated
             self._drafted += call.drafted
@@ -172,8 +172,8 @@ class Metrics(Observer, Collector):
         yield self._histogram("batch_size", "Items in a model call.", self._batch_size)
         yield self._histogram("batch_tokens", "Tokens in a model call, without padding.", self._batch_tokens)
         yield self._histogram("batch_seconds", "How long a model call took.", self._batch_seconds)
-        yield self._gauge("batch_size_limit", "Items in a batch, at most.", self._engine.max_batch_size)
-        yield self._gauge("batch_tokens_limit", "Tokens in a batch, at most.", self._engine.max_batch_tokens)
+        yield self._gauge("batch_size_limit", "Items in a batch, at most.", self.engine.max_batch_size)
+        yield self._gauge("batch_tokens_limit", "Tokens in a batch, at most.", self.engine.max_batch_tokens)
         yield self._counter(
             "windows_closed", "Batches, by what closed the window.", self._closed_by, "reason"
         )
@@ -181,8 +181,6 @@ class Metrics(Observer, Collector):
         yield self._counter("engine_busy_seconds", "Time in model calls.", self._busy_seconds)
         yield self._counter("batch_errors", "Model calls that raised.", self._batch_errors, "cause")
         yield self._counter("retries", "Model calls repeated after a transient error.", self._retries)
-        audits = self._engine.ladder.audits if self._engine.ladder else {"passed": 0, "failed": 0}
-        yield self._counter("audits", "Probes with a known answer in live batches.", audits, "result")
 
     def _requests(self) -> Iterator[Metric]:
         yield self._by_lane("request_seconds", "From arrival to the stored result.", self._total_seconds)

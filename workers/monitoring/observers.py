@@ -1,33 +1,20 @@
-"""The observers that turn a worker's doings into metrics, logs and traces."""
+"""The observers that turn a worker's doings into logs and traces."""
 
 import logging
 import os
-from collections.abc import Mapping
-
-from prometheus_client import REGISTRY
 
 from busload.errors import install_hint
-from busload.wire.models import ModelInfo
-from busload.workers.engines.protocol import EngineInfo
 from busload.workers.monitoring.logs import Logs
-from busload.workers.monitoring.metrics import Metrics
 from busload.workers.runtime.observer import Observer
 
 log = logging.getLogger(__name__)
 
 
-def monitors(models: Mapping[str, ModelInfo], engine: EngineInfo) -> list[Observer]:
-    """The observers of a loaded engine, with its models by adapter. They are on /metrics from now on."""
-    metrics = Metrics(models[""], engine, [model for adapter, model in models.items() if adapter])
-    REGISTRY.register(metrics)
-    if engine.device.startswith("cuda"):
-        from busload.workers.monitoring.gpu import GpuMetrics
-
-        REGISTRY.register(GpuMetrics.of_device(models[""], engine.device))
-    return [metrics, Logs(), *_traces(models)]
+def logs_and_traces() -> list[Observer]:
+    return [Logs(), *_traces()]
 
 
-def _traces(models: Mapping[str, ModelInfo]) -> list[Observer]:
+def _traces() -> list[Observer]:
     """Nothing is imported unless the OTEL_* variables ask for traces.
 
     A cluster often sets them for every pod, so a worker that cannot follow them warns and serves on.
@@ -41,7 +28,7 @@ def _traces(models: Mapping[str, ModelInfo]) -> list[Observer]:
     try:
         from busload.workers.monitoring.traces import Traces
 
-        return [Traces(models)]
+        return [Traces()]
     except ImportError:
         log.warning("traces are off: %s", install_hint("otel"))
     except ValueError as error:

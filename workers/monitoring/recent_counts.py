@@ -80,6 +80,10 @@ class RecentCounts(Observer):
             # Redis cannot tell how many items a stock message holds.
             self._counts[recent.ARRIVED] += stock_items
 
+    def note_reload(self, seconds: float) -> None:
+        with self._lock:
+            self._counts[recent.LOAD_US] += seconds * 1e6
+
     def take(self) -> dict[str, int]:
         """The counts since the last call."""
         with self._lock:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -15,7 +15,6 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from busload.kinds import KINDS
 from busload.store.claims import Verdict
-from busload.wire.models import ModelInfo
 from busload.workers.runtime.observer import Call, Observer
 from busload.workers.runtime.request import Request
 
@@ -25,10 +24,7 @@ _FLUSH_SECONDS = 3
 class Traces(Observer):
     """Its providers are its own, so a batched task is free to set the global one."""
 
-    def __init__(self, models: Mapping[str, ModelInfo]) -> None:
-        self._models = models  # by adapter
-        self._model = model = models[""]
-        self._about = {"busload.kind": model.kind, "busload.model": model.name}
+    def __init__(self) -> None:
         resource = Resource.create({SERVICE_NAME: "busload-worker"}).merge(OTELResourceDetector().detect())
         for_requests = TracerProvider(resource=resource, shutdown_on_exit=False)
         # A batch is traced whenever one of its requests is, whatever the sampler would make of a new trace.
@@ -45,15 +41,15 @@ class Traces(Observer):
             if request.eta is not None:
                 continue
             span = self._requests.start_span(
-                f"busload.{self._model.kind}",
+                f"busload.{request.model.kind}",
                 _callers_context(request),
                 SpanKind.CONSUMER,
                 {
-                    **self._about,
-                    "busload.model": self._models[request.adapter].name,
+                    "busload.kind": request.model.kind,
+                    "busload.model": request.model.name,
                     "messaging.system": "busload",
                     "messaging.operation.type": "process",
-                    "messaging.destination.name": self._models[request.adapter].queue,
+                    "messaging.destination.name": request.model.queue,
                     "messaging.message.id": request.id,
                     "busload.items": len(request.items),
                 },
@@ -66,11 +62,13 @@ class Traces(Observer):
         spans = [span for request in call.requests if (span := self._spans.get(request))]
         if not (spans and self._worth_a_span(call)):
             return
+        model = call.requests[0].model
         batch = self._batches.start_span(
             "busload.batch",
             Context(),
             attributes={
-                **self._about,
+                "busload.kind": model.kind,
+                "busload.model": model.base or model.name,
                 "busload.batch.id": call.id,
                 "busload.batch.size": call.size,
                 "busload.batch.tokens": call.tokens,
@@ -89,7 +87,7 @@ class Traces(Observer):
 
     def _worth_a_span(self, call: Call) -> bool:
         """Generation takes a step for each token, so only those in which a request joins are traced."""
-        return not KINDS[self._model.kind].streams or any(
+        return not KINDS[call.requests[0].model.kind].streams or any(
             r.spent.started == call.started for r in call.requests
         )
 

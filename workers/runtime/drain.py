@@ -1,25 +1,18 @@
-"""The drain loop: settle what is done, claim what there is room for. The engine runs beside it."""
+"""The drain loop: settle what is done, claim what there is room for. The engines run beside it."""
 
 import math
-import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 
 from busload.errors import RequestExpired
-from busload.store.claims import Fetched, Update, Verdict
-from busload.store.leases import Lease
-from busload.wire.models import ModelInfo
+from busload.store.claims import Notice, Update, Verdict
 from busload.workers.runtime.claim_policy import Order
-from busload.workers.runtime.feeds import Feed, Feeds
-from busload.workers.runtime.intake import Intake
-from busload.workers.runtime.observer import Observer
-from busload.workers.runtime.preparer import Preparer
-from busload.workers.runtime.progress import Progress
+from busload.workers.runtime.feeds import Feed
+from busload.workers.runtime.loaded import LoadedModel, Shared
 from busload.workers.runtime.quarantine import Quarantine
 from busload.workers.runtime.replies import Replies, work_on
 from busload.workers.runtime.request import Request
-from busload.workers.runtime.runners.base import Runner
 
 _RECONCILE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
@@ -28,37 +21,23 @@ _FLUSH_SECONDS = 2.0
 
 
 class Drain:
-    """The one thread that claims, settles and streams. Nothing slow may run on it.
+    """The one thread that claims, settles and streams, for every loaded model. Nothing slow may run on it."""
 
-    Its models and intakes are by adapter, with "" for the model itself.
-    """
-
-    def __init__(
-        self,
-        models: Mapping[str, ModelInfo],
-        lease: Lease,
-        intakes: Mapping[str, Intake],
-        runner: Runner,
-        observer: Observer,
-        progress: Progress,
-        wake: threading.Event,
-        send_callbacks: Callable[[], None],
-        outage: Callable[[], str | None],
-    ) -> None:
+    def __init__(self, shared: Shared, send_callbacks: Callable[[], None]) -> None:
+        self.shared = shared
+        self.models: list[LoadedModel] = []
         self.held: dict[str, Request] = {}
         self.last_pass = time.monotonic()
-        self.preparer = Preparer(self._prepare, progress, wake.set)
-        self.replies = Replies(models, progress, wake.set)
-        self.feeds = Feeds(models, lease, self._saturated_tenants)
-        self._models, self._lease, self._progress = models, lease, progress
-        self._intakes, self._runner = intakes, runner
-        self._observer, self._wake, self._send_callbacks = observer, wake, send_callbacks
-        self._outage = outage
-        self._quarantine = Quarantine()
-        self._blamed: list[str] = []  # to be handed back with the blame for an outage
+        self.quarantine = Quarantine()
+        self._lease, self._progress, self._wake = shared.lease, shared.progress, shared.wake
+        self._send_callbacks = send_callbacks
+        self._replies = Replies(shared.progress, shared.encoding)
+        self._arrivals = deque[LoadedModel]()
+        self._by_queue: dict[str, LoadedModel] = {}
+        self._blamed: list[str] = []  # to be handed back with the blame for an outage or a broken engine
         self._cut_short: list[Update] = []  # what cancelled and expired requests had used
         self._with_deadline: set[Request] = set()
-        self._notices: deque[tuple[str | None, str]] = deque()
+        self._notices = deque[Notice]()
         self._next_reconcile = 0.0
         self._stop_by = math.inf
         self._hands_back = True
@@ -68,14 +47,14 @@ class Drain:
             self._wake.clear()
             now = self.last_pass = time.monotonic()
             stopping = self._stop_by < math.inf
+            while self._arrivals:
+                self._set_models([*self.models, self._arrivals.popleft()])
             self._heed_notices(now)
             self._expire(now)
             with self._progress.attempt("settle or claim"):
                 self._settle()
-                if stopping and self._hands_back:
-                    self._hand_back(
-                        [request for request in self.held.values() if request.spent.started is None]
-                    )
+                if self._hands_back:
+                    self._wind_down(stopping)
                 self._reconcile(now)
                 if not stopping:
                     self._claim(now)
@@ -84,16 +63,23 @@ class Drain:
                 # A claim whose reply was lost leaves requests under our lease that we know nothing of.
                 self._next_reconcile = 0.0
                 time.sleep(_RETRY_SECONDS)
-            if not stopping:
-                self._start_prepared()
-            elif self._may_stop(now):
+            if stopping and self._may_stop(now):
                 return
-            if not (self.replies.ready or self._cut_short):
+            if not stopping:
+                for model in self.models:
+                    self._start_prepared(model)
+                self._release_those_that_left()
+            if not (self._replies.ready or self._cut_short):
                 self._wake.wait(self._idle_seconds())
 
-    def notice(self, queue: str | None, subject: str) -> None:
-        """From any thread: one of `Lease.notices`."""
-        self._notices.append((queue, subject))
+    def add(self, model: LoadedModel) -> None:
+        """From any thread: serve it until it leaves."""
+        self._arrivals.append(model)
+        self._wake.set()
+
+    def notice(self, notice: Notice) -> None:
+        """From any thread."""
+        self._notices.append(notice)
         self._wake.set()
 
     def stop(self, grace: float) -> None:
@@ -107,73 +93,92 @@ class Drain:
         self.stop(0)
 
     def _may_stop(self, now: float) -> bool:
-        unsettled = self.replies.pending or self._cut_short
+        unsettled = self._replies.pending or self._cut_short
         storing = unsettled and not self._progress.failing("settle or claim")
         return not (self.held or storing) or now >= self._stop_by + (_FLUSH_SECONDS if storing else 0)
 
-    def _prepare(self, request: Request, fetched: Fetched) -> None:
-        self._intakes[request.adapter].prepare(request, fetched)
+    def _set_models(self, models: list[LoadedModel]) -> None:
+        self.models = models
+        self._by_queue = {queue: model for model in models for queue in model.feeds.by_queue}
 
-    def _wanted(self, now: float) -> tuple[Feed, Order] | None:
-        if self._outage() or not self.feeds.may_have_work(now):
+    def _wind_down(self, stopping: bool) -> None:
+        for model in self.models:
+            if model.is_leaving:
+                requests = model.to_hand_back()
+                self._blamed += [request.id for request in requests if model.blames_requests]
+                self._hand_back(requests)
+        if stopping:
+            self._hand_back([request for request in self.held.values() if request.spent.started is None])
+
+    def _release_those_that_left(self) -> None:
+        for model in self.models:
+            if model.is_leaving and not model.held and model.preparer.is_idle:
+                self._set_models([other for other in self.models if other is not model])
+                model.release()
+
+    def _wanted(self, model: LoadedModel, now: float) -> tuple[Feed, Order] | None:
+        if model.is_leaving or model.outage or not model.feeds.may_have_work(now):
             return None
-        room = self.replies.room(self.preparer.room(self._runner.room()))
-        return self.feeds.next_order(room, self._quarantine.open_lanes(now), self.held.values(), now)
-
-    def _saturated_tenants(self, lane: int) -> set[str]:
-        return self._runner.saturated_tenants(lane) | self.preparer.tenants(lane)
+        room = self._replies.room(model.preparer.room(model.runner.room()))
+        return model.feeds.next_order(room, self.quarantine.open_lanes(now), model.held.values(), now)
 
     def _claim(self, now: float) -> None:
         """Up to one claim for each queue, so that requests which came together share their first step."""
-        for _ in self.feeds.by_queue:
-            if not (wanted := self._wanted(now)):
-                return
-            began = time.monotonic()
-            requests = self.feeds.claim(*wanted, now, busy=bool(self.held))
-            self._runner.note_round_trip(time.monotonic() - began)
-            # Our lease lapsed, and a request came round again: the old claim on it is dead.
-            self._let_go((self.held[request.id], "lost") for request in requests if request.id in self.held)
-            for request in requests:
-                self.held[request.id] = request
-                if request.claim.is_suspect:
-                    self._quarantine.add(request, now)
-                else:
-                    self.preparer.add(request)
+        for model in self.models:
+            for _ in model.feeds.by_queue:
+                if not (wanted := self._wanted(model, now)):
+                    break
+                began = time.monotonic()
+                requests = model.feeds.claim(*wanted, now, bool(self.held), names=len(self._by_queue) // 2)
+                model.runner.note_round_trip(time.monotonic() - began)
+                self._take_in(model, requests, now)
+
+    def _take_in(self, model: LoadedModel, requests: list[Request], now: float) -> None:
+        # Our lease lapsed, and a request came round again: the old claim on it is dead.
+        self._let_go((self.held[request.id], "lost") for request in requests if request.id in self.held)
+        for request in requests:
+            self.held[request.id] = model.held[request.id] = request
+            if request.claim.is_suspect:
+                self.quarantine.add(request, now)
+            else:
+                model.preparer.add(request)
 
     def _run_a_suspect(self) -> None:
         """Redis hears of it first, so that a death counts against this one alone."""
-        if self._outage() or not (suspect := self._quarantine.next_to_run(len(self.held))):
+        suspect = self.quarantine.next_to_run(len(self.held))
+        if not suspect or (model := self._model_of(suspect)).outage:
             return
         [verdict] = self._lease.settle([Update(suspect.claim, alone=True)])
         if verdict == "running":
-            self._quarantine.note_running()
-            self.preparer.add(suspect)
+            self.quarantine.note_running()
+            model.preparer.add(suspect)
         else:
             self._let_go([(suspect, verdict)])
 
-    def _start_prepared(self) -> None:
-        if not (collected := self.preparer.collect()):
+    def _start_prepared(self, model: LoadedModel) -> None:
+        if not (collected := model.preparer.collect()):
             return
         self._hand_back([request for request in collected if request.phase == "lost"])
         requests = [request for request in collected if request.phase != "lost"]
         for request in requests:
             request.phase = "prepared"
             if request.message and not request.message.admitted:
-                self.feeds.note_stock_message(request.adapter, self.last_pass)
+                model.feeds.note_stock_message(request.adapter, self.last_pass)
         self._with_deadline.update(request for request in requests if request.claim.deadline < math.inf)
-        self.replies.add(request for request in requests if request.done)
-        self._observer.claimed(requests)
+        self._replies.add(request for request in requests if request.done)
+        model.observer.claimed(requests)
         self._expire(time.monotonic())
-        self._runner.add([request for request in requests if not request.done])
+        model.runner.add([request for request in requests if not request.done])
 
     def _settle(self) -> None:
-        self.replies.add(self._runner.collect())
-        updates = self.replies.collect()
+        for model in self.models:
+            self._replies.add(model.runner.collect())
+        updates = self._replies.collect()
         if not (updates or self._cut_short):
             return
         verdicts = self._lease.settle([*updates.values(), *self._cut_short])
         self._cut_short.clear()
-        self.replies.note_settled(updates)
+        self._replies.note_settled(updates)
         ended = [outcome for outcome in zip(updates, verdicts, strict=False) if outcome[1] != "running"]
         self._let_go(ended)
         self._hand_back([request for request in updates if request.outage and not request.dropped])
@@ -190,18 +195,18 @@ class Drain:
 
     def _heed_notices(self, now: float) -> None:
         while self._notices:
-            queue, subject = self._notices.popleft()
-            if queue:
-                self.feeds.noticed(queue, subject, now, busy=bool(self.held))
-            elif subject in self.held:
+            topic, queue, text = self._notices.popleft()
+            if queue in self._by_queue:
+                self._by_queue[queue].feeds.noticed(queue, text, now, busy=bool(self.held))
+            elif topic == "ended" and text in self.held:
                 self._next_reconcile = 0.0
 
     def _expire(self, now: float) -> None:
         for request in [request for request in self._with_deadline if request.claim.deadline <= now]:
             self._with_deadline.discard(request)
-            self._runner.drop(request)
+            self._model_of(request).runner.drop(request)
             request.error, request.eta = RequestExpired("the request was not done by its deadline"), None
-            self.replies.add([request])
+            self._replies.add([request])
 
     def _hand_back(self, requests: list[Request]) -> None:
         """The next reconcile puts them back in line, since they are no longer in hand."""
@@ -211,25 +216,32 @@ class Drain:
             self._next_reconcile = 0.0
 
     def _let_go(self, outcomes: Iterable[tuple[Request, Verdict]]) -> None:
-        if not (listed := list(outcomes)):
-            return
-        for request, verdict in listed:
+        observed = defaultdict(list)
+        for request, verdict in list(outcomes):
+            model = self._model_of(request)
             request.dropped = True
-            del self.held[request.id]
+            del self.held[request.id], model.held[request.id]
             self._with_deadline.discard(request)
-            self.replies.drop(request)
-            self._runner.drop(request)
+            self._replies.drop(request)
+            model.runner.drop(request)
             if verdict in ("cancelled", "expired") and request.spent.started is not None:
-                work = work_on(request, self._models[request.adapter])
-                self._cut_short.append(Update(request.claim, work=work))
+                self._cut_short.append(Update(request.claim, work=work_on(request)))
             if request.claim.is_suspect:
-                self._quarantine.drop(request, self.last_pass)
-        self._observer.settled([outcome for outcome in listed if outcome[0].phase == "prepared"])
+                self.quarantine.drop(request, self.last_pass)
+            if request.phase == "prepared":
+                observed[model].append((request, verdict))
+        for model, own in observed.items():
+            model.observer.settled(own)
+
+    def _model_of(self, request: Request) -> LoadedModel:
+        return self._by_queue[request.model.queue]
 
     def _idle_seconds(self) -> float:
-        now = time.monotonic()
-        if self._stop_by == math.inf and (self.preparer.has_small or self._wanted(now)):
-            return 0.0
+        now, moments = time.monotonic(), [self._stop_by]
+        for model in self.models:
+            if self._stop_by == math.inf and (model.preparer.has_small or self._wanted(model, now)):
+                return 0.0
+            moments += model.runner.due, *model.feeds.polls()
         deadlines = [request.claim.deadline for request in self._with_deadline]
-        ahead = [at for at in (*self.feeds.polls(), self._runner.due, self._stop_by) if at > self.last_pass]
+        ahead = [at for at in moments if at > self.last_pass]
         return max(0.0, min([self._next_reconcile, *ahead, *deadlines]) - now)

@@ -16,7 +16,7 @@ from busload.workers.runtime.request import Request
 
 # A name's queue is polled for stock messages. A version's gets none, so only a lost notice leaves work there.
 _NAME_POLL_SECONDS, _VERSION_POLL_SECONDS = 0.05, 1.0
-# A worker with adapters polls only as often as this many names would in all.
+# A worker with many names polls only as often as this many names would in all.
 # A poll takes about a millisecond, which a busy worker takes from its model.
 _NAMES_WHEN_IDLE, _NAMES_WHEN_BUSY = 8, 1
 _NOTHING = [0 for _ in LANES]
@@ -76,32 +76,34 @@ class Feeds:
                 return feed, order
         return None
 
-    def claim(self, feed: Feed, order: Order, now: float, busy: bool) -> list[Request]:
+    def claim(self, feed: Feed, order: Order, now: float, busy: bool, names: int) -> list[Request]:
+        """`names` is how many the worker polls in all."""
         if not (claimed := self._try_claim(feed, order)):
             self._catalog = read_catalog(
                 self._lease.connection, [each.queue for each in self._models.values()]
             )
             claimed = self._try_claim(feed, order) or Claimed([], _NOTHING)
-        feed.policy.note_claim(order, claimed, now, self._longest_pause(feed, busy))
+        feed.policy.note_claim(order, claimed, now, _longest_pause(feed, busy, names))
         if claimed.claims:
             feed.last_served = now
-        return [Request(claim, feed.adapter) for claim in claimed.claims]
+        return [Request(claim, feed.model) for claim in claimed.claims]
 
     def _try_claim(self, feed: Feed, order: Order) -> Claimed | None:
         """None if the catalog has changed. A standby asks its name's queue only to learn of that."""
         generation, model = self._catalog.generation, feed.model
         if feed.queue != model.queue or self._catalog.entry(model.queue).current == model.fingerprint:
-            return self._lease.claim(feed.queue, generation, order.room, order.passing)
+            return self._lease.claim(feed.queue, generation, order.room, order.passing, model.result_ttl)
         return self._lease.claim(feed.queue, generation, _NOTHING) and Claimed([], _NOTHING)
-
-    def _longest_pause(self, feed: Feed, busy: bool) -> float:
-        pause = _NAME_POLL_SECONDS if feed.queue == feed.model.queue else _VERSION_POLL_SECONDS
-        return pause * max(1, len(self._models) / (_NAMES_WHEN_BUSY if busy else _NAMES_WHEN_IDLE))
 
     def _owed(self, adapter: str, items: Counter[str]) -> int:
         """While another has more than its share of a lane, this adapter may fill its own regardless."""
         share = max(1, self._batch_size // (len(items) + (adapter not in items)))
         return share - items[adapter] if max(items.values()) > share else 0
+
+
+def _longest_pause(feed: Feed, busy: bool, names: int) -> float:
+    pause = _NAME_POLL_SECONDS if feed.queue == feed.model.queue else _VERSION_POLL_SECONDS
+    return pause * max(1, names / (_NAMES_WHEN_BUSY if busy else _NAMES_WHEN_IDLE))
 
 
 def _items_in_hand(held: Collection[Request]) -> dict[int, Counter[str]]:

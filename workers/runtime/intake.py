@@ -26,10 +26,8 @@ _MAX_MESSAGE_BYTES = 4 * MAX_REQUEST_BYTES + 2**16
 class Intake:
     """Decodes, checks and tokenises a request."""
 
-    def __init__(self, model: ModelInfo, engine: Engine, local_time: Callable[[float], float]) -> None:
-        self._model, self._engine, self._local_time = model, engine, local_time
-        self._kind = KINDS[model.kind]
-        self._task = task_name(model.kind, model.name)
+    def __init__(self, engine: Engine, local_time: Callable[[float], float]) -> None:
+        self._engine, self._local_time = engine, local_time
 
     def prepare(self, request: Request, fetched: Fetched) -> None:
         """Safe to call from any thread. It never calls Redis, so any error is the request's own."""
@@ -38,11 +36,11 @@ class Intake:
             tenant = message.tenant  # raises if its header is no name
             if not message.admitted and self._comes_early(request, message, time.monotonic()):
                 return
-            body = request.body = request.body or self._body_of(message)
+            body = request.body = request.body or _body_of(message, request.model)
             if body.fingerprint:
-                self._check_version(request, body.fingerprint, "the request is pinned to")
+                _check_version(request, body.fingerprint, "the request is pinned to")
             if fetched.events:
-                self._check_version(request, request.claim.streamed_by or "", "its first tokens came from")
+                _check_version(request, request.claim.streamed_by or "", "its first tokens came from")
             if request.phase != "checked" and (check := body.start_check(tenant)):
                 request.phase, request.check = "checking", check
                 return
@@ -69,17 +67,12 @@ class Intake:
             request.eta = min(moment, latest) if now < request.claim.deadline else None
         return request.eta is not None
 
-    def _body_of(self, message: Message) -> Body:
-        if message.headers.get("task") != self._task:
-            raise UnreadableMessage(f"it names another task, and this queue serves only {self._task}")
-        return message.body(self._kind.body)
-
     def _make_items(self, request: Request, message: Message, body: Body) -> None:
-        result_bytes = request.expected_bytes = body.expected_result_bytes(self._model)
-        if not (message.admitted or self._kind.streams):  # a stream's size is only a guess
+        result_bytes = request.expected_bytes = body.expected_result_bytes(request.model)
+        if not (message.admitted or KINDS[request.model.kind].streams):  # a stream's size is only a guess
             check_stock_size(result_bytes)
         body.check_result_size(result_bytes)
-        bounded = body.bounded(self._model)
+        bounded = body.bounded(request.model)
         if request.adapter and isinstance(self._engine, AdaptedEngine):
             items = request.items = self._engine.prepare_for(request.adapter, bounded)
         else:
@@ -87,11 +80,18 @@ class Intake:
         request.values = [item if isinstance(item, ItemError) else None for item in items]
         request.unanswered = request.values.count(None)
 
-    def _check_version(self, request: Request, wanted: str, why: str) -> None:
-        if wanted != self._model.fingerprint:
-            request.pinned = wanted
-            message = f"{self._model.name!r} has the fingerprint {self._model.fingerprint}; {why} another"
-            raise Conflict(message, code="fingerprint_mismatch", param="fingerprint")
+
+def _body_of(message: Message, model: ModelInfo) -> Body:
+    if message.headers.get("task") != (task := task_name(model.kind, model.name)):
+        raise UnreadableMessage(f"it names another task, and this queue serves only {task}")
+    return message.body(KINDS[model.kind].body)
+
+
+def _check_version(request: Request, wanted: str, why: str) -> None:
+    if wanted != (model := request.model).fingerprint:
+        request.pinned = wanted
+        message = f"{model.name!r} has the fingerprint {model.fingerprint}; {why} another"
+        raise Conflict(message, code="fingerprint_mismatch", param="fingerprint")
 
 
 def as_failure(request: Request, error: BaseException) -> BusloadError:

@@ -5,7 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from queue import SimpleQueue
+from functools import partial
 from typing import Any
 
 from busload.store.claims import Claim, Fetched
@@ -13,6 +13,7 @@ from busload.store.leases import Lease
 from busload.wire.lanes import LANES
 from busload.workers.engines.protocol import Item
 from busload.workers.runtime.intake import as_failure
+from busload.workers.runtime.lane_threads import LaneThreads
 from busload.workers.runtime.progress import Progress
 from busload.workers.runtime.request import Request
 
@@ -30,19 +31,19 @@ _RETRY_SECONDS = 0.1
 
 
 class Preparer:
-    """Prepares small requests on the drain thread, in short slices, and large ones on their lane's threads.
-
-    `work` runs on those threads, and the rest on the drain's.
-    """
+    """Prepares small requests on the drain thread, in slices, and large ones on their lane's threads."""
 
     def __init__(
-        self, prepare: Callable[[Request, Fetched], None], progress: Progress, wake: Callable[[], None]
+        self,
+        prepare: Callable[[Request, Fetched], None],
+        progress: Progress,
+        threads: LaneThreads,
+        wake: Callable[[], None],
     ) -> None:
         self._prepare = prepare
-        self._progress = progress
+        self._progress, self._threads = progress, threads
         self._wake_drain = wake
         self._small = [deque[Request]() for _ in LANES]
-        self._large = [SimpleQueue[Request]() for _ in LANES]
         self._prepared = deque[Request]()
         self._set_aside: list[dict[Request, set[Future[Any]]]] = [{} for _ in LANES]
         self._began: dict[int, float] = {}
@@ -54,6 +55,10 @@ class Preparer:
     def has_small(self) -> bool:
         """Whether `collect` has more to do at once."""
         return any(self._small)
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(self._pending_tenants) and not any(self._set_aside)
 
     def room(self, wanted: Sequence[int]) -> list[int]:
         """How many items are worth claiming from each lane, besides those that are on their way."""
@@ -72,7 +77,8 @@ class Preparer:
         if claim.size <= _SMALL_BYTES and claim.is_whole:
             self._small[claim.lane].append(request)
         else:
-            self._large[claim.lane].put(request)
+            request.was_slow = True
+            self._threads.put(claim.lane, partial(self._work_on, request))
 
     def collect(self) -> list[Request]:
         """The requests that have become ready since the last call, and are still wanted."""
@@ -86,19 +92,12 @@ class Preparer:
             self._count(request, -1)
             if work := _awaited(request):
                 self._set_aside[request.claim.lane][request] = work
+                request.was_slow = True
                 for each in work:
                     each.add_done_callback(lambda _: self._wake_drain())
             else:
                 ready.append(request)
         return [request for request in ready + self._release() if not request.dropped]
-
-    def work(self, lane: int, lease: Lease) -> None:
-        """`lease` is this thread's own, so that a long read keeps no other call waiting."""
-        while True:
-            request = self._large[lane].get()
-            self._work_on(request, lease)
-            del request  # it may be large, and the next may be long in coming
-            self._wake_drain()
 
     def oldest_call(self) -> float | None:
         """When the work began on the large request that has taken longest. Fetching it does not count."""

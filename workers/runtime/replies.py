@@ -2,9 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
+from functools import partial
 from itertools import chain
-from queue import SimpleQueue
 
 from busload.errors import BusloadError, ItemError, RequestExpired, RequestFailed
 from busload.kinds import KINDS, AnyKind
@@ -16,12 +16,12 @@ from busload.store.leases import Lease
 from busload.wire.json_writer import PIECE_BYTES, Written, is_large
 from busload.wire.lanes import LANES
 from busload.wire.messages import UnreadableMessage
-from busload.wire.models import ModelInfo
 from busload.wire.results import Json, Usage, encode_failure, encode_success
 from busload.wire.text import mend_all
 from busload.workers.engines.protocol import Item
 from busload.workers.runtime import streams
 from busload.workers.runtime.intake import check_stock_size
+from busload.workers.runtime.lane_threads import LaneThreads
 from busload.workers.runtime.progress import Progress
 from busload.workers.runtime.request import PartialAnswer, Request, detached
 
@@ -38,21 +38,16 @@ class Replies:
     """What Redis has yet to hear of the held requests.
 
     Small results are encoded on the drain thread, in short slices. Large ones are encoded and uploaded on
-    their lane's thread. `work` runs on those threads, and the rest on the drain's.
+    their lane's thread.
     """
 
-    def __init__(self, models: Mapping[str, ModelInfo], progress: Progress, wake: Callable[[], None]) -> None:
-        self._progress = progress
-        self._models = models  # by adapter
-        self._kind = KINDS[models[""].kind]
-        self._wake_drain = wake
+    def __init__(self, progress: Progress, threads: LaneThreads) -> None:
+        self._progress, self._threads = progress, threads
         # A request with news is in one of these three.
         self._changed: dict[Request, None] = {}
         self._encoding = [set[Request]() for _ in LANES]
         self._final: dict[Request, Update] = {}  # until it is dropped
-        # To and from the lanes' threads.
-        self._large = [SimpleQueue[Request]() for _ in LANES]
-        self._encoded = deque[tuple[Request, Update]]()
+        self._encoded = deque[tuple[Request, Update]]()  # from the lanes' threads
 
     @property
     def ready(self) -> bool:
@@ -91,7 +86,7 @@ class Replies:
         stop = time.monotonic() + _SLICE_SECONDS
         for request in sorted(self._changed, key=lambda request: request.claim.lane):
             if request.eta is not None or not request.done:
-                running[request] = _news(request, self._models[request.adapter])
+                running[request] = _news(request)
             elif time.monotonic() < stop:
                 self._finish(request)
         return _within_one_settle(running | self._final)
@@ -102,16 +97,10 @@ class Replies:
             request.stream.stored += len(update.events)
             request.stream.unsent = []
 
-    def work(self, lane: int, lease: Lease) -> None:
-        """`lease` is this thread's own, so that a long upload keeps no other call waiting."""
-        while True:
-            self._work_on(self._large[lane].get(), lease)
-            self._wake_drain()
-
     def _work_on(self, request: Request, lease: Lease) -> None:
         if request.dropped:
             return
-        update = _ending(request, self._models[request.adapter], large=True)
+        update = _ending(request, large=True)
         upload = Upload(update.result, _UPLOAD_SECONDS)
         while not (update.upload or request.dropped):
             with self._progress.attempt("store a large result"):
@@ -123,22 +112,24 @@ class Replies:
 
     def _finish(self, request: Request) -> None:
         del self._changed[request]
-        if request.error is None and self._is_large(request):
+        if request.error is None and _is_large(request):
             self._encoding[request.claim.lane].add(request)
-            self._large[request.claim.lane].put(request)
+            self._threads.put(request.claim.lane, partial(self._work_on, request))
         else:
-            self._final[request] = _ending(request, self._models[request.adapter], large=False)
-
-    def _is_large(self, request: Request) -> bool:
-        if self._kind.unbounded:
-            return any(map(is_large, request.values))
-        return (request.stream.size if self._kind.streams else request.expected_bytes) > PIECE_BYTES
+            self._final[request] = _ending(request, large=False)
 
 
-def work_on(request: Request, model: ModelInfo) -> Work:
+def _is_large(request: Request) -> bool:
+    kind = KINDS[request.model.kind]
+    if kind.unbounded:
+        return any(map(is_large, request.values))
+    return (request.stream.size if kind.streams else request.expected_bytes) > PIECE_BYTES
+
+
+def work_on(request: Request) -> Work:
     """What has been spent on a request, whether or not it is done."""
     return Work(
-        streams.usage(request) if KINDS[model.kind].streams else _usage(request),
+        streams.usage(request) if KINDS[request.model.kind].streams else _usage(request),
         request.timing,
         request.error.code if request.error else None,
     )
@@ -154,37 +145,37 @@ def _within_one_settle(updates: dict[Request, Update]) -> dict[Request, Update]:
     return taken
 
 
-def _news(request: Request, model: ModelInfo) -> Update:
+def _news(request: Request) -> Update:
     work = Work(streams.usage(request)) if request.stream.unsent else None
-    fingerprint = model.fingerprint or ""
+    fingerprint = request.model.fingerprint or ""
     return Update(
         request.claim, request.stream.unsent, request.stream.stored, fingerprint, work, eta=request.eta
     )
 
 
-def _ending(request: Request, model: ModelInfo, *, large: bool) -> Update:
-    update = _news(request, model)
+def _ending(request: Request, *, large: bool) -> Update:
+    update = _news(request)
     update.callbacks = request.message is not None and request.message.has_canvas
     update.begin_again = request.claim.streamed_by is not None and streams.cannot_continue(request)
     if request.error is None:
         try:
-            update.result, update.work = _result(request, model, large)
+            update.result, update.work = _result(request, large)
             update.state = "succeeded"
             return update
         except BusloadError as error:
             request.error = detached(error)
     update.state = "expired" if isinstance(request.error, RequestExpired) else "failed"
     update.result = encode_failure(request.id, request.error)
-    update.work = work_on(request, model)
+    update.work = work_on(request)
     if request.pinned and update.state == "failed":
-        update.pass_to = keys.version_queue(model.queue, request.pinned)
+        update.pass_to = keys.version_queue(request.model.queue, request.pinned)
     update.unreadable = request.error.message if isinstance(request.error, UnreadableMessage) else None
     return update
 
 
-def _result(request: Request, model: ModelInfo, large: bool) -> tuple[bytes, Work]:
+def _result(request: Request, large: bool) -> tuple[bytes, Work]:
     assert request.message is not None and request.body is not None
-    kind = KINDS[model.kind]
+    kind = KINDS[request.model.kind]
     places = range(len(request.items))
     items: list[Json] | Written
     if large and not (kind.streams or kind.unbounded):
@@ -199,16 +190,16 @@ def _result(request: Request, model: ModelInfo, large: bool) -> tuple[bytes, Wor
         prefix = f"all {len(slots)} items failed; the first: " if len(slots) > 1 else ""
         raise RequestFailed(prefix + first.message, code=first.code, items=request.values)
 
-    work = work_on(request, model)
+    work = work_on(request)
     rest = {
-        "fingerprint": model.fingerprint,
+        "fingerprint": request.model.fingerprint,
         "usage": work.usage,
         "timing": work.timing,
         **kind.encode_extras(request.body, slots),
     }
     if retry_of := request.message.headers.get("retry_of"):
         rest["retry_of"] = str(retry_of)
-    encoded = encode_success(request.id, items, model.name, rest, large=large)
+    encoded = encode_success(request.id, items, request.model.name, rest, large=large)
     if not request.message.admitted:
         check_stock_size(len(encoded))
     request.body.check_result_size(len(encoded))

@@ -11,6 +11,7 @@ from busload.kinds.generate.answers import join_tool_calls
 from busload.store.claims import Claim
 from busload.wire.bodies import Body
 from busload.wire.messages import Message
+from busload.wire.models import ModelInfo
 from busload.wire.results import Timing
 from busload.workers.engines.protocol import Item, Outage
 
@@ -51,13 +52,14 @@ class Request:
     """A claimed request, from its message to its result."""
 
     claim: Claim
-    adapter: str = ""  # whose queue it came from, unless that is the model's own
+    model: ModelInfo  # the version whose queue it came from
     phase: Phase = "claimed"
     dropped: bool = False  # in any phase: it is no longer this worker's to run
 
     # What it asks. Until it is prepared, these may be changing on another thread.
     message: Message | None = None  # None if it could not be read
     body: Body | None = None
+    was_slow: bool = False  # to prepare
     check: Future[None] | None = None
     items: Sequence[Item | ItemError] = ()
     expected_bytes: int = 0  # of its result
@@ -77,6 +79,10 @@ class Request:
     @property
     def id(self) -> str:
         return self.claim.id
+
+    @property
+    def adapter(self) -> str:
+        return self.model.name if self.model.base else ""
 
     @property
     def done(self) -> bool:

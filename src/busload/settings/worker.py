@@ -132,14 +132,6 @@ class WorkerSettings(ModelFlags, _KindFlags):
         if self.revision and sum(kind.name in MODEL_KINDS for kind in kinds) > 1:
             raise ConfigurationError(f"--revision goes with one model; {_IN_A_FILE}")
 
-    @property
-    def kind(self) -> AnyKind:
-        return self.served()[0].kind
-
-    @property
-    def source(self) -> str:
-        return self.served()[0].source
-
 
 def _flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from busload.store.history import Work
 from busload.wire.results import Status
@@ -10,6 +10,13 @@ from busload.wire.tenants import DEFAULT_TENANT
 
 # "lost": the request is open, but this worker's claim on it no longer counts.
 Verdict = Status | Literal["lost"]
+Topic = Literal["work", "ended", "order"]
+
+
+class Notice(NamedTuple):
+    topic: Topic
+    queue: str  # that has work
+    text: str  # the tenant whose work it is, the id of a held request that was ended, or an operator's order
 
 
 @dataclass(slots=True)

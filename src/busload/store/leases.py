@@ -10,7 +10,18 @@ import orjson
 
 from busload.store import keys, scripts
 from busload.store.blobs import Upload
-from busload.store.claims import Callback, Claim, Claimed, Fetched, Poisoned, Renewal, Update, Verdict
+from busload.store.claims import (
+    Callback,
+    Claim,
+    Claimed,
+    Fetched,
+    Notice,
+    Poisoned,
+    Renewal,
+    Topic,
+    Update,
+    Verdict,
+)
 from busload.store.connection.blocking import Connection
 from busload.store.records import DEATHS_OF_A_SUSPECT, Record, parse_line, read_record
 from busload.wire.lanes import LANES
@@ -29,7 +40,7 @@ class Lease:
     ) -> None:
         self.connection, self.owner = connection, owner
         self.lease_ms, self._ttl_ms = math.ceil(seconds * 1000), math.ceil(result_ttl * 1000)
-        self._name = name or owner  # of the worker, for the requests' histories
+        self.name = name or owner  # of the worker, for the requests' histories
         self._serials = itertools.count(1)
         self._clock_offset = time.time() - time.monotonic()
 
@@ -43,6 +54,7 @@ class Lease:
         generation: str,
         room: Sequence[int],
         passing: Mapping[int, Collection[str]] | None = None,
+        result_ttl: float | None = None,
     ) -> Claimed | None:
         """Take about `room[lane]` items from each lane, and none from the tenants in `passing[lane]`.
 
@@ -55,7 +67,7 @@ class Lease:
             "owner": self.owner,
             "serial": serial,
             "lease": self.lease_ms,
-            "ttl": self._ttl_ms,
+            "ttl": math.ceil(result_ttl * 1000) if result_ttl else self._ttl_ms,
             "room": room,
             "passing": [dict.fromkeys((passing or {}).get(lane, ()), True) for lane in LANES],
         }
@@ -140,14 +152,11 @@ class Lease:
         orders = [{"id": request_id, "remember": _REVOKE_MEMORY_MS} for request_id in request_ids]
         self.connection.run(scripts.CANCEL, orders)
 
-    def notices(self, queues: Collection[str]) -> Iterator[tuple[str | None, str]]:
-        """A queue, and a tenant with new work in it; or None, and a held request that was ended."""
-        ended = keys.ENDED + self.owner
-        for channel, notice in self.connection.listen([ended, *(keys.WORK + queue for queue in queues)]):
-            yield (
-                None if channel == ended else channel.removeprefix(keys.WORK),
-                notice.decode(errors="replace"),
-            )
+    def notices(self, queues: Collection[str]) -> Iterator[Notice]:
+        subjects: dict[str, tuple[Topic, str]] = {keys.WORK + queue: ("work", queue) for queue in queues}
+        subjects |= {keys.ENDED + self.owner: ("ended", ""), keys.ORDERS + self.owner: ("order", "")}
+        for channel, text in self.connection.listen(subjects):
+            yield Notice(*subjects[channel], text.decode(errors="replace"))
 
     def _claim_of(self, record: Record, message: bytes | None, tenancy: dict[str, Any]) -> Claim:
         lane, tenant, _ = parse_line(record["line"])
@@ -181,7 +190,7 @@ class Lease:
         if update.events or (update.state and update.offset):
             fields.update(events=len(update.events), offset=update.offset, fingerprint=update.fingerprint)
         if work:
-            fields.update(work.fields(self._name, has_ended=bool(update.state or not update.events)))
+            fields.update(work.fields(self.name, has_ended=bool(update.state or not update.events)))
         if update.eta is not None:
             fields["eta"] = self._redis_ms(update.eta)
             if claim.deadline < math.inf:

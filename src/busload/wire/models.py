@@ -25,6 +25,10 @@ def task_name(kind: str, name: str) -> str:
     return name if kind == "task" else f"busload.{kind}"
 
 
+def task_of_queue(queue: str) -> str:
+    return task_name(kind_of_queue(queue), name_of_queue(queue))
+
+
 class ModelInfo(BaseModel):
     """A version, in the catalog. What only the loaded model knows is None until a worker has loaded it."""
 

@@ -17,5 +17,4 @@ class BaseModel(CheapGenerator):
 
 
 if __name__ == "__main__":
-    settings = WorkerSettings.read()
-    sys.exit(serve(settings, EngineLoader(settings.source, BaseModel)))
+    sys.exit(serve(WorkerSettings.read(), lambda model: EngineLoader(model.source, BaseModel)))

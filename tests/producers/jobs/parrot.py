@@ -48,5 +48,4 @@ class Parrot(CheapGenerator):
 
 
 if __name__ == "__main__":
-    settings = WorkerSettings.read()
-    sys.exit(serve(settings, EngineLoader(settings.source, Parrot)))
+    sys.exit(serve(WorkerSettings.read(), lambda model: EngineLoader(model.source, Parrot)))

@@ -12,7 +12,6 @@ from busload.errors import ConfigurationError
 from busload.settings import WorkerSettings
 from busload.store.catalog import edits
 from busload.store.usage import read_usage
-from busload.workers.runtime.lifecycle.engine_loader import find_loader
 from tests.support.cheap import answer_of
 from tests.support.gateway import start_gateway
 from tests.support.processes import Stack
@@ -197,4 +196,4 @@ def test_adapters_come_from_flags_or_from_one_variable(monkeypatch):
 )
 def test_a_bad_adapter_flag_is_refused_before_anything_starts(flags, complaint):
     with pytest.raises(ConfigurationError, match=complaint):
-        find_loader(WorkerSettings.read(**{"generate": "base", **flags}))
+        WorkerSettings.read(**{"generate": "base", **flags}).served()

@@ -7,19 +7,21 @@ import pytest
 from busload.errors import ItemError
 from busload.store.claims import Claim
 from busload.wire.models import ModelInfo
+from busload.workers.runtime.lane_threads import LaneThreads
 from busload.workers.runtime.progress import Progress
 from busload.workers.runtime.replies import Replies
 from busload.workers.runtime.request import Request
 
+MODEL = ModelInfo(kind="embed", name="wide", max_queued_items=1, max_queued_bytes=1, result_ttl=1)
+
 
 @pytest.fixture
 def replies():
-    model = ModelInfo(kind="embed", name="wide", max_queued_items=1, max_queued_bytes=1, result_ttl=1)
-    return Replies({"": model}, Progress(patience=30), wake=lambda: None)
+    return Replies(Progress(patience=30), LaneThreads())
 
 
 def done(count, **fields):
-    return [Request(Claim(str(n), 1, 3, 0.0, math.inf, b""), **fields) for n in range(count)]
+    return [Request(Claim(str(n), 1, 3, 0.0, math.inf, b""), MODEL, **fields) for n in range(count)]
 
 
 def test_a_lane_with_many_results_to_encode_is_not_claimed_from_and_the_others_are(replies):

@@ -3,7 +3,6 @@
 import math
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,18 +17,16 @@ from busload.store.leases import Lease
 from busload.workers.runtime.lifecycle.heartbeat import lease_seconds, renewal_interval
 from busload.workers.runtime.lifecycle.registration import Registration
 from busload.workers.runtime.progress import Progress
-from busload.workers.runtime.request import Request
 
 
 class Membership:
     def __init__(
-        self, settings: WorkerSettings, node: str, name: str, uptime: float, connect: Callable[[], Connection]
+        self, settings: WorkerSettings, node: str, uptime: float, connect: Callable[[], Connection]
     ) -> None:
         """`uptime` is Redis's."""
         self._settings, self._node, self._uptime, self._connect = settings, node, uptime, connect
         self._owner = secrets.token_hex(8)
         self.lease, self._heartbeats_lease = self.new_lease(), self.new_lease()
-        self.registration = Registration(settings, name, self.lease.connection)
         self._memory = MemoryWatch(self.lease.connection)
 
     def new_lease(self) -> Lease:
@@ -38,32 +35,33 @@ class Membership:
         return Lease(self._connect(), self._owner, seconds, self._settings.result_ttl, self._node)
 
     def renew(
-        self, worker: dict[str, Any], held: Sequence[Request], recent: Mapping[str, Mapping[str, int]]
+        self,
+        worker: dict[str, Any],
+        registrations: Sequence[Registration],
+        recent: Mapping[str, Mapping[str, int]],
     ) -> Renewal:
-        """`recent` is by adapter."""
-        models, in_hand = self.registration.models, Counter(request.adapter for request in held)
-        serves = {
-            model.queue: {"fingerprint": model.fingerprint, "held": in_hand[adapter]}
-            for adapter, model in models.items()
-        }
+        """`registrations` are of the models that it can serve, and `recent` is by queue."""
         wanted = {
             keys.version_queue(model.queue, model.fingerprint): math.ceil(model.version_wait * 1000)
-            for model in models.values()
+            for registration in registrations
+            for model in registration.models.values()
             if model.fingerprint
         }
+        generations = {registration.catalog.generation for registration in registrations}
         self._memory.check()
         uptime, self._uptime = self._uptime, 0  # only the first renewal gives it
         renewal = self._heartbeats_lease.renew(
-            worker=worker | {"serves": serves},
+            worker=worker,
             uptime=math.ceil(uptime * 1000),
             maxmemory=self._memory.limit,
-            recent={models[adapter].queue: counts for adapter, counts in recent.items()},
+            recent=recent,
             wanted=wanted,
-            generation=self.registration.catalog.generation,
-            aliases=self.registration.aliases,
+            generation=generations.pop() if len(generations) == 1 else None,
+            aliases={alias: queue for each in registrations for alias, queue in each.aliases.items()},
         )
         with suppress(BusloadError):  # the next renewal tries again
-            self.registration.follow(renewal.generation)
+            for registration in registrations:
+                registration.follow(renewal.generation)
         return renewal
 
     def keep_up(self, progress: Progress) -> None:
@@ -74,11 +72,7 @@ class Membership:
             with progress.attempt("run the timers"):
                 upkeep.do_what_is_due(lease.connection, lease.lease_ms // 2)
 
-    def leave(self, load_error: BusloadError | None, suspects: list[Claim] | None) -> None:
-        """`suspects` stay under the lease, so that the death is counted. With None, everything does."""
+    def leave(self, suspects: list[Claim]) -> None:
+        """`suspects` stay under the lease, so that the death is counted."""
         with suppress(BusloadError):
-            for model in reversed(self.registration.models.values()):
-                if load_error:
-                    upkeep.take_back(self.lease.connection, model, self._owner, load_error)
-            if suspects is not None:
-                self.lease.reconcile(suspects, leaving=True)
+            self.lease.reconcile(suspects, leaving=True)

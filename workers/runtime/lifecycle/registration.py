@@ -1,4 +1,4 @@
-"""A worker's entries in the catalog and its tokenizer, kept true as its model loads and as Redis changes."""
+"""A model's entries in the catalog and its tokenizer, kept true as it loads and as Redis changes."""
 
 import logging
 import threading
@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from busload.errors import BusloadError, ConfigurationError, Overloaded, RedisUnavailable
-from busload.settings import WorkerSettings
-from busload.store import scripts
+from busload.settings import ModelSettings
+from busload.store import scripts, upkeep
 from busload.store.catalog import edits
 from busload.store.catalog.entries import Catalog, default_queue
 from busload.store.catalog.storage import edit_catalog
-from busload.store.connection.blocking import Connection
+from busload.store.leases import Lease
 from busload.store.tokenizers import keep_tokenizer
 from busload.store.workers import Workers
 from busload.wire.models import ModelInfo, promotion_advice, promotion_command, queue_name
@@ -35,9 +35,9 @@ _TOKENIZER_RENEWAL_SECONDS = 5.0
 
 
 class Registration:
-    """The engine's thread calls `note_loaded` once, and the heartbeat calls `follow` after each renewal."""
+    """The engine's thread calls `note_loaded` at each load, and the heartbeat `follow` at each renewal."""
 
-    def __init__(self, settings: WorkerSettings, name: str, connection: Connection) -> None:
+    def __init__(self, settings: ModelSettings, name: str, lease: Lease) -> None:
         model = ModelInfo(
             kind=settings.kind.name,
             name=name,
@@ -55,7 +55,8 @@ class Registration:
         for adapter in settings.adapter:
             self.models[adapter] = model.model_copy(update={"name": adapter, "base": name})
         self.catalog = Catalog()  # its own entries, as last read: its memory, should Redis lose them
-        self._settings, self._connection = settings, connection
+        self.is_reserved = False
+        self._settings, self._lease, self._connection = settings, lease, lease.connection
         self._lock = threading.Lock()
         self._written: dict[str, ModelInfo] = {}
         self._awaiting_promotion: set[str] = set()
@@ -73,6 +74,7 @@ class Registration:
 
     def reserve(self) -> None:
         """Take the names, before the model loads. Raises `ConfigurationError` if one is an alias."""
+        self.is_reserved = True
         with suppress(RedisUnavailable):  # the heartbeat tries again
             self._write()
         for model in self.models.values():
@@ -80,6 +82,13 @@ class Registration:
                 flag = "--adapter name" if model.base else "--name"
                 advice = f"pass another {flag}, or run `busload models unalias {model.name}`"
                 raise ConfigurationError(f"{model.name!r} is an alias of another model; {advice}")
+
+    def take_back(self, cause: BusloadError) -> None:
+        """Give up the names. If no worker has ever loaded the model, its requests fail with `cause`."""
+        with self._lock, suppress(BusloadError):
+            self.is_reserved, self._written = False, {}
+            for model in reversed(self.models.values()):
+                upkeep.take_back(self._connection, model, self._lease.owner, cause)
 
     def pinned_commit(self) -> str | None:
         """If the name is pinned to a commit of this worker's repository on the hub, that commit."""
@@ -93,12 +102,14 @@ class Registration:
         loaded = {"": facts | {"source": self._settings.source if engine.revision else None}}
         for adapter in self._settings.adapter:
             loaded[adapter] = facts | {"fingerprint": engine.adapters[adapter], "revision": None}
-        self._tokenizer = engine.tokenizer
+        if engine.fingerprint != self.models[""].fingerprint:
+            self._tokenizer, self._tokenizer_renewed = engine.tokenizer, None
         self.models = {
             adapter: self.models[adapter].model_copy(update=new) for adapter, new in loaded.items()
         }
-        with suppress(BusloadError):  # the heartbeat tries again
-            self._write()
+        if self.models != self._written:
+            with suppress(BusloadError):  # the heartbeat tries again
+                self._write()
 
     def follow(self, generation: str) -> None:
         """Put back what Redis has lost, and take over from a version that has no worker."""
@@ -114,10 +125,12 @@ class Registration:
 
     def _write(self) -> None:
         with self._lock:
+            if not self.is_reserved:
+                return
             models, memory = self.models, self.catalog
 
             def edit(catalog: Catalog) -> Catalog:
-                catalog = edits.restore(catalog, memory, round(self._settings.lease * 1000))
+                catalog = edits.restore(catalog, memory, self._lease.lease_ms)
                 for adapter, model in models.items():
                     entry = catalog.entry(model.queue)
                     is_there = model.fingerprint in entry.versions if model.fingerprint else entry.versions

@@ -2,11 +2,10 @@
 
 import logging
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
-
-from busload.workers.engines.failures import EngineBroken
 
 log = logging.getLogger(__name__)
 
@@ -17,34 +16,42 @@ class Threads:
     def __init__(self) -> None:
         self.broken: str | None = None
         self.failed: set[str] = set()  # the threads that died or are stuck
-        self.engine_is_to_blame = False  # and so no request is
+        self.culprit: str | None = None  # the queue of the model that broke it, if that is known
         self._threads: dict[str, threading.Thread] = {}
 
     def start(self, name: str, duty: Callable[..., None], *arguments: Any) -> None:
         thread = threading.Thread(target=self._guard, args=(name, duty, *arguments), name=name, daemon=True)
-        self._threads[name] = thread
         thread.start()
+        self._threads[name] = thread
 
     def join(self, name: str, timeout: float | None) -> None:
         self._threads[name].join(timeout)
 
-    def is_alive(self, name: str) -> bool:
-        return name in self._threads and self._threads[name].is_alive()
+    def join_all(self, prefix: str, timeout: float) -> bool:
+        """Whether those whose names begin so have ended in time."""
+        give_up = time.monotonic() + timeout
+        threads = [thread for name, thread in list(self._threads.items()) if name.startswith(prefix)]
+        for thread in threads:
+            thread.join(max(0.0, give_up - time.monotonic()))
+        return not any(thread.is_alive() for thread in threads)
 
-    def fail(self, why: str, thread: str | None = None) -> None:
+    def fail(self, why: str, thread: str | None = None, culprit: str | None = None) -> None:
         """Break the worker. The first reason stands."""
         log.error("%s; exiting", why)
         if thread:
             self.failed.add(thread)
-        self.broken = self.broken or why
+        if not self.broken:
+            self.broken, self.culprit = why, culprit
 
     def _guard(self, name: str, duty: Callable[..., None], *arguments: Any) -> None:
         try:
             duty(*arguments)
-        except EngineBroken as error:
-            self.engine_is_to_blame = True
-            self.fail(str(error), name)
         except BaseException as error:
-            trace = "".join(traceback.format_tb(error.__traceback__))
-            log.error("%s in the %s thread\n%s", type(error).__name__, name, trace.rstrip())
+            log_crash(error, name)
             self.fail(f"the {name} thread died", name)
+
+
+def log_crash(error: BaseException, thread: str) -> None:
+    """Without its message, which can quote a caller's text."""
+    trace = "".join(traceback.format_tb(error.__traceback__))
+    log.error("%s in the %s thread\n%s", type(error).__name__, thread, trace.rstrip())

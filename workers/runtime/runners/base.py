@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from busload.workers.runtime.device import Seat
 from busload.workers.runtime.observer import Observer
 from busload.workers.runtime.request import Request
 
@@ -16,9 +17,9 @@ from busload.workers.runtime.request import Request
 class Runner(ABC):
     """Feeds claimed requests to an engine. `work` runs on the engine's threads, the rest on the drain's."""
 
-    def __init__(self, observer: Observer, wake: Callable[[], None]) -> None:
+    def __init__(self, observer: Observer, wake: Callable[[], None], seat: Seat) -> None:
         self.due = math.inf  # when `collect` may have something, though the drain loop is not woken
-        self._observer = observer
+        self._observer, self._seat = observer, seat
         self._wake_drain = wake
         self._changed = threading.Condition(threading.Lock())
         self._closed = False

@@ -1,7 +1,6 @@
 """Runs a window's batches on an engine, and keeps one item's failure from the others."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from busload.errors import BusloadError, ItemError, TransientError
 from busload.logs import without_text
 from busload.workers.engines.failures import is_fatal, is_out_of_memory
 from busload.workers.engines.protocol import BatchEngine, Item, Outage
+from busload.workers.runtime.device import Seat
 from busload.workers.runtime.observer import Call, Observer
 from busload.workers.runtime.request import Request
 from busload.workers.runtime.runners.base import Runner
@@ -29,9 +29,15 @@ RequestItem = tuple[Request, int, Item]
 
 class BatchRunner(Runner):
     def __init__(
-        self, engine: BatchEngine, pace: Pace, share: float, observer: Observer, wake: Callable[[], None]
+        self,
+        engine: BatchEngine,
+        pace: Pace,
+        share: float,
+        observer: Observer,
+        wake: Callable[[], None],
+        seat: Seat,
     ) -> None:
-        super().__init__(observer, wake)
+        super().__init__(observer, wake, seat)
         self._engine = engine
         self._pace = pace
         self._window: Window[list[RequestItem]] = Window(pace, share)
@@ -88,16 +94,27 @@ class BatchRunner(Runner):
                 self._pace.ran(now, batch.size, batch.tokens, now - began, batch.oldest)
 
     def _next_batch(self) -> WindowBatch[list[RequestItem]] | None:
-        with self._changed:
-            while not self._closed:
-                batch = self._window.take(now := time.monotonic())
-                if self._finished or (batch and batch.reason in ("size", "tokens")):
-                    self._wake_drain()  # to settle the last batch, or claim the one after this
-                if batch:
+        """It is formed only once the model has its turn, so that it takes in whatever came meanwhile."""
+        while self._await_items():
+            self._seat.take()
+            with self._changed:
+                if batch := self._window.take(now := time.monotonic()):
+                    if batch.reason in ("size", "tokens"):
+                        self._wake_drain()  # to claim the batch after this
                     return batch
-                due = self._window.due(now)
-                self._changed.wait(None if due == math.inf else max(due - now, 0.0))
+                self._seat.leave()
+                if len(self._window) and not self._closed:
+                    self._changed.wait(max(self._window.due(now) - now, 0.0))
         return None
+
+    def _await_items(self) -> bool:
+        with self._changed:
+            if self._finished:
+                self._wake_drain()
+            while not (self._closed or len(self._window)):
+                self._seat.leave()
+                self._changed.wait()
+            return not self._closed
 
     def _run_or_split(self, rows: list[RequestItem], failures: int = 0, closed_by: str | None = None) -> bool:
         """Give every row a value. False if one of them made the model raise even when alone."""

@@ -13,6 +13,7 @@ from busload.errors import ItemError
 from busload.wire.lanes import LANES
 from busload.workers.engines.protocol import Delta, Item, Outage, SavedProgress, Step, StepEngine
 from busload.workers.runtime import streams
+from busload.workers.runtime.device import Seat
 from busload.workers.runtime.observer import Call, Observer
 from busload.workers.runtime.request import Request
 from busload.workers.runtime.runners.base import Runner
@@ -26,9 +27,15 @@ _FLUSH_SECONDS = 0.04
 
 class StepRunner(Runner):
     def __init__(
-        self, engine: StepEngine, wait: float, share: float, observer: Observer, wake: Callable[[], None]
+        self,
+        engine: StepEngine,
+        wait: float,
+        share: float,
+        observer: Observer,
+        wake: Callable[[], None],
+        seat: Seat,
     ) -> None:
-        super().__init__(observer, wake)
+        super().__init__(observer, wake, seat)
         self._engine = engine
         self._wait = wait
         self._reserved = math.ceil(share * engine.info.max_batch_size) + 1 if share else 0  # for each lane
@@ -122,6 +129,7 @@ class StepRunner(Runner):
 
     def work(self) -> None:
         while self._run_commands():
+            self._seat.take()
             with self._timed() as began:
                 step = self._engine.step()
             self._running -= {delta.sequence for delta in step.deltas if delta.finish_reason or delta.error}
@@ -140,6 +148,8 @@ class StepRunner(Runner):
         """Wait until there is something to step. From idle, the window holds the first requests back."""
         full = self._engine.info.max_batch_size
         while True:
+            if not self._running:
+                self._seat.leave()
             with self._changed:
                 while not (self._closed or self._running) and len(self._commands) < full:
                     if (left := self._start_by - time.monotonic()) <= 0:

@@ -135,7 +135,8 @@ def test_forced_tokens_drafts_and_audits_all_ride_in_graphs(model, monkeypatch):
 
 def test_the_flag_turns_graphs_off(model, monkeypatch):
     monkeypatch.setenv("BUSLOAD_NO_CUDA_GRAPHS", "1")
-    driver = load(model, no_cuda_graphs=engine_options(WorkerSettings(generate=model)).no_cuda_graphs)
+    settings = WorkerSettings(generate=model)
+    driver = load(model, no_cuda_graphs=engine_options(settings, settings.served()[0]).no_cuda_graphs)
     assert "our layers, Triton, KV cache" in driver.engine.info.description
     assert_stock(model, driver.answer("A bus", max_tokens=3))
 

@@ -43,11 +43,11 @@ class Lane:
     def __init__(self, driver):
         self._woken = threading.Semaphore(0)
         self._engine = driver.engine
-        self.preparer = Preparer(self._prepare, None, self._woken.release)
+        self.preparer = Preparer(self._prepare, None, None, self._woken.release)
 
     def add(self, *patterns):
         for each in patterns:
-            self.preparer.add(Request(Claim(each, 0, 0, 0, 0, b"{}", items=8)))
+            self.preparer.add(Request(Claim(each, 0, 0, 0, 0, b"{}", items=8), None))
 
     def collect(self, count):
         ready = self.preparer.collect()
