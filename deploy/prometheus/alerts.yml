@@ -35,9 +35,9 @@ groups:
         annotations:
           summary: "The load on {{ $labels.model }} calls for {{ $value }} workers, and it has fewer."
 
-      # Between its failures it is loading, hence the range.
       - alert: BusloadModelFailed
-        expr: max by (kind, model) (max_over_time(busload_workers{state="failed"}[5m])) > 0
+        expr: max by (kind, model) (busload_workers{state="failed"}) > 0
+        for: 1m
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.model }} has failed on a worker; `busload status` says why."

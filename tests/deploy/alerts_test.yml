@@ -51,11 +51,11 @@ tests:
           - exp_labels: { severity: warning, model: short }
             exp_annotations: { summary: "The load on short calls for 3 workers, and it has fewer." }
 
-  - name: A model fails, and is tried again
+  - name: A model keeps failing, where another recovers
     interval: 1m
     input_series:
-      - { series: 'busload_workers{model="bad", state="failed"}', values: 0 1 0 0 }
-      - { series: 'busload_workers{model="good", state="failed"}', values: 0x3 }
+      - { series: 'busload_workers{model="bad", state="failed"}', values: 0 0 1 1 }
+      - { series: 'busload_workers{model="good", state="failed"}', values: 0 0 1 0 }
     alert_rule_test:
       - alertname: BusloadModelFailed
         eval_time: 3m

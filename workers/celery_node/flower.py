@@ -20,8 +20,9 @@ from flower.events import Events
 from flower.options import options
 from flower.urls import settings
 from flower.views import BaseHandler
+from flower.views.workers import WorkerView
 from tornado.ioloop import IOLoop, PeriodicCallback
-from tornado.web import HTTPError, RequestHandler
+from tornado.web import HTTPError, RequestHandler, authenticated
 
 from busload.errors import BusloadError, ConfigurationError
 from busload.store import scripts
@@ -240,6 +241,17 @@ class _Handler(_Guarded, BaseHandler):  # type: ignore[misc]
         return self.application.queues
 
 
+class _WorkerPage(WorkerView):  # type: ignore[misc]
+    @authenticated
+    async def get(self, name: str) -> None:
+        """Flower's own shows what it found at the visit before, when other models may have been loaded."""
+        worker = self.application.events.state.workers.get(name)
+        if worker and worker.alive:
+            await self.application.update_workers(name)
+        await super().get(name)
+
+
 @cache
 def _adapted(handler: type) -> type:
+    handler = _WorkerPage if handler is WorkerView else handler
     return type(handler.__name__, (_Handler if issubclass(handler, BaseHandler) else _Guarded, handler), {})

@@ -261,7 +261,7 @@ def _workers_wanted(seen: Survey) -> dict[str, int]:
         # A remote model's calls take no time from a worker's other models.
         pool = owners if owners and not queue.model.remote else name
         pools[pool][name] = _demand(queue, seen.recent_seconds)
-    wanted = {}
+    wanted: dict[str, int] = {}
     for demands in pools.values():
         together = workers_wanted(*demands.values())
         wanted |= {name: 0 if demand.is_idle else together for name, demand in demands.items()}
