@@ -19,7 +19,6 @@ NEWS_SECONDS = 0.6  # by when other workers know of a load
 SHORTEST_LOAD_SECONDS, UNKNOWN_LOAD_SECONDS = 0.25, 2.0
 
 _HEAT_MEMORY = 40  # loads
-_HEAT_PULSE = 0.25  # loads, for which one request counts as demand
 _DEADLINE_LANE = -2
 _RECENT_SECONDS = 30.0
 
@@ -101,11 +100,11 @@ class _Demand:
     seen: Candidate
     seen_at: float
     asked_at: float = -math.inf
-    heat: float = 0.0  # the part of the recent past in which it was asked for
+    heat: float = 0.0  # the part of the recent past that lay within a load of a request
     waiting_since: float = math.inf  # since its queue was last empty, or it last gained or lost a place
 
     def observe(self, model: Candidate, now: float) -> None:
-        asked_for = max(0.0, min(now, self.asked_at + _HEAT_PULSE * model.load_cost) - self.seen_at)
+        asked_for = max(0.0, min(now, self.asked_at + model.load_cost) - self.seen_at)
         memory = _HEAT_MEMORY * model.load_cost
         self.heat = min(1.0, self.heat * math.exp((self.seen_at - now) / memory) + asked_for / memory)
         is_asked = model.in_hand or model.tokens > self.seen.tokens
@@ -170,19 +169,20 @@ class Placement:
         first = due[0]
         lane = min(0, first.waiting_lane) if overdue else first.waiting_lane
         victims = self._victims(first, loaded, now)
-        if all(self._gives_way(victim, first, lane, now) for victim in victims):
+        in_use = [victim for victim in victims if self._is_in_use(victim, len(due), now)]
+        if all(self._has_had_its_turn(victim, first, lane, now) for victim in in_use):
             return _swap(first, victims)
         return _swap(next((model for model in due if self._room.holds([*loaded, model])), None), [])
 
     def _pressure(self, model: Candidate, now: float) -> float:
         """The wait that a load would end, weighed by its lane and by how much work shares it."""
         wait = self._waited(model, now) + model.load_cost
-        work = 1 + self._demand[model.name].heat + model.fill
-        return wait * work * 0.5**model.waiting_lane / (1 + model.rank)
+        return wait * (1 + model.fill) * 0.5**model.waiting_lane / (1 + model.rank)
 
     def _worth(self, model: Candidate, now: float) -> float:
         """How much a loaded model would be missed."""
-        heat = self._demand[model.name].heat / (1 + model.idle_seconds(now) / model.load_cost)
+        idle_turns = model.idle_seconds(now) / (TURN * model.load_cost)
+        heat = self._demand[model.name].heat / (1 + idle_turns)
         return (heat + model.fill) * model.load_cost * 0.5**model.lane / (1 + model.replicas)
 
     def _victims(self, model: Candidate, loaded: list[Candidate], now: float) -> list[Candidate]:
@@ -193,10 +193,12 @@ class Placement:
                 (staying if self._room.holds([*staying, each]) else victims).append(each)
         return victims
 
-    def _gives_way(self, victim: Candidate, model: Candidate, lane: int, now: float) -> bool:
-        # The hotter a model, the longer the lull that is waited out; at most as long as a reload would take.
-        if victim.idle_seconds(now) > self._demand[victim.name].heat * victim.load_cost:
-            return True
+    def _is_in_use(self, model: Candidate, rivals: int, now: float) -> bool:
+        """A hot model's lull is waited out, until its rivals together have lost as long as a reload takes."""
+        return model.idle_seconds(now) * rivals <= self._demand[model.name].heat * model.load_cost
+
+    def _has_had_its_turn(self, victim: Candidate, model: Candidate, lane: int, now: float) -> bool:
+        """A replica displaces only a model that has more replicas."""
         if model.replicas and model.replicas >= victim.replicas:
             return False
         turn = max(SHORTEST_TURN, TURN * 2.0 ** (lane - victim.lane)) * victim.load_cost

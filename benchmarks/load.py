@@ -67,15 +67,25 @@ def open_loop(
     rate: float,
     until: Callable[[float], bool] = lambda _: False,
 ) -> Round[Q, A]:
-    """Poisson arrivals that wait for no answer, `until(seconds since the start)` or the requests run out.
+    """Poisson arrivals, `until(seconds since the start)` or the requests run out."""
+    rng = random.Random(4)
+    times = itertools.accumulate((rng.expovariate(rate) for _ in itertools.count()), initial=0.0)
+    return on_schedule(connect, zip(times, requests, strict=False), until)
+
+
+def on_schedule(
+    connect: Connect[Q, A],
+    schedule: Iterable[tuple[float, Q]],
+    until: Callable[[float], bool] = lambda _: False,
+) -> Round[Q, A]:
+    """Each request is sent so many seconds after the start, and waits for no earlier answer.
 
     Latency runs from when a request was due, so a stall counts against every request that it held up.
     """
 
     async def drive(send: Send[Q, A], measured: Round[Q, A], start: float) -> None:
-        rng, sent = random.Random(4), []
-        schedule = itertools.accumulate((rng.expovariate(rate) for _ in itertools.count()), initial=0.0)
-        for due, request in zip(schedule, requests, strict=False):
+        sent = []
+        for due, request in schedule:
             # The loop's timers are rounded to a millisecond, and may fire early.
             while (wait := start + due - time.perf_counter()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(max(wait, 0.001))

@@ -1,5 +1,6 @@
 """busload's side: real processes at their default settings."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,19 +17,28 @@ FULL_SIZE_VECTORS = {"CHEAP_DIMENSIONS": str(DIMENSIONS)}
 
 
 def start_worker(stack: Stack, *arguments: str, **flags: str | None) -> Process:
-    """A worker on the device where the peers are too. `stack.ready` waits for it.
+    """A worker on the device where the peers are too. `stack.ready` waits for it."""
+    if SHARED_KV_CACHE_BYTES and "generate" in flags:
+        flags["kv_cache_bytes"] = str(SHARED_KV_CACHE_BYTES)
+    return stack.worker(*arguments, device=DEVICE, wait=False, env=own_home(stack), **flags)
 
-    Busy workers find each other under HF_HOME and divide the cores. Sides that take turns must not, so each
-    has an HF_HOME of its own around the common models and compiled kernels.
+
+def own_home(stack: Stack) -> dict[str, str]:
+    """Busy workers find each other under HF_HOME and divide the cores. Sides that take turns must not.
+
+    So each has an HF_HOME of its own around the common models and compiled kernels.
     """
     home, kernels = stack.folder / f"home-{len(stack.processes)}", Path("busload", "kernels")
     (HF_HOME / kernels).mkdir(parents=True, exist_ok=True)
     (home / kernels).parent.mkdir(parents=True)
     (home / kernels).symlink_to(HF_HOME / kernels)
-    env = {"HF_HOME": str(home), "HF_HUB_CACHE": HF_HUB_CACHE}
-    if SHARED_KV_CACHE_BYTES and "generate" in flags:
-        flags["kv_cache_bytes"] = str(SHARED_KV_CACHE_BYTES)
-    return stack.worker(*arguments, device=DEVICE, wait=False, env=env, **flags)
+    return {"HF_HOME": str(home), "HF_HUB_CACHE": HF_HUB_CACHE}
+
+
+def loads_so_far(stack: Stack) -> int:
+    """By all workers, once their heartbeats have caught up."""
+    time.sleep(1)
+    return sum(worker.loads for worker in stack.survey().workers)
 
 
 def dtype_flag(dtype: str) -> str | None:

@@ -27,6 +27,10 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "structured": ("Constrained generation against free, and the steps that forced tokens save", ()),
     "adapters": ("Four LoRA adapters in one batch, against the base and against taking turns", ()),
     "sharing": ("A worker at its first start, idle, beside another and beside a busy process", ()),
+    "many-models": ("Twenty models with room for three, against least recently used", ()),
+    "swaps": ("A request to an unloaded model, and what 200 swaps leave behind", ()),
+    "up": ("The memory and the time to ready of `busload up`, against the last release", ()),
+    "one-model": ("A worker with one model, against the last release", ()),
     "worker-cpu": ("A worker's CPU per request, against a plain Celery task", ()),
     "scaling": ("Throughput with 1 to 8 workers", ()),
     "redis-limit": ("The request rate at which one Redis becomes the limit", ()),
@@ -47,7 +51,7 @@ BENCHMARKS: dict[str, tuple[str, tuple[str, ...]]] = {
     "window": ("The self-tuning window against fixed ones, on a simulated clock", ()),
 }
 # These are about the CPU's kernels and cores, or about the host's own time.
-CPU_ONLY = ("int8-accuracy", "sharing", "generate-host", "encoder-host", "feed")
+CPU_ONLY = ("int8-accuracy", "sharing", "swaps", "up", "generate-host", "encoder-host", "feed")
 
 
 def measure(name: str, plan: Plan) -> Result:

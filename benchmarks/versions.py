@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
-from benchmarks.plan import BUILD, progress
+from benchmarks.plan import BUILD, chosen, progress
 from busload.errors import BusloadError
 from tests.compatibility.releases import RELEASES, ReleasedStack, Tree
 from tests.support.processes import ROOT, Stack
 
 T = TypeVar("T")
 
-TODAY, RELEASE = "today", RELEASES[-1]
+TODAY, RELEASE = "today", chosen("release", RELEASES[-1])
 # The release needs these and today does not. Without them its encoders would fall back to a slower path.
 _RELEASE_PACKAGES = ("onnx", "onnxruntime", "flatbuffers", "ml_dtypes")
 

@@ -214,3 +214,9 @@ def test_a_replica_gives_way_before_an_only_copy():
     requests = [Request("a", 5, ENDLESS), *steady("b", 0.1, 20, 60)]
     fleet = Fleet(models("ab"), Room(models=1), workers=2).run(60, requests)
     assert loaded_after(fleet, 20) == ["b"]
+
+
+def test_two_steady_streams_take_turns_rather_than_swap_in_every_lull():
+    fleet = Fleet(models("ab"), Room(models=1)).run(20, steady("a", 0.3, 0, 20) + steady("b", 0.3, 0, 20))
+    fleet.run(120, steady("a", 0.3, 20, 120) + steady("b", 0.3, 20, 120))
+    assert len(loaded_after(fleet, 20)) <= 100 / (TURN + 1)

@@ -1,0 +1,25 @@
+"""Skewed, bursty traffic for many models."""
+
+import random
+from typing import NamedTuple
+
+BURSTS_A_SECOND, REQUESTS_A_BURST, SECONDS_APART = 3, 20, 0.1
+
+
+class Arrival(NamedTuple):
+    seconds: float
+    model: int
+
+
+def arrivals(models: int, seconds: float, seed: int) -> list[Arrival]:
+    """Bursts begin at random, each for a model chosen by Zipf's law. The figures above are means."""
+    rng, found = random.Random(seed), []
+    popularity = [1 / rank for rank in range(1, models + 1)]
+    begins = 0.0
+    while begins < seconds:
+        (model,), at = rng.choices(range(models), popularity), begins
+        for _ in range(1 + int(rng.expovariate(1 / REQUESTS_A_BURST))):
+            found.append(Arrival(at, model))
+            at += rng.expovariate(1 / SECONDS_APART)
+        begins += rng.expovariate(BURSTS_A_SECOND)
+    return sorted(arrival for arrival in found if arrival.seconds < seconds)
