@@ -17,13 +17,13 @@ from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.work.classify import ClassifyWork
 from busload.producers.jobs.work.embed import EmbedWork
 from busload.producers.jobs.work.generate import GenerateWork
+from busload.producers.jobs.work.task import TaskWork
 from busload.store.connection.address import Address
 
 
-class JobOptions(TypedDict, total=False):
+class FileOptions(TypedDict, total=False):
     """What every kind of job takes. All but the last two are the flags of the same names."""
 
-    model: str | None
     column: str | None
     id_column: str | None
     template: AnyPath | None
@@ -40,6 +40,10 @@ class JobOptions(TypedDict, total=False):
     tenant: str | None
     url: str | None  # of Redis
     progress: bool
+
+
+class JobOptions(FileOptions, total=False):
+    model: str | None
 
 
 class GenerateOptions(JobOptions, total=False):
@@ -104,6 +108,22 @@ def classify_file(
 ) -> JobSummary:
     """Run a classifier over every row of a file, as `embed_file` embeds them."""
     return run(input, output, ClassifyWork({"top_n": top_n, "truncate": truncate}), **options)
+
+
+def run_file(
+    task: str,
+    input: AnyPath,
+    output: AnyPath,
+    *,
+    columns: str | Sequence[str] | None = None,
+    whole_row: bool = False,
+    **options: Unpack[FileOptions],
+) -> JobSummary:
+    """Run a batched task over every row of a file, as `embed_file` embeds them.
+
+    Its input is one `column`, of any type; or a dictionary, of some `columns` or of the `whole_row`.
+    """
+    return run(input, output, TaskWork({}), model=task, columns=columns, whole_row=whole_row, **options)
 
 
 def run(

@@ -1,17 +1,21 @@
 """An output's columns and their types, and the values that fill them."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import orjson
 
 from busload.errors import JobError
+from busload.wire import fast_base64
 from busload.wire.json_writer import one_line
+from busload.wire.tagged import Packer, is_plain, unpack
 
-# One of `str`, `int`, `float` and `bool`; `[type]` for a list; `{name: type}` for a record; `object` for
-# values that have no type in common; or None, for whatever the values turn out to have.
+# One of `str`, `bytes`, `int`, `float`, `bool` and `NUMPY_TYPES`; `[type]` for a list; `{name: type}` for a
+# record; `object` for values that have no type in common; or None, for whatever they turn out to have.
 ColumnType = Any
 
 _MAX_FIELDS = 64  # of a record whose type is inferred; with more, its keys are data
@@ -20,6 +24,17 @@ _MAX_DEPTH = 16
 
 class LongInt:
     """The inferred type of integers that a float would round, and so cannot share a column with one."""
+
+
+# The numbers that a column can have, each with the type that it falls back on among others.
+NUMPY_TYPES: dict[type, type] = {
+    **dict.fromkeys((np.float16, np.float32, np.float64), float),
+    **dict.fromkeys((np.int8, np.int16, np.int32, np.uint8, np.uint16, np.uint32), int),
+    np.int64: LongInt,
+    np.uint64: object,
+    np.bool_: bool,
+}
+_WIDER: dict[type, set[type]] = {bool: {bool}, int: {int}, float: {int, float}, LongInt: {int, LongInt}}
 
 
 @dataclass(frozen=True)
@@ -32,11 +47,12 @@ class Column:
 ID = Column("id")
 EMBEDDING = Column("embedding", [float])
 TRUNCATED = Column("truncated", bool)
+TASK_OUTPUT = Column("output")  # whose cells are `tagged`
 
 
 @dataclass(slots=True)
 class ArrowCell:
-    """A value from Parquet: as JSON can hold it, and the place of the exact one."""
+    """A value from Parquet: as JSON and bytes can hold it, and the place of the exact one."""
 
     value: Any
     array: Any
@@ -70,8 +86,33 @@ def to_json(value: Any, *, line: bool = False) -> bytes:
     return one_line(encoded) + b"\n" if line else encoded
 
 
-def _for_json(cell: ArrowCell | Decimal) -> Any:
-    return orjson.Fragment(format(cell, "f")) if isinstance(cell, Decimal) else cell.value
+def _for_json(cell: Any) -> Any:
+    match cell:
+        case ArrowCell():
+            return cell.value
+        case Decimal():
+            return orjson.Fragment(format(cell, "f"))
+        case bytes():
+            return fast_base64.encode(cell)
+        case np.ndarray() if cell.dtype.type in NUMPY_TYPES or cell.dtype.kind in "SU":
+            return cell.tolist()
+    raise TypeError
+
+
+def tagged(value: Any) -> Any:
+    """A value as JSON that gives it back exactly, bytes and arrays included."""
+    return value if is_plain(value) else Packer(sys.maxsize).pack(value)
+
+
+def readable(cell: Any) -> Any:
+    """A `tagged` cell for `to_json` or `to_text`. It keeps its tags if it has no other form."""
+    if is_plain(cell):
+        return cell
+    try:
+        to_json(value := unpack(cell))
+    except TypeError:
+        return cell
+    return value
 
 
 def to_text(cell: Any) -> str:
@@ -79,6 +120,8 @@ def to_text(cell: Any) -> str:
     value = plain(cell)
     if value is None:
         return ""
+    if isinstance(value, bytes):
+        return fast_base64.encode(value)
     return value if isinstance(value, str) else to_json(value).decode()
 
 
@@ -88,6 +131,12 @@ def widened(known: ColumnType, value: Any, depth: int = 0) -> ColumnType:
         return known
     if depth > _MAX_DEPTH:
         return object
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind in "SU":
+            return widened(known, value.tolist(), depth)
+        if value.dtype.type not in NUMPY_TYPES:
+            return object
+        value = list(value[:1]) if value.ndim else value[()]  # one number tells the type of all
     if isinstance(value, list) and isinstance(known, list | None):
         item_type = known[0] if known else None
         for item in value:
@@ -98,10 +147,16 @@ def widened(known: ColumnType, value: Any, depth: int = 0) -> ColumnType:
         for name, field in value.items():
             fields[name] = widened(fields.get(name), field, depth + 1)
         return fields if len(fields) <= _MAX_FIELDS else object
-    found = LongInt if type(value) is int and abs(value) > 2**53 else type(value)
+    found = _type_of(value)
     if known is None or known is found:
         return found
-    for wider in (float, LongInt):
-        if known in (int, wider) and found in (int, wider):
-            return wider
-    return object
+    if isinstance(known, list | dict):
+        return object
+    both = {NUMPY_TYPES.get(known, known), NUMPY_TYPES.get(found, found)}
+    return next((wide for wide in _WIDER if both <= _WIDER[wide]), object)
+
+
+def _type_of(value: Any) -> type:
+    if type(value) is not int or abs(value) <= 2**53:
+        return type(value)
+    return LongInt if -(2**63) <= value < 2**63 else object

@@ -62,7 +62,7 @@ class FileJob:
     def __init__(self, spec: JobSpec, progress: JobProgress, cleanup: ExitStack) -> None:
         self._spec, self._progress, self._cleanup = spec, progress, cleanup
         self._began = time.monotonic()
-        self._writer_type = writer_for(spec.output, vectors=spec.work.gives_vectors)
+        self._writer_type = writer_for(spec.output, spec.work.writers)
         self._destination = destination = cleanup.enter_context(Destination(spec.output, spec.overwrite))
         listing = list_files(spec.input, spec.input_format, files_of(spec.output, spec.reuse))
         destination.check_apart_from(map(listing.path_of, listing.names))
@@ -116,7 +116,9 @@ class FileJob:
                 raise self._refusal(f"the model's fingerprint has changed, {change},") from None
         else:
             may_need_no_worker = self._earlier or self._input.is_empty
-            model = await sender.version_to_pin(kind, asked, wakes=not may_need_no_worker)
+            # A task may have side effects, so it is never woken with a made-up input. Its rows will do.
+            wakes = kind != "task" and not may_need_no_worker
+            model = await sender.version_to_pin(kind, asked, wakes=wakes)
         checkpoint.fingerprints = {model.name: model.fingerprint or ""}
         checkpoint.aliases = {asked: model.name} if asked and asked != model.name else {}
         return model
@@ -142,7 +144,7 @@ class FileJob:
             self._progress.note(f"resuming after row {self._resumed:,}")
         elif model.remote and not self._input.is_empty:
             checkpoint.probe = await first_probe(work)
-        await self._run_rows(chunker, await self._reusable_output(model))
+        await self._run_rows(model, chunker, await self._reusable_output(model))
         if not await still_gives(work, checkpoint.probe):
             if work.gives_vectors:  # no row says which weights made it; but answers are too dear to drop
                 self._destination.clear()
@@ -171,13 +173,18 @@ class FileJob:
         await earlier.index(work.reusable(meta.options), self._destination.folder, self._cleanup)
         return earlier
 
-    async def _run_rows(self, chunker: Chunker | None, earlier: EarlierOutput | None) -> None:
+    async def _run_rows(
+        self, model: ModelInfo, chunker: Chunker | None, earlier: EarlierOutput | None
+    ) -> None:
         journal = self._journal
         self._writer = writer = self._writer_type(self._columns, self._work.width)
         journal.open(*writer.files, ERRORS, reuse_file(self._work))
-        if not journal.checkpoint.sizes.total():
+        if journal.checkpoint.sizes.total():
+            writer.resume(journal.folder)
+        else:
             journal.append(JournalEntry(writer.opening(), Counter(), 0))
-        in_flight = self._spec.max_in_flight or USUAL_ITEMS_IN_FLIGHT[self._work.kind]
+        two_batches = 2 * (model.max_batch_size or 0)
+        in_flight = self._spec.max_in_flight or max(USUAL_ITEMS_IN_FLIGHT[self._work.kind], two_batches)
         maker = SegmentMaker(self._input, self._work, writer, chunker, earlier)
         segments = maker.segments(await self._rows_left(chunker), in_flight)
 

@@ -25,6 +25,7 @@ FORMAT_BY_SUFFIX = {
 _WRITERS = {".jsonl": "writers.base:JsonlWriter", ".parquet": "writers.parquet:ParquetWriter"}
 VECTOR_WRITERS = _WRITERS | {".npy": "writers.npy:NpyWriter"}
 ANSWER_WRITERS = _WRITERS | {".csv": "writers.table:CsvWriter"}
+TASK_WRITERS = ANSWER_WRITERS | {".npy": "writers.arrays:ArraysWriter"}
 
 # What a job leaves beside its output, each as OUTPUT.NAME.
 META = "meta.json"
@@ -51,9 +52,8 @@ def load(name: str) -> Any:
         raise JobError(f"Parquet needs pyarrow; {install_hint('parquet')}") from None
 
 
-def writer_for(output: Path, *, vectors: bool) -> Any:
-    """The writer that an output's suffix picks, for vectors or else for answers."""
-    writers = VECTOR_WRITERS if vectors else ANSWER_WRITERS
+def writer_for(output: Path, writers: dict[str, str]) -> Any:
+    """The one of these that an output's suffix picks."""
     suffix = output.suffix.lower().replace(".ndjson", ".jsonl")
     if suffix in writers:
         return load(writers[suffix])

@@ -18,8 +18,8 @@ from busload.errors import JobError
 VERSION = 2
 CHECKPOINT = "checkpoint.json"
 # Enough to keep dozens of workers busy, and a small part of what a lane holds.
-USUAL_ITEMS_IN_FLIGHT: dict[str, int] = {"embed": 8192, "classify": 8192, "generate": 1024}
-_MAX_BYTES = 64 * 2**20  # in flight
+USUAL_ITEMS_IN_FLIGHT: dict[str, int] = {"embed": 8192, "classify": 8192, "generate": 1024, "task": 1024}
+MAX_BYTES_IN_FLIGHT = 64 * 2**20
 _COMMIT_SECONDS = 1.0
 _TICK_SECONDS = 0.25
 _SEGMENTS_BETWEEN_PAUSES = 16
@@ -151,7 +151,7 @@ class Journal:
                 tick()
                 self._commit_if_due()
                 while upcoming:
-                    is_full = items + upcoming.items > max_items or size + upcoming.size > _MAX_BYTES
+                    is_full = items + upcoming.items > max_items or size + upcoming.size > MAX_BYTES_IN_FLIGHT
                     if running and is_full:
                         break
                     running.append((upcoming, asyncio.create_task(upcoming.run())))

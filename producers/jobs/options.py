@@ -41,6 +41,8 @@ class JobSpec(InputOptions):
     def __post_init__(self) -> None:
         self.template = _template_in(self.template)
         self.keep = _names_in(self.keep, "--keep")
+        self.columns = _names_in(self.columns, "--columns")
+        self.takes_values = self.work.kind == "task"
         self.takes_chats = self.work.kind == "generate"
         self.takes_long_texts = self.chunk_tokens is not None
         super().__post_init__()

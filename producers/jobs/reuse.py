@@ -21,6 +21,7 @@ from busload.producers.jobs.writers.base import OutputRow
 # One for each row of an output: its text's hash, its vector's CRC-32, and its place in `_TRUNCATED`.
 # The CRC ties the two files together, so an output that was sorted or edited never yields another's vector.
 _RECORD = struct.Struct("<16sIB")
+NO_VECTOR = bytes(_RECORD.size)  # for a failed row that the output keeps
 _TRUNCATED = (False, True, None)
 _CREATE_TABLE = """
 PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
@@ -39,8 +40,6 @@ def reuse_file(work: Work) -> str:
 
 def reuse_record(row: OutputRow) -> bytes:
     """What a row of an output adds to that file."""
-    if row.value is None:
-        return bytes(_RECORD.size)
     text_hash = _hash(row.input.text)
     if isinstance(row.value, bytes):
         return _RECORD.pack(text_hash, zlib.crc32(row.value), _TRUNCATED.index(row.truncated))
@@ -53,14 +52,14 @@ class EarlierOutput:
     def __init__(self, path: Path, work: Work) -> None:
         self.path = path
         self._has_vectors = work.gives_vectors
-        self._writer_type = writer_for(path, vectors=work.gives_vectors)
-        advice = f"it takes an output of `busload {work.kind}`, whole"
+        self._writer_type = writer_for(path, work.writers)
+        advice = f"it takes an output of {_command(work.kind)}, whole"
         for needed in (path, beside(path, reuse_file(work))):
             if not needed.is_file():
                 raise JobError(f"--reuse: there is no {needed}; {advice}")
         self.meta = OutputMeta.read(path)
         if self.meta.kind != work.kind:
-            raise JobError(f"--reuse: {path} is from `busload {self.meta.kind}`; {advice}")
+            raise JobError(f"--reuse: {path} is from {_command(self.meta.kind)}; {advice}")
 
     async def index(self, reusable: set[bool | None], scratch: Path, cleanup: ExitStack) -> None:
         """Copy the results whose `truncated` is `reusable`, since no output can be read at random."""
@@ -79,7 +78,7 @@ class EarlierOutput:
         except sqlite3.OperationalError as error:
             raise JobError(f"--reuse: cannot index {self.path}: {error}") from None
         except (ValueError, LookupError, TypeError, EOFError):
-            raise JobError(f"--reuse: {self.path} is not as `busload {self.meta.kind}` wrote it") from None
+            raise JobError(f"--reuse: {self.path} is not as {_command(self.meta.kind)} wrote it") from None
 
     def find(self, row: InputRow) -> OutputRow | None:
         query = "SELECT truncated, value FROM results WHERE hash = ? LIMIT 1"
@@ -100,6 +99,10 @@ class EarlierOutput:
         with beside(self.path, ANSWERS).open("rb") as lines:
             for text_hash, truncated, cells in map(orjson.loads, lines):
                 yield bytes.fromhex(text_hash), truncated, orjson.dumps(cells)
+
+
+def _command(kind: str) -> str:
+    return "`busload run`" if kind == "task" else f"`busload {kind}`"
 
 
 def _hash(text: str) -> bytes:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
+import orjson
+
 from busload.errors import ItemError
 from busload.producers.jobs.chunks import Chunker
 from busload.producers.jobs.columns import to_json
@@ -14,7 +16,7 @@ from busload.producers.jobs.formats import ERRORS
 from busload.producers.jobs.journal import ChunkPlace, JournalEntry, Segment
 from busload.producers.jobs.readers.inputs import Input
 from busload.producers.jobs.readers.rows import InputRow
-from busload.producers.jobs.reuse import EarlierOutput, reuse_file, reuse_record
+from busload.producers.jobs.reuse import NO_VECTOR, EarlierOutput, reuse_file, reuse_record
 from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.writers.base import OutputRow, Writer
 
@@ -37,7 +39,7 @@ class SegmentMaker:
 
     def segments(self, left: Iterator[InputRow], in_flight: int) -> Iterator[Segment]:
         spread = max(_MIN_ROWS_IN_REQUEST, self.input.length // _MIN_REQUESTS)
-        most = max(1, min(spread, self.work.max_rows_in_request, in_flight // 32))
+        most = max(1, min(spread, self.work.max_rows_in_segment, in_flight // 32))
         while True:
             rows = []
             chars = 0
@@ -48,7 +50,7 @@ class SegmentMaker:
                     break
             if not rows:
                 return
-            size = 2 * chars + 6 * len(rows) * (self.work.width or 0)
+            size = 2 * chars + len(rows) * self.work.result_bytes
             line = self.input.lines_before + rows[-1].line
             place = self.chunker.place if self.chunker else None
             yield Segment(len(rows), size, partial(self._entry, rows, line, place))
@@ -58,24 +60,28 @@ class SegmentMaker:
         known = [row.error or (self.earlier.find(row) if self.earlier else None) for row in rows]
         wanted = [row for row, outcome in zip(rows, known, strict=True) if outcome is None]
         fresh = iter(await self.work.answer(wanted) if wanted else ())
-        results, errors = [], []
+        results, errors, records = [], [], []
         for row, found in zip(rows, known, strict=True):
             outcome = found or next(fresh)
+            if isinstance(outcome, OutputRow):
+                records.append(reuse_record(outcome))  # even if this format cannot hold it
+                outcome = self.writer.refusal(outcome) or outcome
             if isinstance(outcome, OutputRow):
                 results.append(outcome)
                 continue
             errors.append(_error_line(row, outcome))
-            if outcome.code == "input_too_long" and not self._has_warned:
+            if outcome.code == "input_too_long" and not row.is_value and not self._has_warned:
                 self._warn_of_long_text(row)
             if self.writer.keeps_failed_rows:
                 results.append(OutputRow(row, None))
+                records.append(NO_VECTOR if self.work.gives_vectors else b"")
         counts = Counter(
             rows=len(rows),
             reused=sum(isinstance(outcome, OutputRow) for outcome in known),
             failed=len(errors),
             truncated=sum(bool(result.truncated) for result in results),
         )
-        side_files = {ERRORS: b"".join(errors), reuse_file(self.work): b"".join(map(reuse_record, results))}
+        side_files = {ERRORS: b"".join(errors), reuse_file(self.work): b"".join(records)}
         return JournalEntry(self.writer.additions(results) | side_files, counts, line, place)
 
     def _warn_of_long_text(self, row: InputRow) -> None:
@@ -87,11 +93,16 @@ class SegmentMaker:
 
 
 def _error_line(row: InputRow, error: ItemError) -> bytes:
-    # Only a whole text is called "text", so that the errors file can be a later job's input.
-    content: dict[str, object] = {"raw" if row.error else "text": row.text}
-    if row.messages and not row.error:
-        content = {"messages": row.messages}
     where = {"file": row.file} if row.file else {}
-    entry = {"id": row.id, **where, "line": row.line, "error": error.as_dict(), **content}
+    entry = {"id": row.id, **where, "line": row.line, "error": error.as_dict(), **_content(row)}
     kept = {name: cell for name, cell in row.kept.items() if name not in entry}
     return to_json(entry | kept, line=True)
+
+
+def _content(row: InputRow) -> dict[str, object]:
+    """Only what is whole has a name that jobs read, so that the errors file can be a later one's input."""
+    if row.error:
+        return {"raw": row.text}
+    if row.is_value:
+        return {"input": orjson.Fragment(row.text)}
+    return {"messages": row.messages} if row.messages else {"text": row.text}

@@ -83,7 +83,7 @@ class BulkSender:
             if availability == "settled" or (is_unserved and not wakes):
                 return model
             if availability in ("changing", "no worker"):
-                self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
+                self._note_waiting(model)
             if is_unserved:
                 small = KINDS[kind].example | ({"max_tokens": 1} if KINDS[kind].streams else {})
                 await self.send(KINDS[kind].body.parse(small), model.name)
@@ -104,6 +104,8 @@ class BulkSender:
                     availability = await self._availability(version)
                     if availability == "replaced" and version in on_trial() and not task.done():
                         return version
+                    if availability == "no worker":
+                        self._note_waiting(version)
             return task.result()
         finally:
             task.cancel()
@@ -134,6 +136,9 @@ class BulkSender:
             except asyncio.CancelledError:
                 self._session.abandon(submission.id)
                 raise
+
+    def _note_waiting(self, model: ModelInfo) -> None:
+        self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")
 
     async def _availability(self, version: ModelInfo) -> Availability:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 from busload import cli
 from scripts.reference.markdown import names
 
-_JOBS = ("embed", "generate", "classify")
+_JOBS = ("embed", "generate", "classify", "run")
 _EXPLAINED_ONCE = {"--redis-url", "--json", "--kind"}
 _AS_FOR_THE_WORKER = "As for the worker."
 

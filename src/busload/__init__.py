@@ -36,14 +36,14 @@ if TYPE_CHECKING:
     from busload.kinds.task import TaskResult
     from busload.producers.client.asynchronous import AsyncClient, AsyncHandle
     from busload.producers.client.blocking import Client, Handle
-    from busload.producers.jobs.api import classify_file, embed_file, generate_file
+    from busload.producers.jobs.api import classify_file, embed_file, generate_file, run_file
     from busload.producers.jobs.file_job import JobSummary
 
 # Imported on first use, so that `busload --help` does not wait for numpy and redis.
 _LAZY = {
     "busload.producers.client.asynchronous": ("AsyncClient", "AsyncHandle"),
     "busload.producers.client.blocking": ("Client", "Handle"),
-    "busload.producers.jobs.api": ("classify_file", "embed_file", "generate_file"),
+    "busload.producers.jobs.api": ("classify_file", "embed_file", "generate_file", "run_file"),
     "busload.producers.jobs.file_job": ("JobSummary",),
     "busload.kinds.classify": ("ClassifyResult",),
     "busload.kinds.embed": ("EmbedResult",),
@@ -87,6 +87,7 @@ __all__ = [
     "classify_file",
     "embed_file",
     "generate_file",
+    "run_file",
 ]
 
 if not TYPE_CHECKING:

@@ -12,6 +12,7 @@ import orjson
 
 from busload.errors import JobError
 from busload.producers.jobs.columns import Column
+from busload.producers.jobs.formats import suffix_of
 from busload.producers.jobs.readers.file import MAX_LINE_CHARS, InputFile, first_few
 from busload.producers.jobs.readers.rows import InputOptions, InputRow, fold
 from busload.producers.jobs.readers.selection import ParsedFile, Selection
@@ -54,7 +55,8 @@ def _shape(file: InputFile) -> Literal["array", "objects", "spread"] | None:
     """One array of rows, an object on most lines, or values that are spread over several lines."""
     head, values = next(file.pieces(), ""), _sample(file.filled_lines)
     # If more follows a line that is whole JSON, that line is only a row.
-    if _ARRAY_OF_ROWS.match(head) and (values[0] is None or len(values) == 1):
+    is_one_value = suffix_of(file.name) == ".json" and head.lstrip().startswith("[")
+    if (is_one_value or _ARRAY_OF_ROWS.match(head)) and (values[0] is None or len(values) == 1):
         return "array"
     if 2 * sum(isinstance(value, dict) for value in values) >= len(values) > 0:
         return "objects"
@@ -68,8 +70,12 @@ def _sample(lines: Lines) -> list[Any]:
 def _read(lines: Lines, options: InputOptions) -> ParsedFile:
     if not (sample := _sample(lines)):
         return ParsedFile()
-    if isinstance(sample[0], str) and not options.needs_columns:
-        parse = partial(_string_row, Selection(["text"], {}, options))
+    first = next((value for value in sample if value is not None), None)
+    is_bare = not isinstance(first, dict | None) if options.takes_values else isinstance(sample[0], str)
+    if is_bare and not options.needs_columns:
+        bare_row = _value_row if options.takes_values else _string_row
+        options = replace(options, whole_row=False)  # such a row is whole already
+        parse = partial(bare_row, Selection(["text"], {}, options))
         return ParsedFile(lambda: parse_each(lines(), parse), kept=[Column("text")] if options.keep else [])
     records = [value for value in sample if isinstance(value, dict)]
     if not any(records):
@@ -99,11 +105,23 @@ def _string_row(selection: Selection, number: int, line: str) -> InputRow:
     return InputRow.bad(number, None, line, "it is not a JSON string, as the first row is")
 
 
-def _object_row(selection: Selection, number: int, line: str) -> InputRow:
+def _value_row(selection: Selection, number: int, line: str) -> InputRow:
     try:
-        record = _parse(line, keep_digits=bool(selection.kept or selection.options.template))
+        return selection.row(number, None, {"text": _parse(line, keep_digits=True)}, line)
     except ValueError as error:
-        return InputRow.bad(number, None, line, f"it is not JSON: {getattr(error, 'msg', error)}")
+        return _not_json(number, line, error)
+
+
+def _not_json(number: int, line: str, error: ValueError) -> InputRow:
+    return InputRow.bad(number, None, line, f"it is not JSON: {getattr(error, 'msg', error)}")
+
+
+def _object_row(selection: Selection, number: int, line: str) -> InputRow:
+    options = selection.options
+    try:
+        record = _parse(line, keep_digits=bool(selection.kept or options.template or options.takes_values))
+    except ValueError as error:
+        return _not_json(number, line, error)
     if not isinstance(record, dict):
         return InputRow.bad(number, None, line, "it is not a JSON object")
     row_id = None
@@ -114,8 +132,9 @@ def _object_row(selection: Selection, number: int, line: str) -> InputRow:
         if type(row_id) not in (str, int):
             reason = f"its {id_column!r} is missing, or not a string or a number"
             return InputRow.bad(number, None, line, reason)
-    cells = {name: record[key] for name in selection.columns if (key := _key(record, name)) is not None}
-    return selection.row(number, row_id, cells, line)
+    wanted = selection.kept.values() if options.whole_row else selection.columns
+    cells = {name: record[key] for name in wanted if (key := _key(record, name)) is not None}
+    return selection.row(number, row_id, record | cells if options.whole_row else cells, line)
 
 
 def _key(record: dict[str, Any], name: str) -> str | None:

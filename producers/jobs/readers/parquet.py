@@ -1,6 +1,5 @@
 """Parquet, read a few rows at a time."""
 
-import base64
 from collections.abc import Iterator
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -30,8 +29,7 @@ def read_parquet(file: InputFile, options: InputOptions) -> ParsedFile:
     types = {field.name: field.type for field in parquet.schema_arrow}
     samples = {name: _samples(parquet, name, unshared(types[name]), options) for name in types}
     selection = Selection(parquet.schema_arrow.names, samples, options)
-    column = selection.text_columns[0]
-    if not (options.template or samples[column]):
+    if not (options.template or options.takes_values or samples[column := selection.text_columns[0]]):
         raise JobError(f"the column {column!r} holds {types[column]}; pass --column")
     parsed = selection.parsed_file(lambda: _rows(parquet, selection))
     parsed.kept = [Column(name, arrow_type=types[column]) for name, column in selection.kept.items()]
@@ -82,11 +80,13 @@ def _texts(array: Any) -> list[bytes]:
 def _rows(file: Any, selection: Selection) -> Iterator[InputRow]:
     id_column = selection.id_column
     names = [name for name in selection.columns if name in file.schema_arrow.names]
+    keeps_types = selection.options.takes_values and not selection.options.template
+    text_columns = [] if keeps_types else selection.text_columns
     lines = count(1)
     for batch in record_batches(file, list({*names, id_column or names[0]})):
         arrays = {name: batch.column(name).cast(unshared(batch.column(name).type)) for name in names}
         # Older writers store text as plain bytes, so bytes that go into the prompt are read as text.
-        texts = {n: _texts(arrays[n]) for n in selection.text_columns if arrays[n].type in _TEXT_TYPES}
+        texts = {n: _texts(arrays[n]) for n in text_columns if arrays[n].type in _TEXT_TYPES}
         arrays = {n: array for n, array in arrays.items() if n not in texts or n in selection.kept.values()}
         for index, id_cell in enumerate(batch.column(id_column) if id_column else [None] * len(batch)):
             line, row_id = next(lines), None
@@ -127,7 +127,7 @@ def _value(scalar: Any) -> Any:
 
 def _as_json(value: Any) -> Any:
     match value:
-        case None | str() | int() | float() | Decimal():
+        case None | str() | bytes() | int() | float() | Decimal():
             return value
         case list() | tuple():
             return [_as_json(item) for item in value]
@@ -137,8 +137,6 @@ def _as_json(value: Any) -> Any:
             return value.isoformat()
         case timedelta():
             return value.total_seconds()
-        case bytes():
-            return base64.b64encode(value).decode()
     return str(value)
 
 

@@ -23,6 +23,8 @@ class InputOptions:
     """How to read an input. Whatever is None is detected."""
 
     column: str | None = None
+    columns: Sequence[str] = ()
+    whole_row: bool = False
     id_column: str | None = None
     template: str | None = None
     keep: Sequence[str] = ()
@@ -33,12 +35,15 @@ class InputOptions:
     quotes: bool | None = None
     takes_chats: bool = False  # a row may hold `messages` in place of a text
     takes_long_texts: bool = False  # a text may be over a request's limit, because it will be split
+    takes_values: bool = False  # a row gives a task's input, of any type, in place of a text
 
     def __post_init__(self) -> None:
         if self.input_format not in (None, *READERS):
             raise JobError(f"--input-format must be one of {', '.join(READERS)}")
         if self.template is not None and self.column is not None:
             raise JobError("--template names the text's columns itself; drop --column")
+        if sum(map(bool, (self.column or self.template, self.columns, self.whole_row))) > 1:
+            raise JobError("give only one of --column, --columns, --whole-row and --template")
         if self.template is not None and not self.text_columns:
             raise JobError("--template names no column; write one in braces, as in 'Review: {text}'")
         if (self.header_line or 0) < 0:
@@ -57,7 +62,7 @@ class InputOptions:
         """The columns that the text was said to come from."""
         if self.template is not None:
             return [name for name in PLACEHOLDER.findall(self.template) if name]
-        return [] if self.column is None else [self.column]
+        return list(self.columns) if self.column is None else [self.column]
 
     @property
     def needs_columns(self) -> bool:
@@ -75,6 +80,7 @@ class InputRow:
     kept: dict[str, Any] = field(default_factory=dict)  # the cells that it carries to the output, by column
     kept_size: int = 0  # in bytes, roughly
     messages: list[Any] | None = None  # if it is a chat; `text` is then their JSON
+    is_value: bool = False  # it is a task's input; `text` is then its tagged JSON
     rest: Iterator[str] | None = None  # of a document that `text` only begins; read it before the next row
     file: str | None = None  # the one that it is from, if the input has many
 

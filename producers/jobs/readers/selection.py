@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 import orjson
 
 from busload.errors import JobError
-from busload.producers.jobs.columns import ID, Column, plain, to_json, to_text
+from busload.producers.jobs.columns import ID, Column, plain, tagged, to_json, to_text
 from busload.producers.jobs.readers.rows import PLACEHOLDER, InputOptions, InputRow, RowId, fold
 from busload.wire.limits import MAX_TEXT_CHARS
 
@@ -44,6 +45,12 @@ class Selection:
             self.text_columns = [self._find(name, "--template") for name in options.text_columns]
         elif options.column is not None:
             self.text_columns = [self._find(options.column or "text", "--column")]
+        elif options.columns:
+            self.text_columns = [self._find(name, "--columns") for name in options.columns]
+        elif options.whole_row:
+            self.text_columns = [self._find(name, "--columns") for name in names if name]
+        elif options.takes_values:
+            self.text_columns = [self._guess_value_column()]
         else:
             if options.takes_chats:
                 self._chat_column = next((name for name in names if fold(name) == MESSAGES), MESSAGES)
@@ -55,20 +62,42 @@ class Selection:
 
     def parsed_file(self, rows: Callable[[], Iterator[InputRow]]) -> ParsedFile:
         """The reader's rows, with what has been settled here."""
-        column = None if self.options.template else self.text_columns[0]
-        layout: dict[str, object] = {"column": column, "id_column": self.id_column}
+        options = self.options
+        layout: dict[str, object] = {"column": None, "id_column": self.id_column}
+        if options.columns or options.whole_row:
+            layout["columns"] = list(options.columns)
+        elif not options.template:
+            layout["column"] = self.text_columns[0]
         return ParsedFile(rows, layout, self._notes, [Column(name) for name in self.kept])
 
     def row(self, line: int, row_id: RowId | None, cells: Mapping[str, Any], raw: str) -> InputRow:
         """A record's row. `cells` has those of `columns` that it holds; `raw` is shown if it is bad."""
+        make = self._row_of_value if self.options.takes_values else self._row_of_text
         try:
-            row = self._checked(self._row_of_text(line, row_id, cells, raw))
+            row = self._checked(make(line, row_id, cells, raw))
             if self.kept:
                 row.kept = {name: cells.get(column) for name, column in self.kept.items()}
                 row.kept_size = len(to_json(row.kept))
         except orjson.JSONEncodeError:
             return InputRow.bad(line, row_id, raw, "it is nested too deeply")
         return row
+
+    def _row_of_value(self, line: int, row_id: RowId | None, cells: Mapping[str, Any], raw: str) -> InputRow:
+        value: Any
+        if self.options.whole_row:
+            value = cells
+        elif missing := [name for name in self.text_columns if name not in cells]:
+            return InputRow.bad(line, row_id, raw, f"it has no {missing[0]!r}")
+        elif self._template:
+            value = self._template.format(*(to_text(cells[name]) for name in self.text_columns))
+        elif self.options.columns:  # the keys are spelled as in the flag, whatever the file's spelling
+            value = {
+                key: cells[name] for key, name in zip(self.options.columns, self.text_columns, strict=True)
+            }
+        else:
+            value = cells[self.text_columns[0]]
+        encoded = orjson.dumps(value, _for_task, orjson.OPT_PASSTHROUGH_DATACLASS)
+        return InputRow(line, row_id, encoded.decode(), is_value=True)
 
     def _row_of_text(self, line: int, row_id: RowId | None, cells: Mapping[str, Any], raw: str) -> InputRow:
         column, chats = self.text_columns[0], self._chat_column
@@ -96,7 +125,7 @@ class Selection:
             return InputRow.bad(row.line, row.id, "", "the text is empty", "empty_input")
         if row.id == "":
             return InputRow.bad(row.line, None, row.text, "the id is empty")
-        if len(row.text) > MAX_TEXT_CHARS and not self.options.takes_long_texts:
+        if len(row.text) > MAX_TEXT_CHARS and not (row.is_value or self.options.takes_long_texts):
             reason = f"the text has over {MAX_TEXT_CHARS:,} characters; to embed it, pass --chunk-tokens"
             return InputRow.bad(row.line, row.id, row.text, reason, "request_too_large")
         return row
@@ -126,13 +155,27 @@ class Selection:
             return self._find("text", "--column")
         if self._chat_column and any(map(self._messages, samples.get(self._chat_column, ()))):
             return self._chat_column
-        candidates = [name for name in self._names if name != self.id_column and fold(name) != ID.name]
+        candidates = self._besides_id()
         if len(candidates) > 1:
             candidates = [name for name in candidates if any(isinstance(v, str) for v in samples[name])]
         if len(candidates) != 1:
             raise self._no_column("text", "name one with --column, or several in --template")
         self._notes.append(f"reading the column {candidates[0]!r}")
         return self._find(candidates[0], "--column")
+
+    def _guess_value_column(self) -> str:
+        for usual in ("input", "text"):
+            if usual in map(fold, self._names):
+                return self._find(usual, "--column")
+        if len(candidates := list(filter(None, self._besides_id()))) != 1:
+            raise self._no_column(
+                "input", "name one with --column, several with --columns, or pass --whole-row"
+            )
+        self._notes.append(f"reading the column {candidates[0]!r}")
+        return self._find(candidates[0], "--column")
+
+    def _besides_id(self) -> list[str]:
+        return [name for name in self._names if name != self.id_column and fold(name) != ID.name]
 
     def _find(self, wanted: str, flag: str) -> str:
         names = self._names
@@ -148,3 +191,11 @@ class Selection:
         found = ", ".join(repr(name[:40]) for name in self._names[:20])
         found += ", ..." if self._names[20:] else ""
         return JobError(f"there is no {wanted[:40]!r} column (found: {found}); {advice}")
+
+
+def _for_task(cell: Any) -> Any:
+    """A number that neither a float nor 64 bits would hold exactly goes as the string of its digits."""
+    if not isinstance(cell, Decimal):
+        return tagged(cell) if isinstance(cell, bytes) else plain(cell)
+    digits = format(cell, "f")
+    return int(cell) if "." not in digits and -(2**63) <= cell < 2**64 else digits

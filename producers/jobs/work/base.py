@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 from busload.errors import InvalidRequest, ItemError, JobError, RequestFailed
 from busload.kinds import KINDS
 from busload.producers.jobs.columns import Column
+from busload.producers.jobs.formats import ANSWER_WRITERS
 from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.sender import BulkSender
 from busload.producers.jobs.writers.base import OutputRow
 from busload.wire.models import ModelInfo
-
-SAMPLE = InputRow(0, None, "a text")  # for checking a job's options before its first row
 
 
 class Work:
@@ -20,14 +19,18 @@ class Work:
 
     kind: ClassVar[str]
     gives_vectors: ClassVar[bool] = False
-    max_rows_in_request: ClassVar[int] = 256
+    writers: ClassVar[dict[str, str]] = ANSWER_WRITERS
+    max_rows_in_segment: ClassVar[int] = 256
+    reads_as_stored: ClassVar[bool] = False  # `_read` takes an item's JSON
+    sample: ClassVar[InputRow] = InputRow(0, None, "a text")  # for checking options before the first row
     defaults: ClassVar[dict[str, Any]] = {}  # for the fields that `options` leaves out
     columns: Sequence[Column]  # those of the output that the model fills
 
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = {name: value for name, value in options.items() if value is not None}
         self.width: int | None = None  # of a vector
-        KINDS[self.kind].body.parse(self._fields([SAMPLE]))
+        self.result_bytes = 0  # the memory that a row's result is expected to take, if that matters
+        KINDS[self.kind].body.parse(self._fields([self.sample]))
 
     def reusable(self, earlier: dict[str, Any]) -> set[bool | None]:
         """Which results of the `earlier` options would be the same with these, by their `truncated`."""
@@ -55,7 +58,7 @@ class Work:
 
     async def answer(self, rows: Sequence[InputRow]) -> list[OutputRow | ItemError]:
         try:
-            result = await self._ask(self._fields(rows), as_stored=self.gives_vectors)
+            result = await self._ask(self._fields(rows), as_stored=self.reads_as_stored)
         except (InvalidRequest, RequestFailed) as failure:
             if isinstance(failure, RequestFailed) and len(failure.items) == len(rows):
                 return list(failure.items)

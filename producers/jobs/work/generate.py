@@ -8,7 +8,7 @@ from busload.errors import BusloadError, InvalidRequest, ItemError, JobError, Re
 from busload.kinds.generate import Completion
 from busload.producers.jobs.readers.rows import InputRow
 from busload.producers.jobs.sender import BulkSender
-from busload.producers.jobs.work.base import SAMPLE, Work
+from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.work.forms import AnswerForm
 from busload.producers.jobs.writers.base import OutputRow
 from busload.wire.models import ModelInfo
@@ -24,7 +24,7 @@ class GenerateWork(Work):
     """
 
     kind = "generate"
-    max_rows_in_request = 1  # a chat is a request of its own
+    max_rows_in_segment = 1  # a chat is a request of its own
 
     def __init__(self, options: dict[str, Any], form: AnswerForm) -> None:
         if options["system"] is not None and options["chat"] is False:
@@ -80,9 +80,9 @@ class GenerateWork(Work):
         """An answer that may be long is tried for only one token."""
         try:
             if self._form.is_short:
-                self._form.cells(await self.ask_one(self._fields([SAMPLE])))
+                self._form.cells(await self.ask_one(self._fields([self.sample])))
             else:
-                await self.ask_one(self._fields([SAMPLE]) | {"max_tokens": 1})
+                await self.ask_one(self._fields([self.sample]) | {"max_tokens": 1})
         except RequestFailed as failure:
             return failure.items[0] if failure.items else failure
         except (InvalidRequest, ItemError) as refusal:

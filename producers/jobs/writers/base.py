@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 import orjson
 
-from busload.producers.jobs.columns import EMBEDDING, TRUNCATED, Column, to_json
+from busload.errors import ItemError
+from busload.producers.jobs.columns import EMBEDDING, TASK_OUTPUT, TRUNCATED, Column, readable, to_json
 from busload.producers.jobs.readers.rows import InputRow
 
 OUTPUT = "output"  # in the job's folder, until it is moved into place
@@ -21,6 +22,11 @@ class OutputRow:
     # A vector in little-endian float32, or the answer's cells by column; None if the row failed.
     value: bytes | dict[str, Any] | None
     truncated: bool | None = False  # None if a remote model may have cut the text
+
+    @property
+    def task_output(self) -> Any:
+        """As tagged JSON."""
+        return self.value[TASK_OUTPUT.name] if isinstance(self.value, dict) else None
 
     def cells(self) -> dict[str, Any]:
         """All but the vector, by column. `truncated` is left out if it is false."""
@@ -51,6 +57,13 @@ class Writer(ABC):
     def opening(self) -> dict[str, bytes]:
         return {}
 
+    def resume(self, folder: Path) -> None:  # noqa: B027
+        """Learn from the `files` in `folder` what earlier runs have settled."""
+
+    def refusal(self, row: OutputRow) -> ItemError | None:
+        """Why the output cannot hold this row, if it cannot."""
+        return None
+
     @abstractmethod
     def additions(self, rows: Sequence[OutputRow]) -> dict[str, bytes]: ...
 
@@ -62,10 +75,16 @@ class Writer(ABC):
         """The vectors of a finished output, in order, for `--reuse`, if the format can hold them."""
         raise NotImplementedError
 
+    def _readable(self, rows: Sequence[OutputRow]) -> Sequence[OutputRow]:
+        """For a format of text, in which a task's arrays are lists and its bytes are base64."""
+        if not any(column is TASK_OUTPUT for column in self.columns):
+            return rows
+        return [OutputRow(row.input, {TASK_OUTPUT.name: readable(row.task_output)}) for row in rows]
+
 
 class JsonlWriter(Writer):
     def additions(self, rows: Sequence[OutputRow]) -> dict[str, bytes]:
-        return {OUTPUT: b"".join(row.json_line(with_vector=True) for row in rows)}
+        return {OUTPUT: b"".join(row.json_line(with_vector=True) for row in self._readable(rows))}
 
     @staticmethod
     def read_vectors(path: Path) -> Iterator[bytes]:

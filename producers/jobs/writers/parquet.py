@@ -1,8 +1,9 @@
 """Parquet. It cannot be appended to, so rows gather in files that can, until the job ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -13,9 +14,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from busload.errors import JobError
-from busload.producers.jobs.columns import EMBEDDING, ID, TRUNCATED, Column, LongInt, plain, to_text, widened
+from busload.producers.jobs.columns import (
+    EMBEDDING,
+    ID,
+    NUMPY_TYPES,
+    TASK_OUTPUT,
+    TRUNCATED,
+    Column,
+    LongInt,
+    plain,
+    tagged,
+    to_json,
+    to_text,
+    widened,
+)
 from busload.producers.jobs.readers.parquet import open_parquet, record_batches, unshared
 from busload.producers.jobs.writers.base import OUTPUT, OutputRow, Writer
+from busload.wire.tagged import unpack
 
 _ROWS = "rows.jsonl"
 _VECTORS = "vectors.f32"
@@ -23,7 +38,15 @@ _KEPT = "kept.arrows"  # cells from Parquet, which JSON would not give back exac
 _GROUP_BYTES = 32 * 2**20
 _ROW_OVERHEAD_BYTES = 512
 _LINE = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATACLASS
-_ARROW_TYPES = {str: pa.string(), int: pa.int64(), LongInt: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_ARROW_TYPES = {
+    str: pa.string(),
+    bytes: pa.binary(),
+    bool: pa.bool_(),
+    int: pa.int64(),
+    LongInt: pa.int64(),
+    float: pa.float64(),
+    **{number: pa.from_numpy_dtype(number) for number in NUMPY_TYPES},
+}
 
 
 class ParquetWriter(Writer):
@@ -63,11 +86,21 @@ class ParquetWriter(Writer):
         """A type that was not declared is known only once every row has been seen."""
         types = {c.name: None for c in self.columns if c.type is None and c.arrow_type is None}
         with path.open("rb") as lines:
-            for row in map(orjson.loads, lines if types else ()):
+            for row in map(self._row, lines if types else ()):
                 for name, known in types.items():
                     types[name] = widened(known, row.get(name))
         found = {ID.name: int} | {name: known for name, known in types.items() if known is not None}
         return [replace(c, type=found[c.name]) if c.name in found else c for c in self.columns]
+
+    @cached_property
+    def _task_column(self) -> str | None:
+        return next((column.name for column in self.columns if column is TASK_OUTPUT), None)
+
+    def _row(self, line: bytes) -> dict[str, Any]:
+        cells: dict[str, Any] = orjson.loads(line)
+        if name := self._task_column:
+            cells[name] = unpack(cells[name])
+        return cells
 
     def _arrow_type(self, column: Column) -> Any:
         if column is EMBEDDING:
@@ -85,7 +118,9 @@ class ParquetWriter(Writer):
         arrow_type = self._arrow_type(column)
         if column.arrow_type is None:
             missing = False if column is TRUNCATED else None
-            return pa.array([_fitted(row.get(column.name, missing), column.type) for row in rows], arrow_type)
+            as_text = _exact_text if column.name == self._task_column else to_text
+            cells = [_fitted(row.get(column.name, missing), column.type, as_text) for row in rows]
+            return pa.array(cells, arrow_type)
         array = pa.concat_arrays([batch.column(column.name) for batch in batches])
         return (array.dictionary_encode() if pa.types.is_dictionary(arrow_type) else array).cast(arrow_type)
 
@@ -101,7 +136,7 @@ class ParquetWriter(Writer):
                 batches.append(batch)
                 segment += islice(lines, len(batch) - 1)
                 size += kept.tell() - start + _ROW_OVERHEAD_BYTES * batch.num_columns
-            rows += map(orjson.loads, segment)
+            rows += map(self._row, segment)
             size += sum(map(len, segment)) + row_bytes * len(segment)
             if size >= _GROUP_BYTES:
                 yield rows, batches
@@ -119,7 +154,7 @@ class ParquetWriter(Writer):
 def _json_line(cells: dict[str, Any]) -> bytes:
     """A `Decimal` goes as a string, since no number of JSON's would come back with all its digits."""
     return orjson.dumps(
-        cells, lambda cell: to_text(cell) if isinstance(cell, Decimal) else plain(cell), _LINE
+        cells, lambda cell: to_text(cell) if isinstance(cell, Decimal | bytes) else plain(cell), _LINE
     )
 
 
@@ -145,14 +180,23 @@ def _arrow_type_of(column_type: Any) -> Any:
     return _ARROW_TYPES.get(column_type, pa.string())
 
 
-def _fitted(value: Any, column_type: Any) -> Any:
+def _fitted(value: Any, column_type: Any, as_text: Callable[[Any], str]) -> Any:
     """A value as its column holds it. What has no type of Parquet's is text."""
-    if value is None or column_type in (str, int, LongInt, bool):
-        return value
-    if column_type is float:
-        return float(value)
+    if value is None:
+        return None
+    if column_type in (object, {}):
+        return as_text(value)
+    if isinstance(value, np.ndarray):
+        if column_type == [value.dtype.type]:
+            return np.asarray(value, value.dtype.type)  # in this machine's byte order
+        value = list(value) if value.ndim > 1 else value.tolist()
     if isinstance(column_type, list):
-        return [_fitted(item, column_type[0]) for item in value]
-    if isinstance(column_type, dict) and column_type:
-        return {name: _fitted(value.get(name), field) for name, field in column_type.items()}
-    return to_text(value)
+        return [_fitted(item, column_type[0], as_text) for item in value]
+    if isinstance(column_type, dict):
+        return {name: _fitted(value.get(name), field, as_text) for name, field in column_type.items()}
+    return float(value) if column_type is float else value
+
+
+def _exact_text(value: Any) -> str:
+    """A string is JSON too, so that "5" is not taken for 5."""
+    return to_json(tagged(value)).decode()

@@ -22,7 +22,7 @@ class CsvWriter(Writer):
 
     def additions(self, rows: Sequence[OutputRow]) -> dict[str, bytes]:
         records = []
-        for row in rows:
+        for row in self._readable(rows):
             cells = row.cells()
             if TRUNCATED in self.columns:
                 cells.setdefault(TRUNCATED.name, False)

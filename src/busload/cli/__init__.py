@@ -18,6 +18,7 @@ _COMMANDS = {
     "embed": ("files:embed", "Embed every row of a file."),
     "generate": ("files:generate", "Answer every row of a file."),
     "classify": ("files:classify", "Run a classifier over every row of a file."),
+    "run": ("files:run", "Run a batched task over every row of a file."),
     "status": ("status:status", "Show models, workers, queues and latency."),
     "models": ("models:models", "List, load and manage the registered models."),
     "tenants": ("tenants:tenants", "Give teams their shares and limits."),

@@ -1,4 +1,4 @@
-"""`busload embed`, `generate` and `classify`."""
+"""`busload embed`, `generate`, `classify` and `run`."""
 
 import signal
 import sys
@@ -14,12 +14,13 @@ from busload.cli.local_stack import stack_for_job
 from busload.kinds.generate import GenerateBody
 from busload.producers.jobs import api
 from busload.producers.jobs.file_job import JobSummary
-from busload.producers.jobs.formats import ANSWER_WRITERS, READERS, VECTOR_WRITERS, suffixes_of
+from busload.producers.jobs.formats import ANSWER_WRITERS, READERS, TASK_WRITERS, VECTOR_WRITERS, suffixes_of
 from busload.producers.jobs.options import answer_form
 from busload.producers.jobs.work.base import Work
 from busload.producers.jobs.work.classify import ClassifyWork
 from busload.producers.jobs.work.embed import EmbedWork
 from busload.producers.jobs.work.generate import GenerateWork
+from busload.producers.jobs.work.task import TaskWork
 
 SOME_ROWS_FAILED = 3
 INTERRUPTED = 130
@@ -36,11 +37,7 @@ Truncate = Annotated[
     Option(help="Cut a text that is too long, rather than fail its row. Unset, the worker's --truncate."),
 ]
 Answers = Annotated[Path, Option("--output", "-o", help=f"A {suffixes_of(ANSWER_WRITERS)} file.")]
-_JOB_FLAGS = {
-    "model": Annotated[str | None, Option(help="The model. Unset, the default of its kind.")],
-    "column": Annotated[
-        str | None, Option(help="The text's column. Unset, `text` or the only one that holds text.")
-    ],
+_FILE_FLAGS = {
     "id_column": Annotated[
         str | None, Option(help="The id's column. Unset, an id is the row's number, from 1.")
     ],
@@ -68,11 +65,18 @@ _JOB_FLAGS = {
     "overwrite": Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")],
     "restart": Annotated[bool, Option("--restart", help="Throw away what an unfinished run has done.")],
     "max_in_flight": Annotated[
-        int | None, Option(help="Rows queued at once. Unset, 8,192, or 1,024 to generate.")
+        int | None, Option(help="Rows queued at once. Unset, 8,192, or 1,024 to generate or run.")
     ],
     "tenant": Annotated[str | None, Option(help="Run as this tenant, under its share and limits.")],
     "quiet": Annotated[bool, Option("--quiet", help="Show no progress.")],
     "redis_url": RedisUrl,
+}
+_JOB_FLAGS = {
+    "model": Annotated[str | None, Option(help="The model. Unset, the default of its kind.")],
+    "column": Annotated[
+        str | None, Option(help="The text's column. Unset, `text` or the only one that holds text.")
+    ],
+    **_FILE_FLAGS,
 }
 
 
@@ -147,6 +151,28 @@ def classify(
 ) -> None:
     """Run a classifier over a file. Once stopped, the same command goes on. Exits with 3 if a row fails."""
     _run(input, output, ClassifyWork({"top_n": top_n, "truncate": truncate}), **flags)
+
+
+@with_flags(_FILE_FLAGS)
+def run(
+    task: Annotated[str, typer.Argument(help="The task's name; or with no stack running, MODULE:FUNCTION.")],
+    input: Input,
+    output: Annotated[Path, Option("--output", "-o", help=f"A {suffixes_of(TASK_WRITERS)} file.")],
+    column: Annotated[
+        str | None, Option(help="The input's column, of any type. Unset, `input`, `text` or the only one.")
+    ] = None,
+    columns: Annotated[
+        str | None, Option(metavar="A,B", help="Give the task a dictionary of these columns.")
+    ] = None,
+    whole_row: Annotated[
+        bool, Option("--whole-row", help="Give the task a dictionary of every column.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Run a task over a file. Once stopped, the same command goes on. Exits with 3 if a row fails."""
+    _run(
+        input, output, TaskWork({}), model=task, column=column, columns=columns, whole_row=whole_row, **flags
+    )
 
 
 def _run(input: str, output: Path, work: Work, quiet: bool, **flags: Any) -> None:

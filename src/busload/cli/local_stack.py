@@ -175,7 +175,7 @@ def private_stack(models: Sequence[tuple[str, str]]) -> Iterator[str]:
         stack.start_redis(folder, "--port", "0", "--unixsocket", "redis.sock")
         for kind, source in models:
             quiet = {"BUSLOAD_LOG_LEVEL": "error", "BUSLOAD_EVENTS": "off", "BUSLOAD_GRACE_PERIOD": "0"}
-            stack.start_worker(kind, source, BUSLOAD_METRICS_PORT="0", **quiet)
+            stack.start_worker(kind, source, BUSLOAD_NAME=source, BUSLOAD_METRICS_PORT="0", **quiet)
         while stack.starting():
             time.sleep(0.1)
         stack.unpin()  # nobody could promote a worker that comes back with other weights
