@@ -83,6 +83,15 @@ def test_the_text_shows_a_name_as_it_is_and_says_what_to_do_about_stranded_messa
         assert phrase in text
 
 
+def test_a_request_is_in_hand_before_any_heartbeat_says_so(stack):
+    with line_on(stack) as line:
+        line.admit(3)
+        line.claim([2, 0, 0, 0])
+    console = Console(width=1000, record=True)
+    console.print(view(read_status(Address.parse(stack.url))))
+    assert "in line, 2 in hand" in console.export_text()
+
+
 def test_an_unreachable_redis_is_one_line(shared_stack):
     done = shared_stack.run("status", "--redis-url", f"redis://:hunter2@127.0.0.1:{free_port()}/0")
 

@@ -15,6 +15,14 @@ def record_of(stack, stored_id):
     return read_record(stack.redis.client.get(keys.RECORD + stored_id) or b"{}")
 
 
+def holder_of(stack, handle):
+    """The process that runs a request. A worker's own `held` is only as new as its last heartbeat."""
+    record = record_of(stack, handle.id)
+    assert record["state"] == "running"
+    pid = orjson.loads(stack.redis.client.hget(keys.WORKERS, record["owner"]))["pid"]
+    return next(process for process in stack.processes if process.pid == pid)
+
+
 def twice_killed(stack, handle):
     """Make a suspect of a request that no worker can claim meanwhile."""
     record = record_of(stack, handle.id) | {"deaths": DEATHS_OF_A_SUSPECT}

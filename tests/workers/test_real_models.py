@@ -7,8 +7,10 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from busload.kinds import DEFAULT_MODELS
+from tests.support.pausing import paused_after, pausing_worker
 from tests.support.schemas import check_answer
 from tests.support.stock import stock_celery
+from tests.support.stored import holder_of
 
 pytestmark = pytest.mark.slow
 
@@ -18,28 +20,27 @@ SETTINGS = {"dtype": "float32", "device": "cpu", "threads": 1, "lease": 3}
 
 @pytest.fixture(scope="module")
 def stack(shared_stack):
-    shared_stack.generators = [
-        shared_stack.worker(generate=GENERATOR, wait=False, **SETTINGS) for _ in range(3)
-    ]
-    for worker in [shared_stack.worker(embed=EMBEDDER, wait=False, **SETTINGS), *shared_stack.generators]:
+    generators = [pausing_worker(shared_stack, generate=GENERATOR, **SETTINGS) for _ in range(3)]
+    for worker in [shared_stack.worker(embed=EMBEDDER, wait=False, **SETTINGS), *generators]:
         shared_stack.ready(worker)
     return shared_stack
 
 
-def read_through_a_kill(stack, handle):
+def read_through_a_kill(stack, client, **body):
+    """A request's chunks, and its result."""
+
     def redone():
         return stack.survey().queues[f"busload.generate.{GENERATOR}"].totals.get("redone", 0)
 
     before = redone()
-    stream = handle.stream(timeout=120)
-    chunks = [next(stream) for _ in range(2)]
-    alive = {worker.pid: worker for worker in stack.generators}
-    (busy,) = (w.pid for w in stack.survey().workers if w.held and w.pid in alive)
-    stack.generators.remove(alive[busy])
-    alive[busy].kill()
+    with paused_after(stack, tokens=16):
+        handle = client.generate(**body)
+        stream = handle.stream(timeout=120)
+        chunks = [next(stream) for _ in range(2)]
+        holder_of(stack, handle).kill()
     chunks += stream
     assert redone() == before + 1
-    return chunks
+    return chunks, handle.result()
 
 
 def test_separate_requests_share_batches_and_match_sentence_transformers(stack, client):
@@ -60,13 +61,12 @@ def test_an_answer_whose_worker_is_killed_equals_an_undisturbed_one(stack, clien
     model = AutoModelForCausalLM.from_pretrained(GENERATOR, dtype=torch.float32)
     tokens = model.generate(**prompt, max_new_tokens=60, do_sample=False)[0, prompt["input_ids"].shape[1] :]
 
-    handle = client.generate(messages=messages, max_tokens=60, temperature=0)
-    chunks = read_through_a_kill(stack, handle)
+    chunks, result = read_through_a_kill(stack, client, messages=messages, max_tokens=60, temperature=0)
 
     assert [token for chunk in chunks for token in chunk.token_ids] == tokens.tolist()
     expected = tokenizer.decode(tokens, skip_special_tokens=True)
-    assert "".join(chunk.text for chunk in chunks) == handle.result().text == expected
-    assert handle.result().usage.completion_tokens == len(tokens)
+    assert "".join(chunk.text for chunk in chunks) == result.text == expected
+    assert result.usage.completion_tokens == len(tokens)
 
 
 def test_a_constrained_stream_whose_worker_is_killed_goes_on_and_is_valid(stack, client):
@@ -83,8 +83,8 @@ def test_a_constrained_stream_whose_worker_is_killed_goes_on_and_is_valid(stack,
     }
     undisturbed = client.generate(**body).result(120)
 
-    handle = client.generate(**body)
-    text = "".join(chunk.text for chunk in read_through_a_kill(stack, handle))
+    chunks, result = read_through_a_kill(stack, client, **body)
+    text = "".join(chunk.text for chunk in chunks)
 
-    assert (text, handle.result().finish_reason) == (undisturbed.text, "stop")
+    assert (text, result.finish_reason) == (undisturbed.text, "stop")
     check_answer(text, schema)

@@ -56,10 +56,6 @@ def readiness(worker):
     return httpx.get(f"{worker.metrics_url}/ready").status_code
 
 
-def held(stack):
-    return sum(worker.held for worker in stack.survey().workers)
-
-
 def test_requests_wait_in_redis_while_a_backend_is_down_and_another_worker_takes_them(stack, client, backend):
     def slow_to_refuse(call):
         time.sleep(0.3)
@@ -68,8 +64,9 @@ def test_requests_wait_in_redis_while_a_backend_is_down_and_another_worker_takes
     worker = stack.worker(rerank="theirs", backend_url=backend.url, batch_timeout=0.1)
     backend.down = slow_to_refuse
     handles = [client.rerank(query, ["a", "b"]) for query in "xyz"]
-    worker.wait_for(lambda: readiness(worker) == 503 and not held(stack))
-    assert [handle.status() for handle in handles] == ["queued"] * 3
+    worker.wait_for(
+        lambda: readiness(worker) == 503 and {handle.status() for handle in handles} == {"queued"}
+    )
     (described,) = wait_until(lambda: [w for w in stack.survey().workers if w.state == "loading"])
     assert described.engine == f"waiting for {backend.url}: the backend answered 503"
 

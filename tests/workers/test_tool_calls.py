@@ -6,34 +6,36 @@ import pytest
 import transformers
 
 from tests.support.chats import QUESTION, save_chat_model, tool
+from tests.support.pausing import paused_after, pausing_worker
+from tests.support.stored import holder_of
 
 pytestmark = pytest.mark.slow
 
-LETTERS = 2500  # so that the call takes seconds to write
+LETTERS = 1000
 
 
 def test_a_thought_and_a_call_go_on_through_a_killed_worker(stack, client, tmp_path):
     model = save_chat_model(tmp_path / "model", "qwen")
     settings = {"dtype": "float32", "device": "cpu", "threads": 1, "lease": 3}
-    workers = [stack.worker(generate=model, wait=False, **settings) for _ in range(2)]
+    workers = [pausing_worker(stack, generate=model, **settings) for _ in range(2)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     for worker in workers:
         stack.ready(worker)
 
-    handle = client.generate(
-        messages=QUESTION,
-        tools=[tool("note", text={"type": "string", "pattern": f"^[a-z]{{{LETTERS}}}$"})],
-        tool_choice="required",
-        parallel_tool_calls=False,
-        chat_template_kwargs={"opens": True},
-        logit_bias={tokenizer.convert_tokens_to_ids("</think>"): 3},
-        seed=1,
-    )
-    stream, chunks = handle.stream(timeout=120), []
-    while not (chunks and chunks[-1].tool_calls):
-        chunks.append(next(stream))
-    (busy,) = (w.pid for w in stack.survey().workers if w.held)
-    next(worker for worker in workers if worker.pid == busy).kill()
+    with paused_after(stack, tokens=150):
+        handle = client.generate(
+            messages=QUESTION,
+            tools=[tool("note", text={"type": "string", "pattern": f"^[a-z]{{{LETTERS}}}$"})],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            chat_template_kwargs={"opens": True},
+            logit_bias={tokenizer.convert_tokens_to_ids("</think>"): 3},
+            seed=1,
+        )
+        stream, chunks = handle.stream(timeout=120), []
+        while not (chunks and chunks[-1].tool_calls):
+            chunks.append(next(stream))
+        holder_of(stack, handle).kill()
     chunks += stream
 
     result = handle.result()

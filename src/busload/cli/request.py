@@ -67,6 +67,8 @@ def _why_it_waits(connection: Connection, history: History) -> str | None:
         return promotion_advice(model.name, model.awaits_promotion)
     if not (model and model.workers):
         return f"no worker serves {history.model!r}; start one with `busload up` or `busload worker`"
+    if history.status == "running":  # its worker's heartbeat may not say yet that the model is loaded
+        return None
     working = [worker for worker in model.workers if worker.state != "failed"]
     if not working:
         return f"{history.model!r} has failed on every worker: {model.workers[0].engine}"

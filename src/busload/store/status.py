@@ -68,6 +68,7 @@ class ModelStatus(BaseModel):
     workers_wanted: int
     workers: list[WorkerSurvey]
     lanes: list[LaneStatus]
+    in_hand: int  # requests, counted with the lanes; a worker's own `held` is as old as its heartbeat
     recent: Activity
     totals: dict[str, int]
 
@@ -179,6 +180,7 @@ def _model(queue: QueueSurvey, seen: Survey, wanted: int) -> ModelStatus:
         workers_wanted=wanted,
         workers=queue.workers,
         lanes=[_lane(lane, model, seen) for lane in queue.lanes],
+        in_hand=queue.running,
         recent=_activity(queue.recent, seen.recent_seconds),
         totals={name: queue.totals[name] for name in _TOTALS},
     )

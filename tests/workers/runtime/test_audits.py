@@ -29,7 +29,7 @@ def test_a_worker_retreats_from_a_bad_kernel_and_exits_from_a_bad_device(stack, 
     assert (scrape("audits_total", result="passed"), scrape("audits_total", result="failed")) == (2, 1)
     assert scrape("batch_size_sum") == 2 * len(TINY_TEXTS)
     assert worker.log.count("failed an audit") == 1
-    wait_until(lambda: any(each.failed_audits for each in stack.survey().workers))
+    wait_until(lambda: any(w.failed_audits and w.engine.startswith("padded") for w in stack.survey().workers))
     (seen,) = json.loads(stack.run("status", "--json").stdout)["models"][0]["workers"]
     assert (seen["failed_audits"], seen["engine"]) == (1, "padded, our linear layers, float32, cpu")
     assert f"on {worker.node}: 1. It has moved to a safer path" in stack.run("status").stdout

@@ -148,7 +148,6 @@ def _summary(model: ModelStatus) -> Table:
     workers = f"{ready} ready, " + f"{unloaded} unloaded, " * bool(unloaded)
     workers += f"{model.workers_wanted} wanted, {recent.busy_workers:.2f} busy"
     in_line = sum(lane.length for lane in model.lanes)
-    in_hand = sum(worker.held for worker in model.workers)
     rates = f"{_number(recent.arrived_items_per_second)} in, {_number(recent.items_per_second)} out"
     if recent.worker_capacity:
         rates += f"; one worker could do {_number(recent.worker_capacity)}"
@@ -161,7 +160,7 @@ def _summary(model: ModelStatus) -> Table:
 
     rows = {
         "workers": Text(workers, "yellow" if ready + unloaded < model.workers_wanted else ""),
-        "queue": Text(f"{in_line:,} request{'s' * (in_line != 1)} in line, {in_hand:,} in hand"),
+        "queue": Text(f"{in_line:,} request{'s' * (in_line != 1)} in line, {model.in_hand:,} in hand"),
         "items/s": Text(rates),
         "requests/s": Text(requests, "red" if recent.failed_requests_per_second else ""),
     }
