@@ -4,11 +4,13 @@ import json
 import os
 import random
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import pytest
+from redis import Redis
 
 import busload
 from busload.store import keys
@@ -18,10 +20,11 @@ from busload.store.migration import requests, steps
 from busload.store.migration.old_keys import FENCE
 from busload.store.migration.upgrade import migrate
 from tests.compatibility.old_store import QUEUE, contents_of, restore
-from tests.compatibility.releases import latest_release_only
+from tests.compatibility.releases import RELEASES, latest_release_only
 from tests.compatibility.traffic import TASKS, read, submit
 from tests.support.cheap import vector_of
 from tests.support.gateway import start_gateway
+from tests.support.proxy import Proxy
 from tests.support.waiting import free_port, wait_until
 
 _READ = {
@@ -258,20 +261,67 @@ def test_it_refuses_while_an_old_worker_holds_a_lease(stack, old):
     assert old.call(submit, old.url, {"later": ("embed", {"input": "a bus"})}) == ["later"]
 
 
+@pytest.fixture
+def forgotten(stack, old):
+    """A frozen old worker whose lease another has recovered, so that no key tells of it."""
+    frozen = old.cheap(lease=1)
+    wait_until(lambda: stack.redis.client.pubsub_channels(keys.WORK + "*"))
+    frozen.signal(signal.SIGSTOP)
+    [owner] = stack.redis.client.zrange(keys.LEASES, 0, -1)
+    heir = old.cheap(lease=1)
+    wait_until(lambda: stack.redis.client.zscore(keys.LEASES, owner) is None)
+    heir.stop()
+    return frozen
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("text", ["!gate frozen", "done before it froze"])
-def test_an_old_worker_that_was_frozen_takes_nothing_when_it_wakes(stack, old, client, text):
-    worker = old.cheap(lease=1, grace_period=0)
+@pytest.mark.parametrize("release", RELEASES[:1], indirect=True, scope="session")
+def test_it_refuses_until_a_frozen_worker_with_no_lease_is_gone(stack, forgotten):
+    stack.redis.client.execute_command("ACL", "SETUSER", "default", "-@dangerous", "+info")
+    with pytest.raises(busload.ConfigurationError, match=f"a worker of '{QUEUE}' is still connected"):
+        run_migration(stack)
+    forgotten.kill()
+    assert "has been migrated" in stack.run("migrate", "--wait", "30", check=True).stdout
+
+
+@latest_release_only
+def test_force_goes_past_the_worker_of_another_database(unmigrated):
+    with Redis(port=unmigrated.redis.port, host="127.0.0.1", db=1).pubsub() as neighbour:
+        neighbour.subscribe(keys.WORK + QUEUE)
+        assert neighbour.get_message(timeout=60)
+        assert "has been migrated" in unmigrated.run("migrate", "--force", check=True).stdout
+
+
+@pytest.fixture
+def proxy(stack):
+    with Proxy(stack.redis.port) as proxy:
+        yield proxy
+
+
+@contextmanager
+def cut_off(proxy, stack):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        proxy.retarget(deaf.getsockname()[1])
+        proxy.cut()
+        yield
+        proxy.retarget(stack.redis.port)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", ["!gate cut", "done before the cut"])
+def test_an_old_worker_that_was_cut_off_takes_nothing_when_it_is_back(stack, old, client, proxy, text):
+    worker = old.cheap(lease=1, grace_period=0, env={"BUSLOAD_REDIS_URL": proxy.url})
     old.call(submit, old.url, {"held": ("embed", {"input": text})})
     wait_until(lambda: stack.redis.client.hget(keys.RECORD + "held", "state") != b"queued")
-    worker.signal(signal.SIGSTOP)
-    stack.run("migrate", "--wait", "10", check=True)
-    handles = [client.embed(f"new {n}") for n in range(20)]
-    before = without_kombus(state_of(stack.redis.client))
+    with cut_off(proxy, stack):
+        stack.run("migrate", "--wait", "10", check=True)
+        handles = [client.embed(f"new {n}") for n in range(20)]
+        before = without_kombus(state_of(stack.redis.client))
+        stack.open_gate("cut")
+        stack.redis.client.config_resetstat()
 
-    stack.open_gate("frozen")
-    worker.signal(signal.SIGCONT)
-    wait_until(lambda: "WRONGTYPE" in worker.log)
+    wait_until(lambda: stack.redis.client.info("errorstats").get("errorstat_WRONGTYPE"))
     worker.stop()
     assert without_kombus(state_of(stack.redis.client)) == before
     stack.cheap()

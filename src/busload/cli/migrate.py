@@ -17,6 +17,9 @@ def migrate(
     wait: Annotated[
         float, typer.Option(min=0, help="Seconds to wait for the earlier release's workers to stop.")
     ] = 0,
+    force: Annotated[
+        bool, typer.Option("--force", help="Go on though a worker that holds no lease is still connected.")
+    ] = False,
     redis_url: RedisUrl = None,
 ) -> None:
     """Convert what an earlier release has stored in Redis. Stop its workers first.
@@ -25,5 +28,5 @@ def migrate(
     """
     address = Address.parse(redis_url)
     with closing(Connection(address, _TIMEOUT_SECONDS)) as connection:
-        was_old = upgrade.migrate(connection, wait)
+        was_old = upgrade.migrate(connection, wait, force=force)
     print(f"Redis at {address} has been migrated." if was_old else f"Redis at {address} needs no migration.")

@@ -28,11 +28,14 @@ _BEGIN = Script(
 )
 
 
-def migrate(connection: Connection, wait: float = 0) -> bool:
-    """False if there was nothing to convert. It waits so many seconds for old workers' leases to end."""
+def migrate(connection: Connection, wait: float = 0, *, force: bool = False) -> bool:
+    """False if there was nothing to convert. It waits so many seconds for old workers to go.
+
+    With `force`, only their leases count, and not their connections.
+    """
     if not _is_old(connection):
         return False
-    _begin(connection, wait)
+    _begin(connection, wait, force)
     try:
         numbered = connection.call("ZRANGE", old_keys.TENANT_NUMBERS, 0, -1)
         tenants = [name.decode() for name in numbered]
@@ -64,16 +67,26 @@ def _is_old(connection: Connection) -> bool:
     )
 
 
-def _begin(connection: Connection, wait: float) -> None:
+def _begin(connection: Connection, wait: float, force: bool) -> None:
     give_up_at = time.monotonic() + wait
-    while workers := connection.run(_BEGIN, {}):
+    while obstacles := connection.run(_BEGIN, {"force": force}):
         if time.monotonic() >= give_up_at:
-            raise ConfigurationError(
-                f"{workers} worker(s) of an earlier release hold a lease on Redis at {connection.address}; "
-                "stop them, and run `busload migrate` again. A killed worker's lease ends within its --lease",
-                code="old_workers",
-            )
+            raise ConfigurationError(_explain(connection, *obstacles), code="old_workers")
         time.sleep(0.2)
+
+
+def _explain(connection: Connection, leases: int, channels: list[bytes]) -> str:
+    if leases:
+        return (
+            f"{leases} worker(s) of an earlier release hold a lease on Redis at {connection.address}; "
+            "stop them, and run `busload migrate` again. A killed worker's lease ends within its --lease"
+        )
+    queue = min(channels).decode(errors="replace").removeprefix(keys.WORK)
+    return (
+        f"a worker of {queue!r} is still connected to Redis at {connection.address}, and may be frozen; "
+        "kill it, and run `busload migrate` again. If it serves another database, or its machine is gone, "
+        "run `busload migrate --force`"
+    )
 
 
 def _convert_dead_letters(connection: Connection) -> None:
