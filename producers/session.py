@@ -28,7 +28,7 @@ from busload.store.catalog.entries import Catalog
 from busload.store.connection.address import Address
 from busload.store.connection.inbox import Watch
 from busload.store.records import parse_line
-from busload.store.requests import RequestStore, Room, unknown
+from busload.store.requests import RequestRef, RequestStore, Room, unknown
 from busload.store.tenants import RosterStore
 from busload.store.tokenizers import tokenizer_key
 from busload.store.usage import DailyUsage, fetch_usage
@@ -139,24 +139,20 @@ class Session:
                     min(block - waited, min(refusal.retry_after, 1.0) * random.uniform(0.5, 1))
                 )
 
-    async def call(self, submission: Submission, *, has_timeout: bool = False) -> Snapshot:
+    async def call(self, submission: Submission) -> Snapshot:
         """`submit` and `wait`, for one who waits no longer than the request's expiry.
 
-        A transient request is released here. A caller that `has_timeout` by then is spared a timer for it.
+        A transient request is released here.
         """
         is_call = submission.transient and _has_a_plain_result(submission)
         stored_id = scoped_id(self.tenant.name, submission.id)
         with self._requests.inbox.watch(stored_id) as watch:
-            watch.kind = submission.body.kind
-            if not await self._submit(submission, watch=True, is_call=is_call):
-                watch.wake()
-            elif not has_timeout:
-                watch.look_again_in(submission.expires)
+            await self._admit_watched(submission, watch, is_call=is_call)
             snapshot = await self._until_final(watch)
         if is_call:
             self._requests.release_call(stored_id)
         elif submission.transient:
-            self._requests.release(stored_id, self.tenant.name)
+            self._requests.release(RequestRef(stored_id, self.tenant.name))
         return snapshot
 
     async def read(self, request_id: str, offset: int | None = None) -> Snapshot:
@@ -207,19 +203,19 @@ class Session:
 
     async def cancel(self, request_id: str) -> Status:
         """Cancel a request unless it is final already, and return its state."""
-        return await self._requests.cancel(self._stored_id(request_id), self.tenant.name)
+        return await self._requests.cancel(self._ref(request_id))
 
     async def forget(self, request_id: str) -> bool:
         """Drop a final request's result from Redis. False if it is open or unknown."""
-        return await self._requests.forget(self._stored_id(request_id), self.tenant.name)
+        return await self._requests.forget(self._ref(request_id))
 
     def release(self, request_id: str) -> None:
         """Drop a delivered result from Redis. Its id stays taken for a minute. Does not wait."""
-        self._requests.release(self._stored_id(request_id), self.tenant.name)
+        self._requests.release(self._ref(request_id))
 
     def abandon(self, request_id: str) -> None:
         """`cancel` and `release`. Does not wait, so it is safe in a task that is being cancelled."""
-        self._requests.abandon(self._stored_id(request_id), self.tenant.name)
+        self._requests.abandon(self._ref(request_id))
 
     async def close(self) -> None:
         await self._requests.close()
@@ -230,6 +226,9 @@ class Session:
         if not is_id or own_id(request_id) != request_id:
             raise unknown(str(request_id)[:100])
         return scoped_id(self.tenant.name, request_id)
+
+    def _ref(self, request_id: str) -> RequestRef:
+        return RequestRef(self._stored_id(request_id), self.tenant.name)
 
     async def _refresh_tenant(self) -> None:
         if time.monotonic() < self._tenant_fresh_until:
@@ -242,16 +241,23 @@ class Session:
         """A session that has waited is likely to again, and watching from the start saves a read."""
         inbox = self._requests.inbox
         if not inbox.listening:
-            return await self._submit(submission, watch=False, may_hold=may_hold)
+            return await self._admit(submission, watch=False, may_hold=may_hold)
         with inbox.watch(scoped_id(self.tenant.name, submission.id)) as watch:
-            is_new = await self._submit(submission, watch=True, may_hold=may_hold)
+            is_new = await self._admit_watched(submission, watch, may_hold=may_hold)
         if is_new:
-            watch.kind = submission.body.kind
-            watch.look_again_in(submission.expires)
             inbox.park(watch)
         return is_new
 
-    async def _submit(
+    async def _admit_watched(self, submission: Submission, watch: Watch, **options: bool) -> bool:
+        """The watch hears of a new request from its start. A repeat has a past, so it must be read."""
+        watch.kind = submission.body.kind
+        if is_new := await self._admit(submission, watch=True, **options):
+            watch.look_again_in(submission.expires)
+        else:
+            watch.wake()
+        return is_new
+
+    async def _admit(
         self, submission: Submission, *, watch: bool, is_call: bool = False, may_hold: bool = False
     ) -> bool:
         await self._refresh_tenant()

@@ -35,7 +35,7 @@ async def answer(parse: Parser, caller: Caller) -> Response:
         return EventStream(_stream(caller, call, submission), caller.wait(timeout))
     try:
         with caller.wait(timeout):
-            snapshot = await caller.session.call(submission, has_timeout=True)
+            snapshot = await caller.session.call(submission)
     except BaseException as error:
         if submission.transient and not isinstance(error, Overloaded):
             caller.session.abandon(submission.id)

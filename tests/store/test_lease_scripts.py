@@ -527,9 +527,7 @@ class Scripts(RuleBasedStateMachine):
         assert int(stored.values.get(keys.DEAD_BYTES, 0)) == sum(len(message) for _, message in found)
         for queue in QUEUES:
             for lane in LANES:
-                assert (
-                    stored.fields(keys.queue_key(queue, f"shares:{lane}")) == model.shares[queue, lane].counts
-                )
+                assert stored.fields(keys.shares_key(queue, lane)) == model.shares[queue, lane].counts
 
     def _live_claims(self):
         live = {(record.id, *record.claim) for owner in OWNERS for record in self.model.held_by(owner)}

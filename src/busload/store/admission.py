@@ -1,10 +1,10 @@
 """What a producer tells lua/admit.lua of a request, and what a refusal means for its caller."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
@@ -28,32 +28,16 @@ _SHARED = " (a tenant may have four fifths of what the others leave)"
 _TENANTS_OWN = {"requests": "requests a minute", "tokens": "tokens a minute", "queued_items": "queued items"}
 
 
-class _Route(NamedTuple):
-    line: Line
-    generation: str
-    life: Life
-    ttl: float
-    max_queued_items: int
-    max_queued_bytes: int
-    max_kept_bytes: int | None
-    expires: float | None
-    watcher: str | None
-    uploads: tuple[str, ...]
-    found_no_room: bool  # for its uploads, though Redis may have enough for a script
-    retains: bool
-    has_random_id: bool
-    may_hold: bool
-
-
 @lru_cache(maxsize=4096)
-def _encode(route: _Route) -> bytes:
+def _encode_route(line: Line, life: Life, ttl: float, expires: float | None, **others: Hashable) -> bytes:
     """With its times in milliseconds, and without what is unset."""
-    ttl = math.ceil(route.ttl * 1000)
-    fields = route._asdict() | {
-        "line": str(route.line),
-        "ttl": min(ttl, BARE_RECORD_MS) if route.life == "call" else ttl,
-        "streams": KINDS[route.line.kind].streams,
-        "expires": route.expires and math.ceil(route.expires * 1000),
+    ttl_ms = math.ceil(ttl * 1000)
+    fields = others | {
+        "line": str(line),
+        "life": life,
+        "ttl": min(ttl_ms, BARE_RECORD_MS) if life == "call" else ttl_ms,
+        "streams": KINDS[line.kind].streams,
+        "expires": expires and math.ceil(expires * 1000),
     }
     return orjson.dumps({name: value for name, value in fields.items() if value})
 
@@ -86,26 +70,28 @@ class Admission:
     def entry(
         self, watcher: str | None = None, uploads: Sequence[str] = (), *, found_no_room: bool = False
     ) -> tuple[bytes, tuple[Any, ...]]:
-        """Its route, which it may share with others, and what is its own."""
-        model = self.model
-        route = _Route(
-            self.line,
-            self.generation,
-            self.life,
-            model.result_ttl,
-            model.max_queued_items,
-            model.max_queued_bytes,
-            model.max_kept_bytes,
-            self.expires,
-            watcher,
-            tuple(uploads),
-            found_no_room,
-            self.retains,
-            self.has_random_id,
-            self.may_hold,
+        """Its route, which it may share with others, and what is its own.
+
+        Its uploads may have `found_no_room` in a Redis that has enough for a script.
+        """
+        route = _encode_route(
+            line=self.line,
+            life=self.life,
+            ttl=self.model.result_ttl,
+            expires=self.expires,
+            generation=self.generation,
+            max_queued_items=self.model.max_queued_items,
+            max_queued_bytes=self.model.max_queued_bytes,
+            max_kept_bytes=self.model.max_kept_bytes,
+            watcher=watcher,
+            uploads=tuple(uploads),
+            found_no_room=found_no_room,
+            retains=self.retains,
+            has_random_id=self.has_random_id,
+            may_hold=self.may_hold,
         )
         size = len(self.message) + sum(map(len, self.attachments)) + self.result_bytes
-        return _encode(route), (self.id, self.digest, self.items, size, self.tokens)
+        return route, (self.id, self.digest, self.items, size, self.tokens)
 
     def refusal(self, limit: str, wait_ms: int, standing: list[list[Any]], is_shared: bool) -> Overloaded:
         seconds = wait_ms / 1000

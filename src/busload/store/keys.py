@@ -90,6 +90,10 @@ def line_key(queue: str, lane: int, tenant: str = DEFAULT_TENANT) -> str:
     return f"{queue}{LANE_SEPARATOR}{first_priority(lane)}" if lane else queue
 
 
+def shares_key(queue: str, lane: int) -> str:
+    return queue_key(queue, f"shares:{lane}")
+
+
 def blob_key(request_id: str, number: int) -> str:
     return f"{BLOB}{number}:{request_id}"
 

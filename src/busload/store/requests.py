@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import orjson
@@ -26,6 +27,14 @@ from busload.wire.tenants import own_id
 Room = Callable[[int], Awaitable[None]]  # awaited with the size of a large download, before it begins
 
 _UPLOAD_SECONDS = 60
+
+
+@dataclass(slots=True)
+class RequestRef:
+    """A request as the scripts are told of it. They act on it only if it is that tenant's."""
+
+    id: str
+    tenant: str
 
 
 class RequestStore:
@@ -108,31 +117,31 @@ class RequestStore:
                 return None
         return b"".join(parts)
 
-    async def cancel(self, request_id: str, tenant: str) -> Status:
-        state = await self.connection.call(scripts.CANCEL, {"id": request_id, "tenant": tenant})
+    async def cancel(self, request: RequestRef) -> Status:
+        state = await self.connection.call(scripts.CANCEL, request)
         if state is None:
-            raise unknown(own_id(request_id))
+            raise unknown(own_id(request.id))
         status: Status = state.decode()
         return status
 
-    async def forget(self, request_id: str, tenant: str) -> bool:
+    async def forget(self, request: RequestRef) -> bool:
         """`release`, awaited. False if the request is open or unknown."""
-        return bool(await self.connection.call(scripts.RELEASE, {"id": request_id, "tenant": tenant}))
+        return bool(await self.connection.call(scripts.RELEASE, request))
 
-    def release(self, request_id: str, tenant: str) -> None:
+    def release(self, request: RequestRef) -> None:
         """Drop a delivered result, with the next call to Redis. If that fails, the result just expires."""
-        self.connection.call_and_forget(scripts.RELEASE, {"id": request_id, "tenant": tenant})
+        self.connection.call_and_forget(scripts.RELEASE, request)
 
     def release_call(self, request_id: str) -> None:
         """`release`, at a fraction of the cost, for a request whose life is "call"."""
         self.connection.call_and_forget(scripts.UNLINK, keys.RESULT + request_id)
 
-    def abandon(self, request_id: str, tenant: str) -> None:
+    def abandon(self, request: RequestRef) -> None:
         """Cancel and release a request that nobody waits for any more, without waiting either."""
         # Its admission may still be on its way over the other connection, and must not be overtaken.
         for connection in (self.connection, self._large) if self._large.busy else (self.connection,):
             for script in (scripts.CANCEL, scripts.RELEASE):
-                connection.call_and_forget(script, {"id": request_id, "tenant": tenant})
+                connection.call_and_forget(script, request)
 
     async def close(self) -> None:
         await self.inbox.close()

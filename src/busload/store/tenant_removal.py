@@ -63,7 +63,7 @@ def retire_usage(connection: Connection, tenant: str) -> None:
 def _leave_shares(queue: str, lane: int, tenant: str) -> dict[str, Any]:
     """Unless a request has come since, for no claim looks at a line whose tenant has no share."""
     is_empty = ("EXISTS", keys.line_key(queue, lane, tenant)), 0
-    return transaction(("ZREM", keys.queue_key(queue, f"shares:{lane}"), tenant), expect=[is_empty])
+    return transaction(("ZREM", keys.shares_key(queue, lane), tenant), expect=[is_empty])
 
 
 def _sender(letter: dead_letters.DeadLetter) -> str | None:

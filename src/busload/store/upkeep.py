@@ -104,8 +104,8 @@ def _close(connection: Connection, queues: list[str], cause: BusloadError, now: 
         _sweep(connection, queue)
         accounts = _lane_accounts(connection, queue)
         if not _has_open_requests(accounts):  # or it comes due again
-            parts = ["totals", "usage", *(f"shares:{lane}" for lane in LANES)]
-            delete = "DEL", *(keys.queue_key(queue, part) for part in parts)
+            shares = [keys.shares_key(queue, lane) for lane in LANES]
+            delete = "DEL", keys.queue_key(queue, "totals"), keys.queue_key(queue, "usage"), *shares
             closing = transaction(delete, ("ZREM", keys.QUEUES, queue), expect=accounts)
             connection.run(scripts.QUERY, [closing])
 

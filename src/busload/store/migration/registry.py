@@ -47,7 +47,7 @@ def _move_queue(step: Step, queue: str) -> None:
     step.run.append(("SET", old_keys.QUOTA + queue, old_keys.FENCE))  # a claim of format 2 reads this first
     for lane in LANES:
         step.renames.append((keys.line_key(queue, lane), old_keys.list_key(queue, lane)))
-        step.renames.append((f"{old_keys.SHARES}{queue}:{lane}", keys.queue_key(queue, f"shares:{lane}")))
+        step.renames.append((f"{old_keys.SHARES}{queue}:{lane}", keys.shares_key(queue, lane)))
 
 
 def _entries(connection: Connection, now: int) -> Iterator[tuple[str, Entry]]:
