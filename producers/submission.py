@@ -89,7 +89,7 @@ class Submission:
         headers = self.headers
         if tenant.name != DEFAULT_TENANT:
             headers = headers | {TENANT_HEADER: tenant.name}
-        digest = self.digest and self._digest_in(queue) + self._name_digest()
+        digest = self.digest and _digest_in(self.digest, queue) + self._name_digest()
         return Admission(
             id=stored_id,
             digest=digest,
@@ -109,12 +109,17 @@ class Submission:
     def repeats(self, digest: str, queue: str, model: ModelInfo | None) -> bool:
         """Whether this is the request that was admitted so. `model` is what its name stands for by now."""
         body, name = digest[:32], digest[32:]
-        if kind_of_queue(queue) != self.body.kind or body != self._digest_in(queue):
+        own = self.digest if name else self._migrated_digest()
+        if kind_of_queue(queue) != self.body.kind or body != _digest_in(own, queue):
             return False
         return name == self._name_digest() or (model is not None and model.queue == queue)
 
-    def _digest_in(self, queue: str) -> str:
-        return _hash(f"{self.digest}{queue}".encode())
+    def _migrated_digest(self) -> str:
+        """Earlier formats had no name in a digest, and left out `truncate=True`, which was the default."""
+        fields = self.body.as_given()
+        if fields.get("truncate"):
+            del fields["truncate"]
+        return _digest(self.body, fields, retained=NOTE in self.headers)
 
     def _name_digest(self) -> str:
         return _hash(ascii(self._callers_name).encode())[:16]
@@ -125,6 +130,10 @@ def _digest(body: Body, fields: dict[str, Any], *, retained: bool) -> str:
     sorting = 0 if body.is_ordered else orjson.OPT_SORT_KEYS
     canonical = orjson.dumps(body.identity(fields), option=orjson.OPT_SERIALIZE_NUMPY | sorting)
     return _hash(canonical + b"retained" if retained else canonical)
+
+
+def _digest_in(digest: str, queue: str) -> str:
+    return _hash(f"{digest}{queue}".encode())
 
 
 def _random_id() -> str:

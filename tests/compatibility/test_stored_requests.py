@@ -117,6 +117,11 @@ def test_a_repeat_is_a_duplicate(idle, prefix):
     assert idle.survey().queues[QUEUE].totals["accepted"] == accepted
 
 
+def test_a_repeat_that_names_the_old_default_of_truncate_is_a_duplicate(idle):
+    method, arguments = REQUESTS["embed"]
+    assert submit(idle.url, {"embed": (method, arguments | {"truncate": True})}) == ["embed"]
+
+
 def test_another_body_under_a_known_id_is_a_conflict(idle):
     with pytest.raises(busload.Conflict):
         submit(idle.url, {"embed": ("embed", {"input": "another body"})})
