@@ -80,6 +80,17 @@ def test_a_folder_is_relative_to_the_file(served, tmp_path, folder):
     assert model.adapter == {"b": str(tmp_path / folder), "c": "org/lora"}
 
 
+def test_a_remote_model_is_never_taken_for_a_folder(served, tmp_path):
+    (tmp_path / "llama").mkdir()
+    (model,) = served('[models.a]\ngenerate = "llama"', backend_url="http://127.0.0.1:1")
+    assert model.source == "llama"
+
+
+def test_an_empty_backend_url_keeps_a_model_local(served):
+    (model,) = served('[models.a]\nembed = "a"\nbackend_url = ""', backend_url="http://127.0.0.1:1")
+    assert model.backend_url is None
+
+
 @pytest.mark.parametrize(("url", "is_given"), [(None, True), ("http://127.0.0.1:1", False)])
 def test_the_flags_key_goes_to_a_files_backend_unless_it_is_another_backends(served, url, is_given):
     content = '[models.a]\nembed = "a"\nbackend_url = "http://127.0.0.1:2"'

@@ -103,6 +103,11 @@ class ModelFlags(BaseModel):
     def _read_prompts(cls, given: object) -> dict[str, str]:
         return read_prompts(given)
 
+    @field_validator("backend_url")
+    @classmethod
+    def _empty_is_none(cls, url: SecretStr | None) -> SecretStr | None:
+        return url or None
+
     @field_validator("callback_queue")
     @classmethod
     def _is_the_users_own(cls, queue: str) -> str:

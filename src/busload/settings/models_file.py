@@ -78,9 +78,8 @@ class ModelsFile:
     def _tables(self, document: dict[str, Any]) -> dict[str, Any]:
         for key in document:
             if key != "models":
-                raise _Fault(
-                    self._of_the_process(key) or f"{key[:48]!r} is outside [models.NAME]; {_FORM}", key
-                )
+                cause = self._of_the_process(key) or f"{key[:48]!r} is outside [models.NAME]; {_FORM}"
+                raise _Fault(cause, key)
         tables = document.get("models")
         if not (tables and isinstance(tables, dict)):
             raise _Fault(f"it lists no model; {_FORM}", *document)
@@ -94,11 +93,15 @@ class ModelsFile:
             if complaint := _misfit(key, value, kind):
                 raise _Fault(complaint, "models", name, key)
         settings = self._defaults(kind)
-        if settings.get("backend_url") and "backend_url" in table:
+        usual_url = settings.get("backend_url")
+        if usual_url and table.get("backend_url") not in (None, usual_url.get_secret_value()):
             del settings["backend_api_key"]  # it is the key of the flags' server, and must go to no other
-        source = self._locate(table[kind.name]) if kind.name in MODEL_KINDS else table[kind.name]
+        settings |= table
+        source = table[kind.name].strip()
+        if kind.name in MODEL_KINDS and not settings.get("backend_url"):
+            source = self._locate(source)
         try:
-            model = ModelSettings(**settings | table | {"kind": kind, "source": source.strip(), "name": name})
+            model = ModelSettings(**settings | {"kind": kind, "source": source, "name": name})
         except ValidationError as error:
             key, complaint = first_complaint(error)
             if key:
@@ -114,9 +117,8 @@ class ModelsFile:
     def _kind(self, name: str, table: dict[str, Any]) -> AnyKind:
         for key in table:
             if key not in _KEYS:
-                raise _Fault(
-                    self._of_the_process(key) or _unknown(name, key, table[key]), "models", name, key
-                )
+                cause = self._of_the_process(key) or _unknown(name, key, table[key])
+                raise _Fault(cause, "models", name, key)
         kinds = [key for key in table if key in KINDS]
         if not name.strip():
             raise _Fault(f"a model needs a name; {_FORM}", "models", name)
@@ -134,7 +136,7 @@ class ModelsFile:
 
     def _locate(self, source: str) -> str:
         """A folder is relative to the file. Anything else is an id on the hub."""
-        source = os.path.expanduser(source.strip())  # noqa: PTH111
+        source = os.path.expanduser(source)  # noqa: PTH111
         folder = self._path.absolute().parent / source
         is_folder = source.startswith(".") or os.path.isdir(folder)  # noqa: PTH112 (never raises)
         return str(folder) if is_folder else source
@@ -161,24 +163,20 @@ def _unknown(name: str, key: str, value: object) -> str:
         return "a model has the name of its table; write [models.NAME]"
     similar = difflib.get_close_matches(key[:48].lower().replace("-", "_"), _KEYS, n=1)
     is_misspelt_table = similar in (["prompt"], ["adapter"])
-    if (
-        isinstance(value, dict)
-        and not is_misspelt_table
-        and (rest := _keys_down_to_a_model(value)) is not None
-    ):
-        return f'a name with a dot goes in quotes: [models."{".".join([name, key, *rest])}"]'
+    if not is_misspelt_table and (dotted := _dotted_name(f"{name}.{key}", value)):
+        return f'a name with a dot goes in quotes: [models."{dotted}"]'
     advice = f"did you mean {similar[0]}?" if similar else "the keys are the worker's flags, with underscores"
     return f"unknown key {key[:48]!r}; {advice}"
 
 
-def _keys_down_to_a_model(table: dict[str, Any]) -> list[str] | None:
-    keys = []
-    while not table.keys() & KINDS:
-        key, table = next(iter(table.items()), ("", None))
-        if not isinstance(table, dict):
-            return None
-        keys.append(key)
-    return keys
+def _dotted_name(name: str, table: object) -> str | None:
+    """The whole name of a model, if TOML has split it into nested tables."""
+    while isinstance(table, dict) and table:
+        if table.keys() & KINDS:
+            return name
+        key, table = next(iter(table.items()))
+        name += f".{key}"
+    return None
 
 
 def _misfit(key: str, value: object, kind: AnyKind) -> str | None:

@@ -27,8 +27,8 @@ def _sources(given: str | list[str]) -> list[str]:
 
 def _flag_of(kind: AnyKind) -> Any:
     source = "a hub id or a folder" if kind.default_model else "MODULE:FUNCTION"
-    field = Field([], description=f"Serve this {kind.serves}: {source}. Repeatable.")
-    return Annotated[list[str], NoDecode, BeforeValidator(_sources)], field
+    sources = Annotated[list[str], NoDecode, BeforeValidator(_sources)]
+    return sources, Field([], description=f"Serve this {kind.serves}: {source}. Repeatable.")
 
 
 if TYPE_CHECKING:
