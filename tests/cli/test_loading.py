@@ -108,7 +108,9 @@ def test_a_load_that_has_no_room_is_taken_back(shared_stack, order):
 
 
 def test_an_unload_during_a_load_takes_effect_after_it(stack):
-    (path := stack.folder / "models.toml").write_text('[models.slow]\nembed = "s?gate=go"\nkeep_loaded = true')
+    (path := stack.folder / "models.toml").write_text(
+        '[models.slow]\nembed = "s?gate=go"\nkeep_loaded = true'
+    )
     stack.cheap(models=path, wait=False)
     wait_until(lambda: [worker for worker in stack.survey().workers if worker.state == "loading"])
     unloading = stack.start("models", "unload", "slow")

@@ -124,10 +124,9 @@ class Host:
         verb, _, queue = order.partition(" ")
         for model in (model for model in self.models if queue in model.names):
             if verb == "load":
-                model.keep, model.retry_at = True, 0.0
+                model.keep, model.is_dismissed, model.retry_at = True, False, 0.0
             elif verb == "unload" and not model.is_resident:
                 model.keep, model.is_dismissed = False, True
-                model.unload()
             elif verb == "wake":
                 model.woken_at = min(model.woken_at, now)
 
@@ -136,6 +135,8 @@ class Host:
         for model in usable:
             if model.is_resident and model.phase == "unloaded":
                 model.load(0, reload_cache_bytes=0)
+            elif model.is_dismissed and model.phase == "loaded":  # the order may have come while it loaded
+                model.unload()
         sizes = self._budget.sizes(usable, now)
         if self._next_load not in sizes:
             self._next_load = None
