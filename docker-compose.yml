@@ -1,4 +1,4 @@
-# docker compose up --scale embed-worker=4
+# docker compose up --build
 #
 # Every port is published on loopback only, so this starts with no secrets set. That needs Docker Engine 28 or later:
 # earlier ones let the local network reach such ports. Settings are in .env.example; the manual is docs/deployment.md.
@@ -49,7 +49,12 @@ x-worker: &worker
   healthcheck:
     <<: *check
     test: [CMD, probe, "http://127.0.0.1:9400/ready"]
-    start_period: 20m # the first start downloads the model
+    start_period: 20m # the first start downloads the models
+
+x-generating-environment: &generating-environment
+  <<: *worker-environment
+  BUSLOAD_ADAPTER: ${GENERATE_ADAPTERS:-}
+  BUSLOAD_GRACE_PERIOD: 300 # new weights cannot go on with a stream, so let it end here
 
 services:
   redis:
@@ -105,17 +110,29 @@ services:
       <<: *check
       test: [CMD, probe, "http://127.0.0.1:8000/ready"]
 
+  # It serves both models, in one process. BUSLOAD_RERANK, BUSLOAD_MODELS and the like add others.
+  worker:
+    <<: *worker
+    scale: ${WORKERS:-1}
+    command: [worker]
+    environment:
+      <<: *generating-environment
+      BUSLOAD_MEMORY_SHARED_BY: ${WORKERS:-1}
+      BUSLOAD_EMBED: &embedder ${EMBED_MODEL:-sentence-transformers/all-MiniLM-L6-v2}
+      BUSLOAD_GENERATE: &generator ${GENERATE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    stop_grace_period: 320s
+
+  # These two add workers for one model alone, as with --scale embed-worker=4.
   embed-worker:
     <<: *worker
-    command: [worker, --embed, "${EMBED_MODEL:-sentence-transformers/all-MiniLM-L6-v2}"]
+    scale: 0
+    command: [worker, --embed, *embedder]
 
   generate-worker:
     <<: *worker
-    command: [worker, --generate, "${GENERATE_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
-    environment:
-      <<: *worker-environment
-      BUSLOAD_ADAPTER: ${GENERATE_ADAPTERS:-}
-      BUSLOAD_GRACE_PERIOD: 300 # new weights cannot go on with a stream, so let it end here
+    scale: 0
+    command: [worker, --generate, *generator]
+    environment: *generating-environment
     stop_grace_period: 320s
 
   flower:

@@ -1,4 +1,4 @@
-# docker compose -f docker-compose.yml -f deploy/docker-compose.gpu.yml up --scale embed-worker=2
+# docker compose -f docker-compose.yml -f deploy/docker-compose.gpu.yml up
 #
 # Needs the NVIDIA Container Toolkit. Replicas have identical settings, so each sees every GPU, and takes the
 # least used one when it starts.
@@ -17,18 +17,25 @@ x-gpu-worker: &gpu-worker
           - { driver: nvidia, count: all, capabilities: [gpu] }
 
 services:
+  worker:
+    <<: *gpu-worker
+    image: busload-worker-gpu
+    pull_policy: build
+    environment:
+      <<: *gpu-environment
+      BUSLOAD_EMBED: &embedder ${EMBED_MODEL:-BAAI/bge-large-en-v1.5}
+      BUSLOAD_GENERATE: &generator ${GENERATE_MODEL:-Qwen/Qwen3-4B-Instruct-2507}
+      # The KV cache would otherwise leave no room for --scale embed-worker=2.
+      BUSLOAD_GPU_HEADROOM_BYTES: ${GPU_HEADROOM_BYTES:-4GiB}
+
   embed-worker:
     <<: *gpu-worker
     image: busload-embed-worker-gpu
     pull_policy: build
-    command: [worker, --embed, "${EMBED_MODEL:-BAAI/bge-large-en-v1.5}"]
+    command: [worker, --embed, *embedder]
 
   generate-worker:
     <<: *gpu-worker
     image: busload-generate-worker-gpu
     pull_policy: build
-    command: [worker, --generate, "${GENERATE_MODEL:-Qwen/Qwen3-4B-Instruct-2507}"]
-    environment:
-      <<: *gpu-environment
-      # The KV cache would otherwise take the room of an embedding worker that is starting, or starting again.
-      BUSLOAD_GPU_HEADROOM_BYTES: ${GPU_HEADROOM_BYTES:-4GiB}
+    command: [worker, --generate, *generator]

@@ -87,6 +87,7 @@ services:
       sentinel-1: { condition: service_healthy }
       sentinel-2: { condition: service_healthy }
   gateway: *busload
+  worker: *busload
   embed-worker: *busload
   generate-worker: *busload
   flower: *busload

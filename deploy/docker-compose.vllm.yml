@@ -39,7 +39,12 @@ services:
       retries: 3
       start_period: 60m # the first start downloads and compiles the model
 
+  worker:
+    environment:
+      BUSLOAD_GENERATE: ""
+
   generate-worker:
+    scale: 1
     command: [worker, --generate, *model, --backend-url, "http://vllm:8000", --backend-concurrency, "256"]
     depends_on:
       vllm: { condition: service_healthy }

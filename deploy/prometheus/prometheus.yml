@@ -18,7 +18,7 @@ scrape_configs:
 
   - job_name: busload-worker
     dns_sd_configs:
-      - names: [embed-worker, generate-worker]
+      - names: [worker, embed-worker, generate-worker]
         type: A
         port: 9400
         refresh_interval: 5s

@@ -1,6 +1,7 @@
 """`busload up`, `worker` and `models`, as an operator uses them."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -111,9 +112,17 @@ def test_up_uses_a_given_redis_and_its_children_die_with_it(stack, tmp_path):
     wait_until(lambda: all(map(gone, children)))
 
 
+@pytest.mark.slow
+def test_up_stops_at_a_model_that_fails_though_its_worker_would_go_on(stack, tmp_path):
+    flags = as_flags({"port": free_port(), "flower_port": free_port(), "data_dir": tmp_path})
+    done = stack.run("up", "--task", "tests.support.service:unready", "--task", TASK, *flags)
+    assert done.returncode == 1
+    assert re.search("^busload: unready did not start: .*ZeroDivisionError", done.stderr, re.MULTILINE)
+
+
 def test_up_stops_at_a_worker_that_cannot_start_or_a_port_in_use(stack, tmp_path):
     flags = as_flags({"task": "nowhere:f", "flower_port": free_port(), "data_dir": tmp_path})
-    assert "the worker for nowhere:f did not start" in refusal(stack.run("up", *flags, "--port", free_port()))
+    assert "did not start" in refusal(stack.run("up", *flags, "--port", free_port()))
     assert "pass another --port" in refusal(stack.run("up", *flags, "--port", stack.redis.port))
 
 

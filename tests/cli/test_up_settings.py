@@ -3,9 +3,6 @@
 import pytest
 
 import busload
-from busload.cli.up import _gpu_headroom
-from busload.settings import WorkerSettings
-from busload.workers.runtime.lifecycle.engine_loader import engine_options
 from tests.support.processes import Stack
 from tests.support.waiting import free_port
 
@@ -18,6 +15,7 @@ def up(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("up")
     model = save_tiny_embedder(folder)
+    (models := folder / "models.toml").write_text(f'[models.listed]\nembed = "{model}"')
     with Stack(folder, "--maxmemory", "100mb", "--maxmemory-policy", "volatile-lru") as stack:
         for name in ("earlier", model):
             stack.cheap(name=name, allow_eviction=True).stop()
@@ -29,6 +27,8 @@ def up(tmp_path_factory):
                 "BUSLOAD_ALLOW_EVICTION": "1",
             },
             dtype="float16",
+            models=models,
+            model_memory="1GiB",
             port=free_port(),
             flower_port=free_port(),
             data_dir=folder / "data",
@@ -68,11 +68,11 @@ def test_dtype_reaches_the_worker(up):
     assert any(", float16, " in worker.engine for worker in up.stack.survey().workers)
 
 
-@pytest.mark.parametrize(
-    ("kinds", "workers", "gibibytes"),
-    [(["generate", "task"], 1, 0), (["embed", "generate", "rerank"], 1, 4), (["embed", "generate"], 2, 6)],
-)
-def test_a_kv_cache_leaves_room_for_each_other_models_worker(monkeypatch, kinds, workers, gibibytes):
-    for name, value in _gpu_headroom([(kind, "a/b") for kind in kinds], workers).items():
-        monkeypatch.setenv(name, value)
-    assert (engine_options(WorkerSettings(generate="a/b")).gpu_headroom_bytes or 0) == gibibytes * 2**30
+def test_one_worker_serves_the_flags_and_the_file(up):
+    workers = up.stack.survey().workers
+    assert len({worker.pid for worker in workers}) == 1
+    assert {worker.queue.split(".", 2)[2] for worker in workers} == {up.model, "odd_jobs", "listed"}
+
+
+def test_the_memory_limit_reaches_the_worker(up):
+    assert {worker.model_memory for worker in up.stack.survey().workers} == {2**30}

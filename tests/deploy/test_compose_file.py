@@ -16,7 +16,7 @@ MONITORING = ("--profile", "monitoring")
 GPU = ("-f", "deploy/docker-compose.gpu.yml")
 VLLM = ("-f", "deploy/docker-compose.vllm.yml")
 SENTINEL = ("-f", "deploy/docker-compose.sentinel.yml")
-WORKERS = ("embed-worker", "generate-worker")
+WORKERS = ("worker", "embed-worker", "generate-worker")
 BASE = {"redis", "migrate", "gateway", "flower", *WORKERS}
 
 
@@ -94,11 +94,48 @@ def test_the_gpu_file_gives_each_worker_every_gpu_and_cuda_torch():
         assert worker["environment"]["BUSLOAD_DEVICE"] == "cuda"
 
 
+@pytest.fixture
+def settings_of(monkeypatch):
+    """As a worker with this service's command and environment would read them."""
+
+    def read(service):
+        with monkeypatch.context() as patch:
+            for name, value in service["environment"].items():
+                patch.setenv(name, value)
+            command = _build("worker").commands["worker"]
+            flags = command.make_context("worker", service["command"][1:]).params
+            return WorkerSettings.read(**{name: value for name, value in flags.items() if value})
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("overlay", "expected"),
+    [((), [["embed", "generate"]]), (GPU, [["embed", "generate"]]), (VLLM, [["generate"], ["embed"]])],
+    ids=["cpu", "gpu", "vllm"],
+)
+def test_the_local_models_share_one_worker(settings_of, overlay, expected):
+    running = [
+        service for name, service in services(*overlay).items() if name in WORKERS and service["scale"]
+    ]
+    assert [[model.kind.name for model in settings_of(each).served()] for each in running] == expected
+
+
+@pytest.mark.parametrize("overlay", [(), GPU], ids=["cpu", "gpu"])
+def test_the_workers_for_one_model_serve_what_the_shared_one_does(settings_of, overlay):
+    configured = services(*overlay, dotenv="GENERATE_ADAPTERS=a=org/lora")
+    both, embedder, generator = (settings_of(configured[name]).served() for name in WORKERS)
+    assert both == embedder + generator
+
+
+def test_replicas_are_told_how_many_share_the_memory(settings_of):
+    worker = services(*GPU, dotenv="WORKERS=3")["worker"]
+    assert worker["scale"] == settings_of(worker).memory_shared_by == 3
+
+
 @pytest.mark.parametrize(("dotenv", "gibibytes"), [("", 4), ("GPU_HEADROOM_BYTES=0", 0)])
-def test_the_gpu_file_has_the_generator_leave_room_for_the_embedders(monkeypatch, dotenv, gibibytes):
-    for name, value in services(*GPU, dotenv=dotenv)["generate-worker"]["environment"].items():
-        monkeypatch.setenv(name, value)
-    assert WorkerSettings(generate="a/b").gpu_headroom_bytes == gibibytes * 2**30
+def test_the_gpu_file_leaves_room_for_further_embedders(settings_of, dotenv, gibibytes):
+    assert settings_of(services(*GPU, dotenv=dotenv)["worker"]).gpu_headroom_bytes == gibibytes * 2**30
 
 
 @pytest.mark.parametrize(("dotenv", "parser"), [("", "hermes"), ("TOOL_CALL_PARSER=mistral", "mistral")])
@@ -117,7 +154,7 @@ def test_the_vllm_file_puts_a_worker_in_front_of_the_model_that_vllm_serves(dote
     assert "ports" not in vllm
 
     given = _build("worker").commands["worker"].make_context("worker", worker["command"][1:]).params
-    assert (given["generate"], given["backend_url"]) == (model, f"http://vllm:{flags['--port']}")
+    assert (*given["generate"], given["backend_url"]) == (model, f"http://vllm:{flags['--port']}")
     assert f":{flags['--port']}/health" in vllm["healthcheck"]["test"][-1]
     assert {name: need["condition"] for name, need in worker["depends_on"].items()} == {
         "migrate": "service_completed_successfully",

@@ -31,7 +31,7 @@ def built():
 
 
 def test_the_services_run_from_the_images_as_their_own_user_and_stop_cleanly(tmp_path):
-    ours = ("gateway", "flower", "embed-worker", "generate-worker")
+    ours = ("gateway", "flower", "worker")
     with ImageCompose(tmp_path) as up:
         up.up(dict.fromkeys(ours, 1))
         with httpx.Client(base_url=up["gateway"].url, timeout=120, trust_env=False) as gateway:
@@ -42,7 +42,7 @@ def test_the_services_run_from_the_images_as_their_own_user_and_stop_cleanly(tmp
         with Client(f"redis://127.0.0.1:{up['redis'].port}") as client:
             answer = client.generate("The capital of France is", max_tokens=3, temperature=0)
             assert "Paris" in answer.result(120).text
-        wait_until(lambda: len(Flower(up["flower"].url).workers()) == 2)
+        wait_until(lambda: len(Flower(up["flower"].url).workers()) == 1)
 
         for name in ours:
             process = main_process(up[name])
@@ -57,7 +57,7 @@ def test_the_services_run_from_the_images_as_their_own_user_and_stop_cleanly(tmp
 
 
 def test_a_worker_that_is_told_to_use_a_gpu_exits_if_it_finds_none(stack):
-    worker = services("-f", "deploy/docker-compose.gpu.yml")["embed-worker"]
+    worker = services("-f", "deploy/docker-compose.gpu.yml")["worker"]
     env = {"BUSLOAD_DEVICE": worker["environment"]["BUSLOAD_DEVICE"], "CUDA_VISIBLE_DEVICES": ""}
     command = entry_point("worker", "worker", "--embed", EMBED, "--metrics-port", "0", env=env | stack.env)
     done = subprocess.run(command, capture_output=True, text=True)

@@ -84,7 +84,8 @@ def prometheus(shared_stack):
     *urls, _ = [stack.ready(worker).metrics_url for worker in workers]
     workers[-1].stop()
     prometheus = Prometheus(
-        stack, {"gateway": gateways, "embed-worker": urls[:2], "generate-worker": urls[2:]}
+        stack,
+        {"gateway": gateways, "worker": urls[:1], "embed-worker": urls[1:2], "generate-worker": urls[2:]},
     )
 
     with Client(stack.url) as client:

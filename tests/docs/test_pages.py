@@ -140,8 +140,10 @@ def test_compose_has_the_flags_that_the_pages_give_it():
 
 def test_compose_accepts_the_override_file(tmp_path):
     [step] = [step for step in steps(ROOT / "docs/deployment.md") if step.language == "yaml"]
-    (tmp_path / "override.yml").write_text(step.code.replace("file: ", f"file: {ROOT}/"))
-    assert "rerank-worker" in compose("-f", tmp_path / "override.yml", "config", "--services").split()
+    (tmp_path / "override.yml").write_text(step.code)
+    assert "BUSLOAD_MODELS: /config/models.toml" in compose(
+        "-f", tmp_path / "override.yml", "config", "worker"
+    )
 
 
 def test_shown_output_may_differ_only_in_spacing_and_where_it_has_an_ellipsis():

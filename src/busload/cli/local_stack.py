@@ -25,7 +25,8 @@ from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
 from busload.store.connection.blocking import Connection
 from busload.store.status import summarise
 from busload.store.survey import survey
-from busload.wire.models import promotion_advice
+from busload.store.workers import Workers, WorkerSurvey
+from busload.wire.models import kind_of_queue, name_of_queue, promotion_advice
 
 _NO_REDIS = """no redis-server or valkey-server is installed. Get one (version 7 or later) with any of
     sudo apt-get install redis-server
@@ -47,7 +48,7 @@ class LocalStack:
         self._connection = Connection(Address.parse(url))
         self._redis: list[Child] = []
         self._services: list[Child] = []
-        self._kinds: set[str] = set()
+        self._workers: list[Child] = []
         self._checks: dict[Child, Callable[[], bool]] = {}
 
     def start_redis(self, folder: Path, *options: str) -> None:
@@ -62,24 +63,21 @@ class LocalStack:
         while self.starting():
             time.sleep(0.02)
 
-    def start_worker(self, kind: str, source: str, *flags: str, **variables: str) -> None:
-        if kind == "embed" and (prompts := os.environ.get("BUSLOAD_PROMPT")):
-            variables["BUSLOAD_PROMPT"] = prompts
-        worker = self._start(f"the worker for {source}", ["worker", f"--{kind}={source}", *flags], variables)
-        self._checks[worker] = lambda: self._drains(worker)
-        if kind in DEFAULT_MODELS:
-            self._kinds.add(kind)
-
-    def unregistered(self, kind: str) -> bool:
-        """Whether a model of this kind was started, and yet the kind has no default."""
-        return kind in self._kinds and not read_catalog(self._connection).default_of(kind)
+    def start_worker(self, flags: Sequence[tuple[str, str]], **variables: str) -> None:
+        """`flags` are names and values, such as ("embed", MODEL). `variables` yield to inherited ones."""
+        if any(name in ("embed", "models") for name, _ in flags):
+            variables["BUSLOAD_PROMPT"] = os.environ.get("BUSLOAD_PROMPT", "")
+        arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags]
+        self._workers.append(worker := self._start("the worker", ["worker", *arguments], variables))
+        self._checks[worker] = lambda: self._has_loaded(worker)
 
     def notes(self) -> Iterator[str]:
         """Why requests would wait though our workers are ready: an earlier run chose other weights."""
+        served = {kind_of_queue(each.queue) for worker in self._workers for each in self._listed_by(worker)}
         for model in summarise(survey(self._connection)).models:
             if model.awaits_promotion:
                 yield promotion_advice(model.name, model.awaits_promotion)
-            elif model.default and model.kind in self._kinds and not model.workers:
+            elif model.default and model.kind in served and not model.workers:
                 yield (
                     f"requests that name no {model.kind} model wait, since the default, {model.name!r}, "
                     "has no worker; start one, or choose another with `busload models default NAME`"
@@ -131,13 +129,20 @@ class LocalStack:
             return True
         return False
 
-    def _drains(self, worker: Child) -> bool:
+    def _has_loaded(self, worker: Child) -> bool:
+        """Whether it is ready. It would carry on without a model that fails, but at the start we do not."""
         with suppress(RedisUnavailable):
-            workers = survey(self._connection).workers
-            return any(
-                (w.pid, w.host, w.state) == (worker.pid, socket.gethostname(), "ready") for w in workers
-            )
+            models = self._listed_by(worker)
+            for model in models:
+                if model.state == "failed":
+                    raise ConfigurationError(f"{name_of_queue(model.queue)} did not start: {model.engine}")
+            return any(model.is_ready for model in models)
         return False
+
+    def _listed_by(self, worker: Child) -> list[WorkerSurvey]:
+        workers = Workers.read(self._connection)
+        live = (each for queue in workers.by_queue for each in workers.live(queue))
+        return [each for each in live if (each.pid, each.host) == (worker.pid, socket.gethostname())]
 
 
 def _grace_period() -> float:
@@ -160,12 +165,12 @@ def stack_for_job(kind: str, model: str | None, redis_url: str | None) -> Iterat
         return
     source = model or DEFAULT_MODELS[kind]
     print(f"No stack is running, so this job starts its own, with {source}.", file=sys.stderr, flush=True)
-    with private_stack([(kind, source)]) as url:
+    with private_stack([(kind, source), ("name", source)]) as url:
         yield url
 
 
 @contextmanager
-def private_stack(models: Sequence[tuple[str, str]]) -> Iterator[str]:
+def private_stack(flags: Sequence[tuple[str, str]]) -> Iterator[str]:
     """A quiet stack on a Unix socket. It keeps nothing, and no other program will come across it."""
     require("worker", "torch", "sentence_transformers", "prometheus_client")
     with ExitStack() as cleanup:
@@ -173,9 +178,8 @@ def private_stack(models: Sequence[tuple[str, str]]) -> Iterator[str]:
         stack = LocalStack(f"unix://{quote(str(folder / 'redis.sock'))}")
         cleanup.callback(stack.close)
         stack.start_redis(folder, "--port", "0", "--unixsocket", "redis.sock")
-        for kind, source in models:
-            quiet = {"BUSLOAD_LOG_LEVEL": "error", "BUSLOAD_EVENTS": "off", "BUSLOAD_GRACE_PERIOD": "0"}
-            stack.start_worker(kind, source, BUSLOAD_NAME=source, BUSLOAD_METRICS_PORT="0", **quiet)
+        quiet = {"BUSLOAD_LOG_LEVEL": "error", "BUSLOAD_EVENTS": "off", "BUSLOAD_GRACE_PERIOD": "0"}
+        stack.start_worker(flags, BUSLOAD_METRICS_PORT="0", **quiet)
         while stack.starting():
             time.sleep(0.1)
         stack.unpin()  # nobody could promote a worker that comes back with other weights

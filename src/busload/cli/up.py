@@ -15,15 +15,16 @@ from busload.cli import RedisUrl
 from busload.cli.extras import require
 from busload.cli.flags import with_flags
 from busload.cli.local_stack import LocalStack, is_listening
+from busload.cli.worker import worker_flag
 from busload.errors import ConfigurationError, install_hint
 from busload.kinds import DEFAULT_MODELS, KINDS, AnyKind
-from busload.settings import WorkerSettings, default_data_dir
+from busload.settings import default_data_dir
 from busload.store.connection.address import DEFAULT_PORT, DEFAULT_URL, Address
 from busload.store.connection.blocking import Connection
 from busload.store.migration import upgrade
 
 _OLD_LEASE_SECONDS = 15  # those of an earlier run that was killed have lapsed by then
-_GPU_BYTES_FOR_A_WORKER = 2 * 2**30  # a CUDA context, and an encoder of bge-large's size at work
+_PASSED_ON = ("models", "adapter", "dtype", "model_memory", "max_loaded_models", "idle_unload")
 
 
 def _flag(kind: AnyKind) -> Any:
@@ -33,36 +34,24 @@ def _flag(kind: AnyKind) -> Any:
     ]
 
 
-@with_flags({name: _flag(kind) for name, kind in KINDS.items()})
+@with_flags({name: _flag(KINDS[name]) for name in KINDS} | {name: worker_flag(name) for name in _PASSED_ON})
 def up(
-    workers: Annotated[int, typer.Option(min=1, help="Workers for each model.")] = 1,
-    dtype: Annotated[str | None, typer.Option(help="As for the worker, and for every model.")] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Workers, each with all the models.")] = 1,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's port.")] = 8000,
     flower_port: Annotated[int, typer.Option(min=1, max=65535, help="Flower's port.")] = 5555,
     data_dir: Annotated[
         Path | None, typer.Option(help="Where Redis's data and batch files are kept.")
     ] = None,
-    adapter: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=PATH",
-            help="Also serve this LoRA adapter of the generation model. Repeatable.",
-            envvar=[],  # as for a worker
-            show_envvar=False,
-        ),
-    ] = None,
     redis_url: RedisUrl = None,
-    **named: list[str] | None,
+    **flags: str | list[str] | None,
 ) -> None:
     """Run the whole stack on this machine, and restart whatever dies. Ctrl-C stops it all.
 
     With no model named, it serves the three default ones. Workers take their other settings from BUSLOAD_*
     variables. With the URL of another Redis than the default, it starts none.
     """
-    served = [(kind, source) for kind, sources in named.items() for source in sources or ()]
-    served = served or [(kind, model) for kind, model in DEFAULT_MODELS.items() if KINDS[kind].started_by_up]
-    adapter_flags = _adapter_flags(adapter, served)
-    needs_torch = any(kind in DEFAULT_MODELS for kind, _ in served)
+    worker_flags = _worker_flags(flags)
+    needs_torch = any(name in DEFAULT_MODELS for name, _ in worker_flags)
     require("all", "prometheus_client", *(["sentence_transformers"] if needs_torch else []))
     folder = (data_dir or default_data_dir()).absolute()
     servers = _servers(port, flower_port, data_dir)
@@ -75,18 +64,13 @@ def up(
         stack.hurry = lambda: len(interrupts) > 1
         _provide_redis(stack, folder / "redis")
         _bring_up_to_date(Address.parse(stack.url))
+        adapters = os.environ.get("BUSLOAD_ADAPTER", "")
+        for _ in range(workers):  # first, since they take longest
+            stack.start_worker(worker_flags, BUSLOAD_ADAPTER=adapters, BUSLOAD_MEMORY_SHARED_BY=str(workers))
         for name, (its_port, arguments) in servers.items():
             stack.start_server(name, its_port, *arguments)
-        for kind, source in served:
-            # The first model of a kind to register becomes its default, so they must do so in order.
-            while stack.unregistered(kind) and stack.starting() and not interrupts:
-                time.sleep(0.05)
-            flags = [f"--dtype={dtype}"] if dtype else []
-            flags += adapter_flags if kind == "generate" else []
-            for _ in range(workers):
-                stack.start_worker(kind, source, *flags, **_gpu_headroom(served, workers))
         while stack.starting() and not interrupts:
-            time.sleep(0.2)
+            time.sleep(0.1)
             stack.revive()
         if not interrupts:
             for note in stack.notes():
@@ -101,21 +85,13 @@ def up(
         print("Stopping. Ctrl-C again does not wait for running requests.", file=sys.stderr, flush=True)
 
 
-def _gpu_headroom(served: list[tuple[str, str]], workers: int) -> dict[str, str]:
-    """Workers start in any order, and a KV cache would otherwise take the room of those still to come."""
-    others = workers * sum(kind in DEFAULT_MODELS for kind, _ in served) - 1
-    return {"BUSLOAD_GPU_HEADROOM_BYTES": str(others * _GPU_BYTES_FOR_A_WORKER)} if others > 0 else {}
-
-
-def _adapter_flags(given: list[str] | None, served: list[tuple[str, str]]) -> list[str]:
-    if not (given or os.environ.get("BUSLOAD_ADAPTER")):
-        return []
-    bases = [source for kind, source in served if kind == "generate"]
-    if len(bases) != 1:
-        raise ConfigurationError("--adapter goes with one --generate, which is its base")
-    only_the_base = {**dict.fromkeys(KINDS, ""), "generate": bases[0]}
-    adapters = WorkerSettings.read(**only_the_base, adapter=given).adapter
-    return [f"--adapter={name}={source}" for name, source in adapters.items()]
+def _worker_flags(given: dict[str, str | list[str] | None]) -> list[tuple[str, str]]:
+    flags = []
+    for name, values in given.items():
+        flags += [(name, value) for value in ([values] if isinstance(values, str) else values or ())]
+    if not any(name in KINDS or name == "models" for name, _ in flags):
+        flags += [(kind, model) for kind, model in DEFAULT_MODELS.items() if KINDS[kind].started_by_up]
+    return flags
 
 
 def _servers(port: int, flower_port: int, data_dir: Path | None) -> dict[str, tuple[int, list[str]]]:

@@ -11,7 +11,7 @@ from busload.cli.flags import with_flags
 from busload.settings import WorkerSettings
 
 
-def _flag(name: str) -> Any:
+def worker_flag(name: str) -> Any:
     """Values pass through as text: the settings parse them, from flags and variables alike."""
     field = WorkerSettings.model_fields[name]
     if get_origin(field.annotation) in (list, dict):
@@ -39,7 +39,7 @@ def _metavar(annotation: Any) -> str | None:
     return {bool: None, int: "N", float: "N", ByteSize: "SIZE", Path: "FILE"}.get(types[0], "TEXT")
 
 
-@with_flags({name: _flag(name) for name in WorkerSettings.model_fields})
+@with_flags({name: worker_flag(name) for name in WorkerSettings.model_fields})
 def worker(**flags: Any) -> None:
     """Serve models and batched tasks. Every flag is also a BUSLOAD_* variable."""
     settings = WorkerSettings.read(**flags)

@@ -7,7 +7,6 @@ import httpx
 import pytest
 
 import busload
-from busload.cli import up
 from busload.errors import ConfigurationError
 from busload.settings import WorkerSettings
 from busload.store.catalog import edits
@@ -172,15 +171,9 @@ def test_a_request_that_has_killed_workers_waits_until_no_other_queue_has_work_i
 def test_adapters_come_from_flags_or_from_one_variable(monkeypatch):
     monkeypatch.setenv("BUSLOAD_ADAPTER", "a=./x,y, b = org/lora")
     assert WorkerSettings.read(generate="base").adapter == {"a": "./x,y", "b": "org/lora"}
-    assert up._adapter_flags(None, [("embed", "e"), ("generate", "g")]) == [
-        "--adapter=a=./x,y",
-        "--adapter=b=org/lora",
-    ]
     assert WorkerSettings.read(generate="base", adapter=["c=/runs/lr=1,r=8"]).adapter == {
         "c": "/runs/lr=1,r=8"
     }
-    with pytest.raises(ConfigurationError, match="one --generate"):
-        up._adapter_flags(["a=x"], [("generate", "g"), ("generate", "h")])
 
 
 @pytest.mark.parametrize(
