@@ -52,5 +52,10 @@ def count_up(inputs):
     return outputs
 
 
+@busload.batched(setup=lambda: 1 / 0)
+def unready(model, inputs):
+    return inputs
+
+
 def unmarked(inputs):
     return inputs
