@@ -164,13 +164,8 @@ class Ladder(Generic[Path]):
 
     def _change_path(self) -> None:
         self._leave_path()
-        # A worker hides what it has loaded from the collector, and there may be no room for two models.
-        was_frozen = gc.get_freeze_count()
-        gc.unfreeze()
-        gc.collect()
+        gc.collect()  # there may be no room for two models
         self._take_best_rung(at_load=False)
-        if was_frozen:
-            gc.freeze()
 
     def _take_best_rung(self, *, at_load: bool) -> None:
         reason = ""

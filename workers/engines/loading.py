@@ -11,6 +11,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 
 from busload.errors import BusloadError, ConfigurationError, ModelLoadError
+from busload.workers.engines.default_dtype import keep_default_dtype
 from busload.workers.engines.failures import TOO_LARGE, first_line, is_out_of_memory
 from busload.workers.engines.ladder import NoSafePath
 from busload.workers.engines.memory import return_freed_memory
@@ -23,6 +24,7 @@ _GGUF = "it is a GGUF model; serve it with llama.cpp, and give that server's add
 @contextlib.contextmanager
 def loading(options: EngineOptions) -> Iterator[None]:
     """Load without progress bars, and turn whatever the loaders raise into one line."""
+    keep_default_dtype()
     transformers.logging.disable_progress_bar()
     # Their warnings go through the worker's handler, and so follow --log-format.
     transformers.logging.disable_default_handler()

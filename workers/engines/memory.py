@@ -6,6 +6,8 @@ import gc
 import sys
 from typing import Any
 
+from busload.workers.engines.locks import DEVICE
+
 
 def return_freed_memory() -> None:
     """glibc would keep what has been freed, which after a load can be more than what stays."""
@@ -14,14 +16,11 @@ def return_freed_memory() -> None:
 
 
 def release_memory() -> None:
-    """Free what only cycles hold, even those that `gc.freeze` has hidden, and give it back."""
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()
+    """Free what only cycles hold, and give it back."""
     gc.collect()
-    if was_frozen:
-        gc.freeze()
     if cuda := _cuda():
-        cuda.empty_cache()
+        with DEVICE:
+            cuda.empty_cache()
     return_freed_memory()
 
 

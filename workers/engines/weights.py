@@ -6,6 +6,7 @@ transformers puts random numbers in place of a missing weight, drops one that ha
 import contextlib
 import itertools
 import re
+import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 from unittest import mock
@@ -13,6 +14,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from transformers.utils.loading_report import LoadStateDictInfo, log_state_dict_report
+
+from busload.workers.engines.locks import LOADING
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +46,7 @@ def load_checked(
     With `spare_heads`, weights outside the model's own parts may be left over. With a `probe`, which gives
     some of the model's answers, a whole part may be absent if they do not depend on it, as a pooler often is.
     """
-    with _taking_reports() as reports:
+    with LOADING, _taking_reports() as reports:
         model = load()
     for transformer, report in reports:
         _check(transformer, report, spare_heads, may_lack_parts=probe is not None)
@@ -75,9 +78,12 @@ def require_vocabulary(tokenizer: Any) -> None:
 @contextlib.contextmanager
 def _taking_reports() -> Iterator[list[tuple[Any, LoadStateDictInfo]]]:
     """sentence-transformers keeps `from_pretrained`'s report to itself, and an adapter's hides its base's."""
-    reports = []
+    reports, thread = [], threading.current_thread()
 
     def take(model: Any, loading_info: LoadStateDictInfo, **others: Any) -> None:
+        if threading.current_thread() is not thread:  # a task is loading a model of its own
+            log_state_dict_report(model, loading_info=loading_info, **others)
+            return
         if loading_info.error_msgs or loading_info.conversion_errors:
             log_state_dict_report(model, loading_info=loading_info, **others)  # which raises
         reports.append((model, loading_info))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from sentence_transformers.base.model import BaseModel
 
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
@@ -17,8 +18,11 @@ from busload.workers.engines.encoder.rungs import Budget, EncoderRungs, EncoderS
 from busload.workers.engines.encoder.tokens import StockTokenizer, Tokenized
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.hardware.devices import free_memory
+from busload.workers.engines.hardware.holdings import held_bytes
 from busload.workers.engines.hardware.probe_length import affordable_tokens
 from busload.workers.engines.ladder import Ladder
+from busload.workers.engines.locks import DEVICE
+from busload.workers.engines.memory import release_memory
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, Item, fingerprint
 
 log = logging.getLogger(__name__)
@@ -57,6 +61,7 @@ class Encoder:
             max_batch_tokens=budget.tokens,
             description=self._ladder.description,
             device=str(options.device),
+            memory_bytes=held_bytes(self, torch.device(str(options.device))),
             revision=checkpoint.commit,
             max_tokens=preprocessing.limit,
             dtype=self._ladder.dtype,
@@ -67,6 +72,7 @@ class Encoder:
     def close(self) -> None:
         self._ladder.close()
         del self._preprocessing  # the stock tokenizer holds the model
+        release_memory()
 
     def _answer(self, items: Sequence[Item]) -> EncoderOutput:
         batch: list[Tokenized] = [item.payload.text for item in items]
@@ -77,7 +83,7 @@ class Encoder:
         ):
             output = self._audited(batch, probe)
         else:
-            output = ladder.path.answer(batch)
+            output = self._on_device(batch)
         if self._overflowed(output) and self._leave_float16():
             return self._audited(batch, probe)
         return output
@@ -85,11 +91,15 @@ class Encoder:
     def _audited(self, batch: Sequence[Tokenized], probe: Probe) -> EncoderOutput:
         """The batch's answers, from the first path on which the probe among them comes out right."""
         while True:
-            rows, padding = self._ladder.path.answer([*batch, probe.item])
+            rows, padding = self._on_device([*batch, probe.item])
             distance = self._probes.distance(probe, rows[-1])
             if self._ladder.passes_audit(distance):
                 return EncoderOutput(rows[:-1], padding)
             self._ladder.fall_back(distance)
+
+    def _on_device(self, batch: Sequence[Tokenized]) -> EncoderOutput:
+        with DEVICE:
+            return self._ladder.path.answer(batch)
 
     def _overflowed(self, output: EncoderOutput) -> bool:
         """A caller's text can overflow float16 where the probes did not."""

@@ -10,7 +10,10 @@ from busload.workers.engines.generation.answer import text_context
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.grammar.compiler import GrammarCompiler
 from busload.workers.engines.generation.rungs import GenerationPath
+from busload.workers.engines.hardware.holdings import held_bytes
 from busload.workers.engines.ladder import Ladder
+from busload.workers.engines.locks import DEVICE
+from busload.workers.engines.memory import release_memory
 from busload.workers.engines.protocol import Delta, Item, SavedProgress, Step
 
 _BANNED = -1e4  # finite, in case a constraint allows nothing else
@@ -32,7 +35,8 @@ class _Sent:
 
 class AuditedEngine:
     def __init__(self, checkpoint: ModelCheckpoint, ladder: Ladder[GenerationPath]) -> None:
-        self.info = replace(ladder.path.info, ladder=ladder)
+        held = held_bytes(ladder, checkpoint.device)
+        self.info = replace(ladder.path.info, ladder=ladder, memory_bytes=held)
         self._checkpoint = checkpoint
         self._ladder = ladder
         self._first_capacity = ladder.path.capacity  # `prepare` may run while there is no path
@@ -81,9 +85,10 @@ class AuditedEngine:
         return self._ladder.path.kv_usage()
 
     def step(self) -> Step:
-        step = self._ladder.path.step()
         audit = self._ladder.path.audit
-        distance = audit.take()
+        with DEVICE:
+            step = self._ladder.path.step()
+            distance = audit.take()
         if distance is not None and not self._ladder.passes_audit(distance):
             self._ladder.fall_back(distance)
             return self._resume()
@@ -104,6 +109,7 @@ class AuditedEngine:
             compiler.close()
         self._sent.clear()
         self._ladder.close()
+        release_memory()
 
     def _with_grammar(self, item: Item, choices: tuple[str, ...], checkpoint: ModelCheckpoint) -> Item:
         prompt: prompts.Prompt = item.payload

@@ -22,6 +22,8 @@ from busload.workers.engines.hardware.neighbours import common_folder
 # By default torch takes the physical cores, or OMP_NUM_THREADS; a share is never larger than that.
 _TORCH_THREADS = torch.get_num_threads()
 
+_THIS_WORKER = uuid.uuid4().hex  # its models take turns, so each may have the whole of its share
+
 _POLL_SECONDS = 0.25
 _BUSY_SECONDS = 2.0
 _STALE_SECONDS = 3600.0
@@ -46,10 +48,16 @@ class CoreShare:
     """Keeps torch's thread count at this worker's share of the cores, or at `threads` if that is given.
 
     A busy worker keeps touching a file, named after its container, in a folder common to those on its cores.
+    torch has a count for each thread, so one engine's leaves another's alone.
     """
 
     def __init__(
-        self, threads: int | None, *, folder: Path | None = None, clock: Callable[[], float] = time.time
+        self,
+        threads: int | None,
+        *,
+        worker: str = _THIS_WORKER,
+        folder: Path | None = None,
+        clock: Callable[[], float] = time.time,
     ) -> None:
         self.most = self.threads = threads or usable_cores()
         self._fixed = threads is not None
@@ -59,7 +67,7 @@ class CoreShare:
         self._others_seconds = _others_seconds()
         self._unused = self._host_cores
         folder = folder or common_folder() / f"cores-{hash(tuple(_affinity())) % 2**32:08x}"
-        self._mark = folder / f"{socket.gethostname()}.{uuid.uuid4().hex}"
+        self._mark = folder / f"{socket.gethostname()}.{worker}"
         torch.set_num_threads(self.threads)
         weakref.finalize(self, _remove, self._mark)
 

@@ -5,6 +5,7 @@ import multiprocessing
 import threading
 import weakref
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -100,8 +101,21 @@ def test_closed_engines_hold_no_memory(tmp_path, fresh_process, model_type):
     assert not mapped
 
 
-@pytest.mark.parametrize(("peak", "room"), [(50, 800), (150, 600), (300, 500), (None, 500)])
-def test_a_gpus_cache_takes_what_two_largest_steps_leave_but_half_at_least(model, monkeypatch, peak, room):
+@pytest.mark.parametrize(
+    ("peak", "granted", "room"),
+    [
+        (50, None, 800),
+        (150, None, 600),
+        (300, None, 500),
+        (None, None, 500),
+        (50, 5000, 800),
+        (50, 4600, 500),
+        (250, 4600, 300),
+    ],
+)
+def test_a_gpus_cache_takes_what_two_largest_steps_leave_but_half_at_least(
+    model, monkeypatch, peak, granted, room
+):
     opened, stock = checkpoint.open_checkpoint(EngineOptions(model, device="cpu", dtype="float32"))
     ops = SdpaOps(opened.device, opened.dtype)
     runner, steps = LlamaRunner(opened, LayerMaker(ops, stock), stock), []
@@ -117,7 +131,13 @@ def test_a_gpus_cache_takes_what_two_largest_steps_leave_but_half_at_least(model
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 5000)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: 5000 + peak * len(steps))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1000, 6000))
-    assert memory._room_on_gpu(opened, runner, StepLimits(8, 300, DraftBudget())) == room
+    on_gpu = replace(
+        opened, device=torch.device("cuda"), options=replace(opened.options, memory_bytes=granted)
+    )
+    monkeypatch.setattr(memory, "held_bytes", lambda runner, device: 4000)
+    assert (
+        memory._usual_blocks(on_gpu, runner, StepLimits(8, 300, DraftBudget()), block_bytes=20) == room // 20
+    )
     assert steps == [(300, 8, opened.context)]
 
 

@@ -82,6 +82,16 @@ def test_replicas_that_start_together_spread_evenly_over_the_gpus(tmp_path, monk
         assert sorted(replicas.map(gpus.claim_gpu, [4] * 8)) == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
+def test_all_the_models_of_a_worker_take_one_gpu(tmp_path, monkeypatch, request):
+    taken = []
+    monkeypatch.setattr(gpus, "common_folder", lambda: tmp_path)
+    monkeypatch.setattr(gpus, "_survey", lambda count: [GpuUse(taken.count(at), 0) for at in range(count)])
+    monkeypatch.setattr(gpus, "_occupy", taken.append)
+    request.addfinalizer(gpus._claim_once.cache_clear)
+    with ThreadPoolExecutor(3) as models:
+        assert len(set(models.map(gpus.own_gpu, [7] * 3))) == 1
+
+
 def test_gpus_are_surveyed_by_uuid_since_nvml_numbers_them_differently(monkeypatch):
     used = {"GPU-b": 30 * 2**30, "GPU-a": 2**20}
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid="ba"[index]))
@@ -160,7 +170,9 @@ def test_free_memory_is_within_the_containers_limit_and_counts_its_page_cache(co
 
 def test_busy_workers_split_the_cores_and_an_idle_one_gives_its_share_back(five_cores, tmp_path):
     now = 1000.0
-    first, second = (CoreShare(None, folder=tmp_path / "marks", clock=lambda: now) for _ in range(2))
+    first, second = (
+        CoreShare(None, worker=name, folder=tmp_path / "marks", clock=lambda: now) for name in "ab"
+    )
     assert first.claim() == 5
     second.claim()
     now += 1
@@ -180,7 +192,9 @@ def test_a_quota_is_split_within_a_container_and_the_hosts_cores_across_them(
     now, workers = 1000.0, []
     for name in containers:
         monkeypatch.setattr(socket, "gethostname", name.__str__)
-        workers.append(CoreShare(None, folder=tmp_path / "marks", clock=lambda: now))
+        workers.append(
+            CoreShare(None, worker=str(len(workers)), folder=tmp_path / "marks", clock=lambda: now)
+        )
         workers[-1].claim()
     now += 1
     assert sorted(worker.claim() for worker in workers) == shares
@@ -202,10 +216,18 @@ def test_torch_keeps_off_the_cores_that_other_programs_use(
 
 
 def test_explicit_threads_win_and_still_count_for_the_neighbours(five_cores, tmp_path):
-    neighbour, fixed, other = (CoreShare(threads, folder=tmp_path / "marks") for threads in (None, 4, None))
+    neighbour, fixed, other = (
+        CoreShare(threads, worker=name, folder=tmp_path / "marks")
+        for name, threads in {"a": None, "b": 4, "c": None}.items()
+    )
     neighbour.claim()
     assert fixed.claim() == 4
     assert other.claim() <= 2
+
+
+def test_the_models_of_one_worker_each_take_its_whole_share(five_cores, tmp_path):
+    models = [CoreShare(None, folder=tmp_path / "marks") for _ in range(3)]
+    assert [model.claim() for model in models] == [5, 5, 5]
 
 
 def test_a_worker_that_cannot_leave_its_mark_takes_every_core(five_cores, tmp_path):

@@ -1,6 +1,8 @@
-"""How large the KV cache is. On a GPU it takes the memory that a largest step leaves."""
+"""How large the KV cache is. It takes what the weights and a largest step leave of the model's memory."""
 
+import functools
 import gc
+import logging
 import math
 
 import torch
@@ -16,14 +18,23 @@ from busload.workers.engines.generation.paged.runner import ModelRunner
 from busload.workers.engines.generation.prompts import Prompt
 from busload.workers.engines.generation.sampling import Sampler
 from busload.workers.engines.hardware.devices import free_beside_neighbours, free_memory
+from busload.workers.engines.hardware.holdings import held_bytes
+from busload.workers.engines.locks import DEVICE
 from busload.workers.engines.ops.interface import KVCache
 from busload.workers.engines.ops.sdpa import MOST_KEYS
 from busload.workers.engines.protocol import SavedProgress
+
+log = logging.getLogger(__name__)
 
 # Parts of the free memory.
 _CPU_SHARE = 0.125  # the rest is for other workers on the host
 _GPU_SHARE = 0.9  # for the cache and the steps; the rest is for the driver, and for the allocator's gaps
 _LEAST_GPU_SHARE = 0.5  # a step that runs out of memory can be halved, but a context cannot
+
+_LEAST_TOKENS = 2048  # however little memory the model was granted
+
+# Other models come and go, and a prompt that fitted at one load must fit at the next.
+_free_at_first = functools.cache(free_memory)
 
 
 def allocate_cache(
@@ -31,15 +42,9 @@ def allocate_cache(
 ) -> KVCache:
     """The cache for steps within those limits, and `extra_blocks` more."""
     block_bytes = runner.ops.block_bytes(runner.layers)
-    asked = checkpoint.options.kv_cache_bytes
-    free = free_memory(checkpoint.device)
-    if asked is None:
-        is_gpu = checkpoint.device.type == "cuda"
-        room = _room_on_gpu(checkpoint, runner, limits) if is_gpu else int(free * _CPU_SHARE)
-        # An encoder's prompt has a context of its own.
-        longest = checkpoint.context * (2 if checkpoint.has_encoder else 1)
-        blocks = min(room // block_bytes, limits.sequences * runner.blocks_for(longest))
-    elif asked > free:
+    if (asked := checkpoint.options.kv_cache_bytes) is None:
+        blocks = _usual_blocks(checkpoint, runner, limits, block_bytes)
+    elif asked > (free := free_memory(checkpoint.device)):
         raise ConfigurationError(
             f"a KV cache of {asked:,} bytes does not fit: {free:,} are free; lower --kv-cache-bytes"
         )
@@ -50,23 +55,50 @@ def allocate_cache(
     return runner.ops.cache(runner.layers, blocks + extra_blocks)
 
 
-def _room_on_gpu(checkpoint: ModelCheckpoint, runner: ModelRunner, limits: StepLimits) -> int:
+def _usual_blocks(
+    checkpoint: ModelCheckpoint, runner: ModelRunner, limits: StepLimits, block_bytes: int
+) -> int:
+    device, granted = checkpoint.device, checkpoint.options.memory_bytes
+    if device.type == "cuda":
+        for_steps = _gpu_step_bytes(checkpoint, runner, limits)
+        # Asked afterwards, since libraries keep what they took for a step.
+        free = free_beside_neighbours(device, checkpoint.options.gpu_headroom_bytes)
+        room = max(free * _GPU_SHARE - for_steps, free * _LEAST_GPU_SHARE)
+    else:
+        for_steps, room = 0.0, _free_at_first(device) * _CPU_SHARE
+    # An encoder's prompt has a context of its own.
+    longest = checkpoint.context * (2 if checkpoint.has_encoder else 1)
+    if granted is not None:
+        left = granted - held_bytes(runner, device)
+        least = runner.blocks_for(min(longest, _LEAST_TOKENS)) * block_bytes
+        room = min(room, max(left - for_steps, left * _LEAST_GPU_SHARE, least))
+    blocks = min(int(room) // block_bytes, limits.sequences * runner.blocks_for(longest))
+    if (tokens := blocks * runner.ops.block_size) < checkpoint.context:
+        log.warning(
+            "%s takes only %d of its %d tokens of context, for lack of memory; raise --kv-cache-bytes",
+            checkpoint.options.model,
+            tokens,
+            checkpoint.context,
+        )
+    return blocks
+
+
+def _gpu_step_bytes(checkpoint: ModelCheckpoint, runner: ModelRunner, limits: StepLimits) -> float:
     device = checkpoint.device
     gc.collect()  # a rung that has just failed may have left its cache in a cycle
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    try:
-        _run_largest_step(checkpoint, runner, min(limits.sequences, limits.tokens), limits.tokens)
-        peak: float = torch.cuda.max_memory_allocated(device) - before
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        peak = math.inf
-    # Asked afterwards, since libraries keep what they took for the step. Gaps among the weights are left out.
-    torch.cuda.empty_cache()
-    free = free_beside_neighbours(device, checkpoint.options.gpu_headroom_bytes)
+    with DEVICE:  # the peak is that of all threads
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        try:
+            _run_largest_step(checkpoint, runner, min(limits.sequences, limits.tokens), limits.tokens)
+            peak: float = torch.cuda.max_memory_allocated(device) - before
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            peak = math.inf
+        torch.cuda.empty_cache()  # or the driver would count the step's memory as taken
     # Graphs keep a step's memory to themselves. Sampling needs its own, and so does each eager step at load.
-    return int(max(free * _GPU_SHARE - 2 * peak, free * _LEAST_GPU_SHARE))
+    return 2 * peak
 
 
 @torch.inference_mode()

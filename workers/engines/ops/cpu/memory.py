@@ -45,13 +45,14 @@ class Weights:
     """Lays weights end to end, so that even small ones lie in huge pages."""
 
     def __init__(self) -> None:
-        self._left = allocate(0)
+        self._chunk, self._used = allocate(0).numpy(), 0  # no tensor, or its unused end would count as held
 
     def keep(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         size = tensor.numel() * dtype.itemsize
-        if size > len(self._left):
-            self._left = allocate(max(round_up(size, _LINE), _CHUNK))
-        place, self._left = self._left[:size], self._left[round_up(size, _LINE) :]
+        if self._used + size > len(self._chunk):
+            self._chunk, self._used = allocate(max(round_up(size, _LINE), _CHUNK)).numpy(), 0
+        place = torch.from_numpy(self._chunk)[self._used : self._used + size]
+        self._used += round_up(size, _LINE)
         with torch.inference_mode():
             return place.view(dtype).view(tensor.shape).copy_(tensor)
 

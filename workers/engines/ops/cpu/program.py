@@ -35,7 +35,7 @@ class Variable:
 class Rows:
     """Stands for (count, width) float32s. A kernel that is given it gets their address."""
 
-    program: "Program"  # held weakly: a cycle would keep the weights, as a worker freezes the collector
+    program: "Program"  # held weakly: a cycle would keep the weights until the next full collection
     count: Variable
     width: int
     address: Variable

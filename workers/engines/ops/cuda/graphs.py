@@ -19,6 +19,7 @@ from torch import Tensor
 from busload.workers.engines.failures import first_line, is_fatal, is_out_of_memory
 from busload.workers.engines.hardware.devices import copy_in, upload
 from busload.workers.engines.ladder import require_close
+from busload.workers.engines.locks import DEVICE
 from busload.workers.engines.ops.cuda.plan import StepPlan
 from busload.workers.engines.ops.cuda.recorder import CudaRecorder
 from busload.workers.engines.ops.interface import Numbers
@@ -179,11 +180,12 @@ class Graphs:
             self._recorder = None
 
     def close(self) -> None:
-        self._buckets.clear()
+        with DEVICE:  # the end of a graph frees cuBLAS's workspaces, which another's capture may be using
+            self._buckets.clear()
 
     def _start_afresh(self) -> None:
         """A capture that breaks off may spoil the memory that its recorder's graphs share."""
-        self._buckets.clear()
+        self.close()
         self._recorder = CudaRecorder(self._device) if self.enabled else None
 
     def _capture(self, step: Step, inputs: _Inputs, result: Tensor, recorder: CudaRecorder) -> None:

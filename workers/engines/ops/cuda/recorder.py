@@ -1,12 +1,14 @@
 """Capturing a CUDA graph."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
 from busload.workers.engines.failures import first_line, is_out_of_memory
+from busload.workers.engines.locks import DEVICE
 
 Work = Callable[[], object]
 
@@ -20,6 +22,10 @@ class CudaRecorder:
 
     def record(self, work: Work) -> Work:
         """A function that launches the kernels of `work` again."""
+        with DEVICE:  # torch allows one capture at a time, and other threads' work can break it off
+            return self._capture(work)
+
+    def _capture(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         try:
@@ -56,10 +62,19 @@ def _own_workspace() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _waits_forbidden() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # "a prototype feature"
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    """On this thread. torch's own error for a wait would be raised on every thread, a task's included."""
+    before, waiting = torch.cuda.get_sync_debug_mode(), set()
+
+    def note(message: Warning | str, *_: object, **__: object) -> None:
+        if "called a synchronizing" in str(message):
+            waiting.add(threading.current_thread())
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    if threading.current_thread() in waiting:
+        raise RuntimeError("it waits for the device")
