@@ -36,9 +36,7 @@ def weights_bytes(options: EngineOptions) -> int:
             from busload.workers.engines.hardware import devices, weight_files
         device = devices.pick_device(options.device, options.dtype)
         width = 1 if options.dtype == "int8" else devices.pick_dtype(options.dtype, device).itemsize
-        files = weight_files.download(options)
-        # A CPU computes in float32 from weights that it keeps in 16 bits, if they were saved so.
-        return sum(weight_files.size(file, width, widens=device.type != "cpu") for file in files)
+        return weight_files.loaded_bytes(options, width, on_cpu=device.type == "cpu")
     except Exception as error:  # the load will say what is wrong
         log.debug("cannot tell the size of %s: %s", options.model, error)
         return 0

@@ -22,7 +22,19 @@ _WEIGHTLESS_MODULES = ("Pooling", "Normalize")
 _DOWNLOADS = 8
 
 
-def download(options: EngineOptions) -> list[Path]:
+def loaded_bytes(options: EngineOptions, width: int, *, on_cpu: bool) -> int:
+    """A CPU keeps weights in 16 bits if they were saved so, and a tied head apart from the embeddings."""
+    sizes, pickled = [], 0
+    for path in _download(options):
+        if path.suffix == ".safetensors":
+            sizes += _tensor_sizes(path, width, widens=not on_cpu)
+        else:
+            pickled += path.stat().st_size  # to learn more, it would have to be read whole
+    head = max(sizes) if sizes and on_cpu and _has_tied_head(options) else 0
+    return sum(sizes) + head + pickled
+
+
+def _download(options: EngineOptions) -> list[Path]:
     disable_progress_bars()
     files = _first_of(options, MODEL_FILES) or _adapter_and_base(options)
     # sentence-transformers' later layers are small, and not worth a question to the hub at every start.
@@ -34,17 +46,24 @@ def download(options: EngineOptions) -> list[Path]:
     return files
 
 
-def size(path: Path, width: int, *, widens: bool) -> int:
+def _tensor_sizes(path: Path, width: int, *, widens: bool) -> list[int]:
     """At `width` bytes a weight. Unless loading `widens` them, they take no more than in the file."""
-    saved = path.stat().st_size
-    if path.suffix != ".safetensors":  # a pickle would have to be read whole
-        return saved
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
-        tensors = json.loads(file.read(min(header_bytes, saved)))
+        tensors = json.loads(file.read(min(header_bytes, path.stat().st_size)))
     tensors.pop("__metadata__", None)
-    loaded: int = width * sum(math.prod(tensor["shape"]) for tensor in tensors.values())
-    return loaded if widens else min(loaded, saved)
+    sizes = []
+    for tensor in tensors.values():
+        (start, end), loaded = tensor["data_offsets"], width * math.prod(tensor["shape"])
+        sizes.append(loaded if widens else min(loaded, end - start))
+    return sizes
+
+
+def _has_tied_head(options: EngineOptions) -> bool:
+    """Whether it is a language model whose output layer is its table of embeddings."""
+    config = _read(_find(options, "config.json"))
+    generates = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+    return generates and bool(config.get("tie_word_embeddings", True))
 
 
 def _adapter_and_base(adapter: EngineOptions) -> list[Path]:
