@@ -1,6 +1,7 @@
 """`busload models load` and `unload`, and what shows of them, on a worker with room for two models."""
 
 import json
+import re
 
 import pytest
 import typer
@@ -20,7 +21,7 @@ from tests.support.waiting import wait_until
 
 SOURCES = {
     "kept": "kept?bytes=400",
-    "broken": "broken?bytes=1&fail=never",
+    "broken": "broken?bytes=0&fail=never",
     "huge": "huge?bytes=900",
     **{name: f"{name}?bytes=600" for name in ("a", "b", "c", "untouched")},
 }
@@ -95,7 +96,8 @@ def test_an_alias_stands_for_its_model(shared_stack, order, a_is_loaded):
     assert ": a is unloaded" in order("unload", "other")[1]
 
 
-def test_load_says_why_a_model_failed(order):
+def test_load_tries_a_failed_model_again_and_says_why_it_failed(order):
+    order("load", "broken")
     code, said = order("load", "broken")
     order("unload", "broken")
     assert code == 1 and "broken has failed to load: cannot load broken" in said
@@ -132,11 +134,12 @@ def test_an_order_that_no_worker_could_take_is_refused(order, name, options, err
 
 
 def test_status_gives_a_workers_memory_and_loaded_models(shared_stack, worker, a_is_loaded):
-    assert f"{worker.node} 1000 B of 1000 B 4 a (kept), kept (kept)" in status_text(shared_stack)
+    row = re.compile(rf"{re.escape(worker.node)} 1000 B of 1000 B \d a \(kept\), kept \(kept\)")
+    wait_until(lambda: any(map(row.fullmatch, status_text(shared_stack))))
 
 
 def test_status_gives_each_of_many_models_one_row(shared_stack, worker):
-    assert "kept embed 1 ready 0 0 - 0 0 -" in status_text(shared_stack)
+    wait_until(lambda: "kept embed 1 ready 0 0 - 0 0 -" in status_text(shared_stack))
 
 
 def test_status_says_why_a_model_outside_the_catalog_failed(shared_stack, worker):

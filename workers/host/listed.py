@@ -185,6 +185,7 @@ class ListedModel:
         self.registration.take_back(error)
         self.load_error = error
         self._fail(error.message)
+        self.monitors.loads += 1
 
     def _weigh(self) -> None:
         """This may download the model."""
@@ -208,9 +209,8 @@ class ListedModel:
         except BaseException as error:  # a task's setup may call `sys.exit`
             self._note_failed_load(error)
             return None
-        finally:
-            self.monitors.loads += 1
         self.info, self.failure, self.load_error = engine.info, None, None
+        self.monitors.loads += 1
         self.registration.note_loaded(engine.info)
         self.monitors.note_loaded(self.registration.models, engine.info, time.monotonic() - began)
         return engine
@@ -230,6 +230,7 @@ class ListedModel:
             # The estimate was too low. Its requests wait, and it is given more room next time.
             self.weights, self.info = 2 * max(self.weights or 0, self.options.memory_bytes or 0, 1), None
             self._fail(error.message)
+            self.monitors.loads += 1
         else:
             self.refuse(error.with_traceback(None))
 
