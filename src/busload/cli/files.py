@@ -1,5 +1,6 @@
 """`busload embed`, `generate`, `classify` and `run`."""
 
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -177,6 +178,7 @@ def run(
 
 def _run(input: str, output: Path, work: Work, quiet: bool, **flags: Any) -> None:
     stack = stack_for_job(work.kind, flags["model"], flags.pop("redis_url"))
+    gc.set_threshold(20_000)  # or the collector would scan the rows in flight again and again
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         summary = api.run(input, output, work, stack=stack, progress=not quiet, **flags)

@@ -8,9 +8,10 @@ from pathlib import Path
 import busload
 
 FOLDER = Path(os.environ["CHEAP_FOLDER"])
+VERSION = os.environ.get("MIRROR_VERSION", "1")
 
 
-@busload.batched(max_batch_size=100, version=os.environ.get("MIRROR_VERSION", "1"))
+@busload.batched(max_batch_size=100, version=VERSION)
 def mirror(inputs):
     """Like a cheap engine, it logs its calls and waits at "!gate NAME". A list that begins "!fail" raises."""
     texts = [each for each in inputs if isinstance(each, str)]
@@ -22,3 +23,8 @@ def mirror(inputs):
     if any(isinstance(each, list) and repr(each).startswith("['!fail'") for each in inputs):
         raise ValueError("told to fail")
     return inputs
+
+
+@busload.batched(setup=dict, version=VERSION)
+def mirror_with_setup(_, inputs):
+    return mirror(inputs)
