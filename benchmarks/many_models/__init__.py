@@ -35,12 +35,12 @@ class Played:
 
 
 def run(plan: Plan) -> list[Table]:
-    models, use_lru = plan.size(MODELS, ROOM + 2), plan.folder / "use-lru"
+    (models, room), use_lru = plan.size((MODELS, ROOM), (2, 1)), plan.folder / "use-lru"
     traffic = zip(arrivals(models, plan.size(SECONDS, 2), SEED), texts.queries(), strict=False)
     schedule = [(arrival.seconds, (arrival.model, text)) for arrival, text in traffic]
 
     with TemporaryDirectory() as folder, Stack(plan.folder) as stack:
-        _start_worker(stack, _write_models(Path(folder), models), models, use_lru)
+        _start_worker(stack, _write_models(Path(folder), models), room, use_lru)
 
         def play(*, lru: bool, at_a_time: int = len(schedule)) -> Played:
             use_lru.touch() if lru else use_lru.unlink(missing_ok=True)
@@ -56,7 +56,7 @@ def run(plan: Plan) -> list[Table]:
         answers = [answer for each in rounds for answer in each.round.answers]
         unflipped = [(text, vector * signs(model, len(vector))) for (model, text), vector in answers]
         check_vectors(side, unflipped, fast_float())
-    return _tables(played, f"{len(schedule):,} queries to {models} models, with room for {ROOM}.")
+    return _tables(played, f"{len(schedule):,} queries to {models} models, with room for {room}.")
 
 
 def _write_models(folder: Path, models: int) -> Path:
@@ -68,13 +68,13 @@ def _write_models(folder: Path, models: int) -> Path:
     return listing
 
 
-def _start_worker(stack: Stack, listing: Path, models: int, use_lru: Path) -> None:
+def _start_worker(stack: Stack, listing: Path, room: int, use_lru: Path) -> None:
     """Wait until every model has had its first load, which is slower than the rest."""
-    settings = {"MODELS": listing, "MAX_LOADED_MODELS": ROOM, "DEVICE": DEVICE, "METRICS_PORT": 0}
+    settings = {"MODELS": listing, "MAX_LOADED_MODELS": room, "DEVICE": DEVICE, "METRICS_PORT": 0}
     env = own_home(stack) | {f"BUSLOAD_{name}": str(value) for name, value in settings.items()}
     worker = stack.spawn([sys.executable, "-m", "benchmarks.many_models.worker", use_lru], env)
-    stack.ready(worker)
-    worker.wait_for(lambda: sum(bool(each.load_seconds) for each in stack.survey().workers) == models, 600)
+    worker.wait_for(lambda: stack.survey().workers)
+    worker.wait_for(lambda: all(each.load_seconds for each in stack.survey().workers), 600)
 
 
 @asynccontextmanager
