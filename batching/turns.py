@@ -26,6 +26,9 @@ class Turns:
         self._last_microseconds: dict[str, int] = {}
 
     def choose(self, bids: Mapping[str, Bid]) -> str:
+        # One whose requests were cancelled or handed back while it waited needs a turn only to find that out.
+        if emptied := [name for name, bid in bids.items() if not bid.tenants]:
+            return emptied[0]
         firsts = {lane: self._first_in(lane, bids) for lane in {bid.lane for bid in bids.values()}}
         costs = {lane: self._last_microseconds.get(name, 0) for lane, name in firsts.items()}
         return firsts[self._lanes.choose(costs)]

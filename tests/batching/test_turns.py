@@ -22,6 +22,10 @@ def test_models_get_equal_time_however_long_their_calls():
     assert device_time(Turns(0.1), bids, {"quick": 0.01, "slow": 0.2}) == {"quick": 0.5, "slow": 0.5}
 
 
+def test_a_model_that_has_lost_its_requests_goes_first():
+    assert Turns(0.1).choose({"busy": Bid(0, ANYONE), "emptied": Bid(3, {})}) == "emptied"
+
+
 def test_a_lower_lane_keeps_only_its_share():
     bids = {"chat": Bid(0, ANYONE), "bulk": Bid(3, ANYONE)}
     assert device_time(Turns(0.1), bids, {"chat": 0.01, "bulk": 0.2}) == {"chat": 0.9, "bulk": 0.1}
