@@ -59,3 +59,22 @@ def unready(model, inputs):
 
 def unmarked(inputs):
     return inputs
+
+
+def open_log():
+    """Waits for the stack's gate "setup"."""
+    while not Path(os.environ["CHEAP_FOLDER"], "gate-setup").exists():
+        time.sleep(0.01)
+    return []
+
+
+@busload.batched(setup=open_log, cost=int, max_batch_size=8, max_wait_ms=0)
+def weigh(log, costs):
+    """Each input is its own cost. Gives the batch that it was in, and that batch's number."""
+    log.append(costs)
+    return [{"batch": costs, "number": len(log)} for _ in costs]
+
+
+@busload.batched()
+def mirror(inputs):
+    return [{"same": each, "seen": repr(each)[:200]} for each in inputs]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -35,10 +34,16 @@ def pack_input(value: Any) -> Any:
 
 
 def _checked(value: Any) -> Any:
-    check_nesting(value)
     if not is_plain(value):
+        check_nesting(value)
         value = mend_all(value)
         unpack(value)  # so that a bad tag is refused before it is queued
+        return value
+    try:
+        # The quickest way to learn that no string needs mending.
+        orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
+    except TypeError:
+        return mend_all(value)
     return value
 
 
@@ -49,12 +54,16 @@ class TaskBody(Body):
     input: Annotated[Any, BeforeValidator(_checked)] = Field(
         None, description="Any JSON value, in which tags may stand for bytes and NumPy arrays."
     )
-    encoding_format: Literal["float", "base64"] = Field(
-        "float", description="How the output's arrays are written: as lists, or as tags."
+    encoding_format: Literal["float", "base64"] | None = Field(
+        None, description="With `base64`, the output's arrays are written as tags, and not as lists."
     )
 
+    def as_given(self) -> Json:
+        """Pydantic would copy the whole input."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
     def identity(self, fields: Json) -> Json:
-        """The same input is the same request, from Python or over HTTP."""
+        """Without the format, so that the same input is the same request from Python and over HTTP."""
         return {name: value for name, value in fields.items() if name != "encoding_format"}
 
 
@@ -93,9 +102,10 @@ class Task(Kind[TaskBody, TaskResult]):
 
 def _slot(body: TaskBody, output: Any) -> Json:
     """An output that is plain JSON is stored as it is, even if part of it looks like a tag."""
-    with suppress(TypeError):
+    try:
         return {"output": _write(body, output, orjson.dumps)}
-    packer = Packer(MAX_RESULT_BYTES, arrays_as_lists=body.encoding_format == "float")
+    except TypeError:
+        packer = Packer(MAX_RESULT_BYTES, arrays_as_lists=body.encoding_format != "base64")
     written = _write(body, packer.pack(output), write_json)
     return {"output": written, "tagged": True} if packer.has_tagged else {"output": written}
 

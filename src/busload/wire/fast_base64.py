@@ -5,6 +5,8 @@ try:
 except ImportError:  # as on a host that was given a fixed set of packages
     from base64 import b64decode, b64encode  # type: ignore[assignment]
 
+__all__ = ["b64encode", "decode", "encode"]
+
 
 def encode(data: bytes) -> str:
     return b64encode(data).decode()

@@ -66,7 +66,7 @@ def is_large(value: Any) -> bool:
     for _ in range(_DEEPEST):
         below: list[Any] = []
         for each in level:
-            if isinstance(each, (str, bytes, bytearray)):
+            if isinstance(each, str):
                 size += len(each)
             elif type(each) in _SCALARS:
                 continue
@@ -78,6 +78,8 @@ def is_large(value: Any) -> bool:
                     below += each.values()
             elif isinstance(each, np.ndarray):
                 size += _MEMBER_BYTES * math.prod(takewhile(bool, each.shape))  # empty rows count
+            elif isinstance(each, (bytes, bytearray)):
+                size += len(each)
             elif isinstance(each, Written):
                 return True
             elif fields := dataclass_fields(each):

@@ -48,7 +48,7 @@ def encode_message(
     kwargs: bytes,
     headers: Mapping[str, str],
 ) -> bytes:
-    body = b2a_base64(b"[[],%b,%b]" % (kwargs, _NO_CANVAS), newline=False)
+    body = b"[[],%b,%b]" % (kwargs, _NO_CANVAS)
     envelope = {
         "headers": {
             "busload": VERSION,
@@ -67,9 +67,10 @@ def encode_message(
             "priority": priority,
             "body_encoding": "base64",
         },
-        "body": body.decode(),
     }
-    return orjson.dumps(envelope)
+    # Base64 has nothing to escape, and orjson would take a millisecond a megabyte to find that out.
+    encoded = b2a_base64(body, newline=False) if len(body) <= _LONG_BODY else fast_base64.b64encode(body)
+    return b'%b,"body":"%b"}' % (orjson.dumps(envelope)[:-1], encoded)
 
 
 @dataclass(slots=True)

@@ -11,19 +11,22 @@ An array has no `__type__` of its own, since stock Celery refuses a result with 
 import math
 import re
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
-import orjson
 from pydantic import BaseModel
 
 from busload.wire import fast_base64
 from busload.wire.json_writer import dataclass_fields
+from busload.wire.limits import MAX_NESTING
 
 _BYTES_KEYS = {"__type__", "__value__"}
 _ARRAY_KEYS = {"__array__", "dtype", "shape"}
 _ESCAPE_KEYS = {"__dict__"}
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_TAG_MARKS = {"__type__", "__array__", "__dict__"}
+_SCALARS = frozenset({str, int, float, bool, type(None), np.float32, np.float64, np.int64})
+_JSON_TYPES = _SCALARS | {dict, list}
 
 # NumPy's own parser takes much more, such as lists of fields.
 _DTYPE = re.compile(r"[<>|=]?[A-Za-z]{1,12}[0-9]{0,7}(\[([1-9][0-9]{0,5})?[A-Za-z]{1,2}\])?")
@@ -59,7 +62,9 @@ class Packer:
             return self._pack_bytes(bytes(value))
         if isinstance(value, np.ndarray):
             return self._pack_array(value)
-        fields = value.model_dump() if isinstance(value, BaseModel) else dataclass_fields(value)
+        if isinstance(value, BaseModel):
+            return self.pack(value.model_dump())
+        fields = dataclass_fields(value)
         return self.pack(fields) if fields else value
 
     def _pack_bytes(self, data: bytes) -> dict[str, Any]:
@@ -106,11 +111,25 @@ def unpack(value: Any) -> Any:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is JSON with no tag, and so the same packed or unpacked. May say no when it is."""
-    try:
-        return b'"__' not in orjson.dumps(value)  # far quicker than a walk
-    except TypeError:
-        return False
+    """Whether it is JSON with no tag, within the limit on nesting. Quick, and may say no when it is."""
+    if type(value) in _SCALARS:
+        return True
+    level = [value]
+    for _ in range(MAX_NESTING):
+        types = set(map(type, level))
+        if types <= _SCALARS:
+            return True
+        dicts, lists = _of_type(dict, level, types), _of_type(list, level, types)
+        if not (types <= _JSON_TYPES and _TAG_MARKS.isdisjoint(chain.from_iterable(dicts))):
+            break
+        level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
+    return False
+
+
+def _of_type(wanted: type, values: list[Any], types: set[type]) -> list[Any]:
+    if wanted not in types:
+        return []
+    return values if len(types) == 1 else [each for each in values if type(each) is wanted]
 
 
 def _are_scalars(members: list[Any] | tuple[Any, ...]) -> bool:

@@ -10,7 +10,7 @@ import pytest
 from celery import Celery
 
 from tests.support.cheap import answer_of, vector_of
-from tests.support.gateway import error_of, events
+from tests.support.gateway import conform, error_of, events
 from tests.support.waiting import wait_until
 
 SHOUT = """
@@ -58,6 +58,48 @@ def test_a_long_poll_gives_the_status_at_its_limit_and_the_result_when_it_comes(
         polled = pool.submit(outcome, gateway, location)
         shared_stack.open_gate("poll")
         assert polled.result()["result"]["items"][0]["text"] == answer_of("!gate poll", 8)
+
+
+def submit_and_wait(gateway, kind, body, wait=50, **options):
+    return gateway.http.post(
+        "/v1/requests", params={"wait": wait}, json={"kind": kind, "body": body, **options}
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("embed", {"input": "kettle"}),
+        ("embed", {"input": ""}),
+        ("generate", {"prompt": "kettle"}),
+        ("rerank", {"query": "a", "documents": ["a"]}),
+    ],
+)
+def test_a_submission_that_waits_gets_what_a_poll_would(gateway, kind, body):
+    reply = submit_and_wait(gateway, kind, body)
+    assert (reply.status_code, reply.json()) == (200, outcome(gateway, reply.headers["location"]))
+
+
+def test_a_submission_that_waits_has_its_reply_in_the_openapi_document(gateway):
+    reply = submit_and_wait(gateway, "embed", {"input": "kettle"})
+    conform(gateway.http.get("/openapi.json").json(), "POST /v1/requests", reply)
+
+
+def test_a_submission_that_outlasts_its_wait_is_accepted_as_any_other(gateway):
+    reply = submit_and_wait(gateway, "generate", {"prompt": "!gate never"}, wait=0.05)
+    gateway.http.delete(reply.headers["location"])
+    assert (reply.status_code, reply.json().keys()) == (202, {"id", "status"})
+
+
+@pytest.mark.parametrize("wait", ["-1", "601", "nan", "soon", ""])
+def test_a_bad_wait_queues_nothing(gateway, wait):
+    refusal = error_of(submit_and_wait(gateway, "embed", {"input": "a"}, wait, request_id="unqueued"), 400)
+    assert (refusal["param"], gateway.http.get("/v1/requests/unqueued").status_code) == ("wait", 404)
+
+
+def test_a_forged_array_is_refused_before_it_is_queued(gateway):
+    array = {"__array__": {"__type__": "base64", "__value__": "AA=="}, "dtype": "uint8", "shape": [2**40]}
+    assert error_of(submit_and_wait(gateway, "shout", {"input": array}), 400)["param"] == "input"
 
 
 def test_the_same_id_and_body_queue_nothing_and_another_body_conflicts(gateway):

@@ -53,15 +53,25 @@ def test_a_hang_up_stops_the_generation_and_frees_its_cache(gateway, shared_stac
     wait_until(lambda: kv_usage(worker) == 0)
 
 
-def test_a_request_under_an_idempotency_key_outlives_a_hang_up_for_the_retry(gateway, shared_stack):
-    def hang_ups():
-        lines = gateway.http.get("/metrics").text.splitlines()
-        return [line for line in lines if 'status="499"' in line]
+def hang_ups(gateway):
+    lines = gateway.http.get("/metrics").text.splitlines()
+    return [line for line in lines if 'status="499"' in line]
 
-    body, headers, before = {"prompt": "!gate retry"}, {"idempotency-key": "retried"}, hang_ups()
+
+def test_a_submission_outlives_a_hang_up_during_its_wait(gateway, shared_stack):
+    new, before = {"kind": "generate", "body": {"prompt": "!gate left"}}, hang_ups(gateway)
+    with begin(gateway, "/v1/requests?wait=100", new):
+        request_id = the_request(shared_stack, "running")
+    wait_until(lambda: hang_ups(gateway) != before)
+    shared_stack.open_gate("left")
+    assert gateway.http.get(f"/v1/requests/{request_id}?wait=50").json()["status"] == "succeeded"
+
+
+def test_a_request_under_an_idempotency_key_outlives_a_hang_up_for_the_retry(gateway, shared_stack):
+    body, headers, before = {"prompt": "!gate retry"}, {"idempotency-key": "retried"}, hang_ups(gateway)
     with begin(gateway, COMPLETIONS, body, **headers):
         the_request(shared_stack, "running")
-    wait_until(lambda: hang_ups() != before)
+    wait_until(lambda: hang_ups(gateway) != before)
     shared_stack.open_gate("retry")
     reply = gateway.http.post(COMPLETIONS, json=body, headers=headers)
     assert reply.json()["choices"][0]["text"] == answer_of("!gate retry", 16)

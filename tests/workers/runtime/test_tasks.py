@@ -1,5 +1,6 @@
 """A user's own function as a batched task."""
 
+import numpy as np
 import pytest
 
 import busload
@@ -9,9 +10,8 @@ from tests.support.stock import stock_celery
 
 @pytest.fixture(scope="module")
 def stack(shared_stack):
-    for worker in [
-        shared_stack.worker(task=f"{service.__name__}:{f}", wait=False) for f in ("double", "odd_jobs")
-    ]:
+    names = ("double", "odd_jobs", "mirror")
+    for worker in [shared_stack.worker(task=f"{service.__name__}:{name}", wait=False) for name in names]:
         shared_stack.ready(worker)
     return shared_stack
 
@@ -72,6 +72,21 @@ def test_stock_celery_calls_a_task_by_its_name(stack):
         assert app.send_task("odd_jobs", [7], queue="busload.task.odd_jobs").get(60)["items"] == [
             {"output": 7}
         ]
+
+
+def test_an_array_comes_back_from_a_task_with_its_dtype_and_shape(client):
+    array = np.array([[1, np.nan, 3]], ">f2").T
+    np.testing.assert_array_equal(
+        client.submit("mirror", array).result(60).output["same"], array, strict=True
+    )
+
+
+def test_stock_celery_sends_and_gets_bytes_and_arrays(stack):
+    sent = [b"text", b"\xff", {"__array__": b"\x01\xff", "dtype": "|u1", "shape": [2]}]
+    with stock_celery(stack.url) as app:
+        kwargs = {"input": sent, "encoding_format": "base64"}
+        [item] = app.send_task("mirror", kwargs=kwargs, queue="busload.task.mirror").get(60)["items"]
+    assert item["output"] == {"same": sent, "seen": r"[b'text', b'\xff', array([  1, 255], dtype=uint8)]"}
 
 
 def test_the_function_can_still_be_called_directly():
