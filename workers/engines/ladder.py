@@ -3,6 +3,7 @@
 Loading takes that rung, a failed audit moves down from it, and `busload doctor` walks down them all.
 """
 
+import copy
 import gc
 import logging
 import re
@@ -10,8 +11,8 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Generic, Literal, Protocol, TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, Literal, Protocol, Self, TypeVar
 
 from busload.batching.audits import AuditSchedule
 from busload.errors import ConfigurationError
@@ -67,6 +68,13 @@ class Checked(Generic[Path]):
     description: str
     distance: float
     tolerance: float
+    # Once the path is closed, this makes another of the same prepared model, and checks it briefly.
+    reopen: "Callable[[], Checked[Path]] | None" = None
+
+    @property
+    def margin(self) -> float:
+        """For later probes. Rounding changes with their batch-mates, so a narrow pass earns a wider one."""
+        return max(self.tolerance, 2 * self.distance)
 
 
 @dataclass(frozen=True)
@@ -119,6 +127,29 @@ class Ladder(Generic[Path]):
     def dtype(self) -> str | None:
         return self._rungs[0].dtype
 
+    @property
+    def can_reopen(self) -> bool:
+        return bool(self._current and self._current.reopen)
+
+    def suspended(self) -> Callable[[], Self]:
+        """What makes a ladder on this rung, with the same ones below it, once this one has been closed."""
+        assert self._current and self._current.reopen
+        reopen, distance, margin = self._current.reopen, self._current.distance, self._current.margin
+        other = copy.copy(self)
+        other._current, other._rungs = None, list(self._rungs)
+        other.findings, other.audits = list(self.findings), Counter(passed=0, failed=0)
+
+        def reopened() -> Self:
+            checked = reopen()
+            if not checked.distance <= margin:
+                checked.path.close()
+            require_stock(checked.distance, margin)
+            other._current = replace(checked, distance=distance, reopen=reopen)
+            other.description = checked.description
+            return other
+
+        return reopened
+
     def audit_is_due(self, live_tokens: int, probe_tokens: int) -> bool:
         """To be asked once for each live batch."""
         return self._schedule.admit(time.monotonic(), live_tokens, probe_tokens)
@@ -126,8 +157,7 @@ class Ladder(Generic[Path]):
     def passes_audit(self, distance: float) -> bool:
         """Count an audit. If it fails, the caller discards the batch and calls `fall_back`."""
         assert self._current
-        # Rounding changes with a probe's batch-mates, so a path that passed narrowly at load gets a margin.
-        passed = distance <= max(self._current.tolerance, 2 * self._current.distance)
+        passed = distance <= self._current.margin
         self.audits["passed" if passed else "failed"] += 1
         return passed
 

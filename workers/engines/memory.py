@@ -15,9 +15,10 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def release_memory() -> None:
-    """Free what only cycles hold, and give it back."""
-    gc.collect()
+def release_memory(*, collect: bool = True) -> None:
+    """Free what only cycles hold, which stops every thread for a moment, and give back all that is free."""
+    if collect:
+        gc.collect()
     if cuda := _cuda():
         with DEVICE:
             cuda.empty_cache()

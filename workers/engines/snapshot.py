@@ -25,7 +25,7 @@ class Snapshot:
 
     def __init__(self, options: EngineOptions) -> None:
         self._folder = Path(options.model) if Path(options.model).is_dir() else None
-        self._stamps = _stamps(self._folder)
+        self._stamps = file_stamps(self._folder)
         self.weights = weights_revision(options)  # for the fingerprint
         self.commit = None if self._folder else self.weights
         self.options = replace(options, revision=self.commit)  # a branch may move
@@ -43,14 +43,14 @@ class Snapshot:
         spare_heads = bool(self.modules) or any(
             name.endswith(_LANGUAGE_MODELS) for name in self.architectures
         )
-        stamps = _stamps(self._folder)
+        stamps = file_stamps(self._folder)
         # A file that was only touched, or was put back, has another stamp and the same content.
         if self._folder and stamps != self._stamps and _digest(self._folder) != self.weights:
             raise _changed()
         try:
             return load_checked(load, spare_heads=spare_heads, probe=probe)
         finally:
-            if _stamps(self._folder) != stamps:
+            if file_stamps(self._folder) != stamps:
                 raise _changed()
 
 
@@ -87,7 +87,7 @@ def _deciding_files(folder: Path) -> list[Path]:
     return sorted(filter(decides, folder.rglob("*")))
 
 
-def _stamps(folder: Path | None) -> list[tuple[Path, int, int, int]]:
+def file_stamps(folder: Path | None) -> list[tuple[Path, int, int, int]]:
     """Any write changes these, even one that keeps a file's size and its time of modification."""
     stats = ((path, path.stat()) for path in (_deciding_files(folder) if folder else ()))
     return [(path, stat.st_ino, stat.st_size, stat.st_ctime_ns) for path, stat in stats]

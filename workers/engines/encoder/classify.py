@@ -16,13 +16,12 @@ from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.rungs import EncoderSpec
 from busload.workers.engines.encoder.scores import scores
-from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
+from busload.workers.engines.reloading import load_or_reopen
 
 
 def load(options: EngineOptions) -> BatchEngine:
-    with loading(options):
-        return ClassifyEngine(EncoderCheckpoint(CrossEncoder, options, "classify"), options)
+    return load_or_reopen(options, ClassifyEngine)
 
 
 def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> Any:
@@ -31,7 +30,8 @@ def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> Any:
 
 
 class ClassifyEngine(Encoder):
-    def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions) -> None:
+        checkpoint = EncoderCheckpoint(CrossEncoder, options, "classify")
         model = _open(checkpoint, options)
         stock: Any = model.transformers_model
         if not is_classifier(architecture := type(stock).__name__):

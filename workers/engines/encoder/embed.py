@@ -19,13 +19,12 @@ from busload.workers.engines.encoder.heads import EMBEDDING, PoolingHead
 from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.rungs import EncoderSpec
-from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
+from busload.workers.engines.reloading import load_or_reopen
 
 
 def load(options: EngineOptions) -> BatchEngine:
-    with loading(options):
-        return EmbedEngine(EncoderCheckpoint(SentenceTransformer, options, "embed"), options)
+    return load_or_reopen(options, EmbedEngine)
 
 
 def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> tuple[SentenceTransformer, bool]:
@@ -35,7 +34,8 @@ def _open(checkpoint: EncoderCheckpoint, options: EngineOptions) -> tuple[Senten
 
 
 class EmbedEngine(Encoder):
-    def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions) -> None:
+        checkpoint = EncoderCheckpoint(SentenceTransformer, options, "embed")
         model, self._normalises = _open(checkpoint, options)
         spec = EncoderSpec(
             EMBEDDING, texts_per_item=(1,), load=lambda again: _open(checkpoint, again)[0], head=PoolingHead

@@ -1,8 +1,10 @@
 """What the encoder engines share: a model on the fastest path that gives its own answers."""
 
+import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from sentence_transformers.base.model import BaseModel
 
 from busload.workers.engines.encoder.checkpoint import EncoderCheckpoint
 from busload.workers.engines.encoder.limits import longest_input
-from busload.workers.engines.encoder.paths import EncoderOutput, PaddedPath
+from busload.workers.engines.encoder.paths import EncoderOutput, EncoderPath, PaddedPath
 from busload.workers.engines.encoder.precision import loaded_dtype
 from busload.workers.engines.encoder.preprocessing import Preprocessing
 from busload.workers.engines.encoder.probes import Probe, Probes
@@ -22,8 +24,8 @@ from busload.workers.engines.hardware.holdings import held_bytes
 from busload.workers.engines.hardware.probe_length import affordable_tokens
 from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.locks import DEVICE
-from busload.workers.engines.memory import release_memory
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, Item, fingerprint
+from busload.workers.engines.reloading import Reloadable
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ log = logging.getLogger(__name__)
 _ACTIVATION_WIDTHS = 128
 
 
-class Encoder:
+class Encoder(Reloadable):
     """An engine adds `prepare` and `run`. `facts` are whatever else decides its answers."""
 
     def __init__(
@@ -53,7 +55,8 @@ class Encoder:
         items, tokens = _default_budget(model, cores)
         budget = Budget(options.max_batch_size or items, options.max_batch_tokens or tokens)
         rungs = EncoderRungs(model, spec, preprocessing.tokenizer, self._probes, options, cores, budget)
-        self._ladder = Ladder(options.model, rungs)
+        self._words = sum(getattr(part, "num_embeddings", 0) for part in model.modules())
+        self._ladder: Ladder[EncoderPath] = Ladder(options.model, rungs)
         quantisation = "int8" if options.dtype == "int8" else None
         self.info = EngineInfo(
             fingerprint(weights=checkpoint.weights + checkpoint.base, quantisation=quantisation, **facts),
@@ -69,10 +72,19 @@ class Encoder:
             tokenizer=preprocessing.published,
         )
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._ladder.close()
         del self._preprocessing  # the stock tokenizer holds the model
-        release_memory()
+
+    def _suspended(self) -> Callable[[EngineOptions], Self]:
+        engine, reopen_ladder = copy.copy(self), self._ladder.suspended()
+
+        def reopen(options: EngineOptions) -> Self:
+            ladder = engine._ladder = reopen_ladder()
+            engine.info = replace(engine.info, description=ladder.description, dtype=ladder.dtype, ladder=ladder)
+            return engine
+
+        return reopen
 
     def _answer(self, items: Sequence[Item]) -> EncoderOutput:
         batch: list[Tokenized] = [item.payload.text for item in items]

@@ -39,6 +39,9 @@ class EncoderOutput(NamedTuple):
 class EncoderPath(Protocol):
     allowance: int  # the most padding that one more item can add to a batch
 
+    @property
+    def ops(self) -> Ops | None: ...
+
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput: ...
 
     def close(self) -> None: ...
@@ -108,7 +111,7 @@ class PackedPath:
     allowance = 0
 
     def __init__(self, ops: Ops, layers: Layers, head: Head, cores: CoreShare) -> None:
-        self._ops, self._layers, self._head, self._cores = ops, layers, head, cores
+        self.ops, self._layers, self._head, self._cores = ops, layers, head, cores
         # A router runs other modules for each task, so each has a step of its own.
         self._step_for = cache(lambda task: ops.capture(partial(_step, layers, head, task)))
 
@@ -116,11 +119,11 @@ class PackedPath:
     def answer(self, batch: Sequence[Tokenized]) -> EncoderOutput:
         self._cores.adjust(for_torch=False)
         packed, step = PackedBatch(batch), self._step_for(batch[0].prompt.task)
-        plan = self._ops.plan(packed.segments)
+        plan = self.ops.plan(packed.segments)
         return EncoderOutput(_on_host(step(plan, *self._head.locate(packed), *self._layers.columns(packed))))
 
     def close(self) -> None:
-        self._ops.close()
+        self.ops.close()
 
 
 def _step(

@@ -17,6 +17,7 @@ from busload.workers.engines.weights import UnfitModel
 
 # Batches of 1, 2, 5 and many, as indices of the samples. The one after those is long.
 _CHECKED_BATCHES = ((0,), (5, 3), (0, 1, 2, 3, 4), (3, 0, 3, 3, 4, 3) * 3)
+_BRIEF_CHECK = ((0, 3),)
 
 
 class Probe(NamedTuple):
@@ -59,10 +60,10 @@ class Probes:
 
         ops.warm_up(run_step, min(tokens, items * (self._limit or tokens)) + longest_audit)
 
-    def check(self, path: EncoderPath) -> float:
+    def check(self, path: EncoderPath, *, briefly: bool = False) -> float:
         """The furthest that a path strays from the stock model. This also warms it up."""
         distances: list[float] = []
-        for probes, indices in itertools.product(self._checks, _CHECKED_BATCHES):
+        for probes, indices in itertools.product(self._checks, _BRIEF_CHECK if briefly else _CHECKED_BATCHES):
             batch = [probes[index] for index in indices]
             distances += map(self.distance, batch, path.answer([probe.item for probe in batch]).rows)
         return float(np.max(distances))

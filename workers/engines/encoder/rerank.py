@@ -14,17 +14,17 @@ from busload.workers.engines.encoder.model import Encoder
 from busload.workers.engines.encoder.precision import load_model
 from busload.workers.engines.encoder.rungs import EncoderSpec
 from busload.workers.engines.encoder.scores import scores
-from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import BatchEngine, BatchOutput, EngineOptions, Item
+from busload.workers.engines.reloading import load_or_reopen
 
 
 def load(options: EngineOptions) -> BatchEngine:
-    with loading(options):
-        return RerankEngine(EncoderCheckpoint(CrossEncoder, options, "rerank"), options)
+    return load_or_reopen(options, RerankEngine)
 
 
 class RerankEngine(Encoder):
-    def __init__(self, checkpoint: EncoderCheckpoint, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions) -> None:
+        checkpoint = EncoderCheckpoint(CrossEncoder, options, "rerank")
         model = load_model(CrossEncoder, checkpoint, options)
         if model.num_labels != 1:
             reason = f"it gives {model.num_labels} scores a pair, not one"

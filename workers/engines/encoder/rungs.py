@@ -112,7 +112,21 @@ class EncoderRungs:
             self._unchecked.pop_all()
         # The stock model's answers have the first dtype's rounding in them.
         tolerance = max(_TOLERANCE[dtype], _TOLERANCE[self._dtypes[0]])
-        return Checked(path, f"{name}, {self._device}", distance, tolerance)
+        checked = Checked(path, f"{name}, {self._device}", distance, tolerance)
+        return replace(checked, reopen=partial(self._reopen, checked))
+
+    @torch.no_grad()
+    def _reopen(self, checked: Checked[EncoderPath]) -> Checked[EncoderPath]:
+        path = checked.path
+        with ExitStack() as on_failure:
+            on_failure.callback(path.close)
+            if path.ops:
+                path.ops.reopen()
+            if isinstance(path, PackedPath):
+                self._probes.warm_up(path.ops, path, *self._budget)
+            distance = self._probes.check(path, briefly=True)
+            on_failure.pop_all()
+        return replace(checked, distance=distance)
 
     def _our_layers(self, dtype: torch.dtype) -> EncoderPath:
         model = self._model(dtype)

@@ -10,8 +10,8 @@ from busload.workers.engines.generation.rungs import GenerationRungs
 from busload.workers.engines.generation.windowed.engine import WindowedEngine
 from busload.workers.engines.hardware.cores import CoreShare
 from busload.workers.engines.ladder import Ladder
-from busload.workers.engines.loading import loading
 from busload.workers.engines.protocol import EngineOptions, StepEngine
+from busload.workers.engines.reloading import load_or_reopen
 
 __all__ = ["load"]
 
@@ -20,16 +20,20 @@ log = logging.getLogger(__name__)
 
 def load(options: EngineOptions) -> StepEngine:
     """The model on the fastest path that reproduces it. The checks warm it up."""
+    return load_or_reopen(options, _load)
+
+
+@torch.no_grad()
+def _load(options: EngineOptions) -> AuditedEngine:
     cores = CoreShare(options.threads)
     cores.adjust()
-    with loading(options), torch.no_grad():
-        checkpoint, model = open_checkpoint(options)
-        rungs = GenerationRungs(checkpoint, model, cores)
-        del model  # a later rung may need its memory
-        ladder = Ladder(options.model, rungs)
+    checkpoint, model = open_checkpoint(options)
+    rungs = GenerationRungs(checkpoint, model, cores)
+    del model  # a later rung may need its memory
+    ladder = Ladder(options.model, rungs)
     if isinstance(ladder.path, WindowedEngine):
         reason = [finding.reason for finding in ladder.findings if finding.name.startswith("paged")][-1]
         log.warning("%s runs in windowed generate() batches, which are slower: %s", options.model, reason)
     if checkpoint.tokenizer.chat_template:
         log.info("%s %s", options.model, checkpoint.chat.description)
-    return AuditedEngine(checkpoint, ladder)
+    return AuditedEngine(checkpoint, rungs, ladder)

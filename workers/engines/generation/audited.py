@@ -1,20 +1,24 @@
 """Generation on a ladder. After a failed audit, a safer engine takes over as it would from a dead worker."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 from busload.batching.fairness import Rank
 from busload.errors import InvalidRequest, ItemError
 from busload.kinds.generate import GenerateBody
 from busload.workers.engines.generation import prompts
 from busload.workers.engines.generation.answer import text_context
+from busload.workers.engines.generation.chat.format import ChatFormat
 from busload.workers.engines.generation.checkpoint import ModelCheckpoint
 from busload.workers.engines.generation.grammar.compiler import GrammarCompiler
-from busload.workers.engines.generation.rungs import GenerationPath
+from busload.workers.engines.generation.grammar.vocabulary import Vocabulary
+from busload.workers.engines.generation.rungs import GenerationPath, GenerationRungs
 from busload.workers.engines.hardware.holdings import held_bytes
 from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.locks import DEVICE
-from busload.workers.engines.memory import release_memory
-from busload.workers.engines.protocol import Delta, Item, SavedProgress, Step
+from busload.workers.engines.protocol import Delta, EngineOptions, Item, SavedProgress, Step
+from busload.workers.engines.reloading import Reloadable
 
 _BANNED = -1e4  # finite, in case a constraint allows nothing else
 
@@ -33,15 +37,23 @@ class _Sent:
         return SavedProgress(self.token_ids, "".join(self.texts), "".join(self.thoughts))
 
 
-class AuditedEngine:
-    def __init__(self, checkpoint: ModelCheckpoint, ladder: Ladder[GenerationPath]) -> None:
+class AuditedEngine(Reloadable):
+    def __init__(
+        self,
+        checkpoint: ModelCheckpoint,
+        rungs: GenerationRungs,
+        ladder: Ladder[GenerationPath],
+        vocabularies: Mapping[ChatFormat, Vocabulary | None] = {},
+    ) -> None:
         held = held_bytes(ladder, checkpoint.device)
         self.info = replace(ladder.path.info, ladder=ladder, memory_bytes=held)
         self._checkpoint = checkpoint
-        self._ladder = ladder
+        self._rungs = rungs
+        self._ladder: Ladder[GenerationPath] = ladder
         self._first_capacity = ladder.path.capacity  # `prepare` may run while there is no path
         by_chat = {each.chat: each for each in (checkpoint, *checkpoint.adapter_views.values())}
-        self._compilers = {chat: GrammarCompiler(each) for chat, each in by_chat.items()}
+        self._compilers = {chat: GrammarCompiler(each, vocabularies.get(chat)) for chat, each in by_chat.items()}
+        self._words = checkpoint.vocabulary * len(by_chat)
         self._sent: dict[int, _Sent] = {}
 
     def prepare(self, body: GenerateBody) -> list[Item | ItemError]:
@@ -104,12 +116,23 @@ class AuditedEngine:
                 sent.thoughts.append(delta.reasoning)
         return step
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for compiler in self._compilers.values():
             compiler.close()
         self._sent.clear()
         self._ladder.close()
-        release_memory()
+        del self._rungs  # they hold the probes' logits, on the device
+
+    def _suspended(self) -> Callable[[EngineOptions], Self]:
+        engine, checkpoint, rungs = type(self), self._checkpoint, self._rungs
+        vocabularies = {chat: compiler.vocabulary for chat, compiler in self._compilers.items()}
+        reopen_ladder = self._ladder.suspended()
+
+        def reopen(options: EngineOptions) -> Self:
+            rungs.grant(options.memory_bytes)
+            return engine(checkpoint, rungs, reopen_ladder(), vocabularies)
+
+        return reopen
 
     def _with_grammar(self, item: Item, choices: tuple[str, ...], checkpoint: ModelCheckpoint) -> Item:
         prompt: prompts.Prompt = item.payload

@@ -2,7 +2,8 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -25,9 +26,11 @@ from busload.workers.engines.models.llama import is_llama
 from busload.workers.engines.models.t5 import is_t5
 from busload.workers.engines.ops.backends import BACKENDS, Backend, open_ops
 from busload.workers.engines.ops.checks import check_attention, simplified
+from busload.workers.engines.ops.interface import Ops
 from busload.workers.engines.weights import UnfitModel
 
 GenerationPath = PagedEngine | WindowedEngine
+Start = Callable[[ModelCheckpoint], GenerationPath]  # an engine, on a model that has been prepared
 
 
 class GenerationRungs:
@@ -60,6 +63,11 @@ class GenerationRungs:
             yield Rung("windowed, our linear layers", partial(self._windowed, swapped=True))
         yield Rung("windowed", partial(self._windowed, swapped=False))
 
+    def grant(self, memory_bytes: int | None) -> None:
+        """For the paths that are made from now on."""
+        options = replace(self._checkpoint.options, memory_bytes=memory_bytes)
+        self._checkpoint = replace(self._checkpoint, options=options)
+
     @torch.no_grad()
     def _paged(
         self, kind: type[ModelRunner], backend: Backend, dtype: torch.dtype
@@ -85,9 +93,10 @@ class GenerationRungs:
             if checkpoint.adapter_fingerprints:
                 distance = max(check_adapters(runner, reference), distance)
                 require_stock(distance, TOLERANCES[dtype])
-            engine = PagedEngine(checkpoint, runner, reference, self._cores, dtype)
+            start = partial(PagedEngine, runner=runner, reference=reference, cores=self._cores, dtype=dtype)
+            checked = self._start(start, ops, dtype)
             on_failure.pop_all()
-        return _checked(engine, distance, dtype)
+        return replace(checked, distance=max(checked.distance, distance))
 
     @torch.no_grad()
     def _windowed(self, *, swapped: bool) -> Checked[GenerationPath]:
@@ -98,10 +107,28 @@ class GenerationRungs:
                 on_failure.callback(ops.close)
             padded = PaddedModel(checkpoint, model, ops, self._windowed_logits)
             self._windowed_logits = padded.expected[""]
-            engine = WindowedEngine(checkpoint, padded, self._cores)
-            checked = _checked(engine, 0.0, checkpoint.dtype)
+            start = partial(WindowedEngine, model=padded, cores=self._cores)
+            checked = self._start(start, padded.ops, checkpoint.dtype)
             what = "transformers' generate() differs from this model's own forward pass"
             require_close(what, checked.distance, checked.tolerance)
+            on_failure.pop_all()
+        return checked
+
+    def _start(self, start: Start, ops: Ops, dtype: torch.dtype) -> Checked[GenerationPath]:
+        """An engine audits itself once as it starts."""
+        engine = start(self._checkpoint)
+        distance = engine.audit.take()
+        assert distance is not None
+        reopen = partial(self._reopen, start, ops, dtype)
+        return Checked(engine, engine.info.description, distance, TOLERANCES[dtype], reopen)
+
+    @torch.no_grad()
+    def _reopen(self, start: Start, ops: Ops, dtype: torch.dtype) -> Checked[GenerationPath]:
+        self._cores.adjust()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(ops.close)
+            ops.reopen()
+            checked = self._start(start, ops, dtype)
             on_failure.pop_all()
         return checked
 
@@ -117,10 +144,3 @@ def _runners(model: Any) -> list[type[ModelRunner]]:
     if is_t5(model):
         return [T5Runner]
     return [LlamaRunner, StockRunner] if is_llama(model) else [StockRunner]
-
-
-def _checked(engine: GenerationPath, distance: float, dtype: torch.dtype) -> Checked[GenerationPath]:
-    """An engine audits itself once as it starts."""
-    first = engine.audit.take()
-    assert first is not None
-    return Checked(engine, engine.info.description, max(first, distance), TOLERANCES[dtype])

@@ -3,14 +3,13 @@
 import ctypes
 import gc
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from types import CellType, FunctionType, MethodType
 
 import torch
 from torch import Tensor, nn
 
-_CACHED_FUNCTION = type(cache(id))
-_HOLDERS = (dict, list, tuple, set, partial, _CACHED_FUNCTION, MethodType, CellType, nn.Module)
+_HOLDERS = (dict, list, tuple, set, partial, MethodType, CellType, nn.Module)
 
 
 def held_bytes(root: object, device: torch.device) -> int:
@@ -27,9 +26,14 @@ def held_tensors(root: object) -> list[Tensor]:
 
 
 def blocks_of(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Each of their storages once, as bytes, as far as any of them reaches into it."""
+    """Each of their storages once, as bytes."""
     by_length = sorted(map(_as_bytes, tensors), key=len)
     return list({(block.device, block.data_ptr()): block for block in by_length}.values())
+
+
+def is_borrowed(block: Tensor) -> bool:
+    """From NumPy or oneDNN, so that torch cannot free it."""
+    return block.is_cpu and not block.untyped_storage().resizable()
 
 
 def _parts(root: object) -> Iterator[object]:
@@ -51,10 +55,10 @@ def _with_memory(parts: Iterable[object]) -> Iterator[Tensor]:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    """Its storage, up to its own end."""
+    """Its storage. One that is borrowed may have an unused end, and is cut where the tensor ends."""
     if tensor.is_mkldnn:  # which shows no storage
         memory = ctypes.c_char * torch.ops.mkldnn._nbytes(tensor)
         return torch.frombuffer(memory.from_address(torch.ops.mkldnn.data_ptr(tensor)), dtype=torch.uint8)
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    return whole[: (tensor.storage_offset() + reach + 1) * tensor.itemsize]
+    return whole[: (tensor.storage_offset() + reach + 1) * tensor.itemsize] if is_borrowed(whole) else whole

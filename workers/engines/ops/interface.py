@@ -168,3 +168,6 @@ class Ops(Protocol):
 
     def close(self) -> None:
         """End its threads. Its memory goes with the last reference to its layers and caches."""
+
+    def reopen(self) -> None:
+        """Undo `close`. Its layers' tensors may have moved, so steps must be warmed up again."""

@@ -135,6 +135,9 @@ class TorchOps:
     def close(self) -> None:
         pass
 
+    def reopen(self) -> None:
+        pass
+
 
 def _plus(rows: Tensor, residual: Tensor | None) -> Tensor:
     return rows if residual is None else residual + rows

@@ -26,15 +26,15 @@ GrammarSpec = str | tuple[str, ...]  # a grammar in Lark, or choices
 class GrammarCompiler:
     """It sets no limit of time or depth: a request's constraints were tried in another process before."""
 
-    def __init__(self, checkpoint: ModelCheckpoint) -> None:
+    def __init__(self, checkpoint: ModelCheckpoint, vocabulary: Vocabulary | None = None) -> None:
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._submit = lru_cache(_CACHE_SIZE)(lambda *key: self._threads.submit(self._paced, *key))
         self._budget = TimeBudget()
-        self._vocabulary: Vocabulary | None = None
+        self.vocabulary: Vocabulary | None = None
         try:
             # Not on first use: it holds the GIL for up to seconds, which would stop every stream.
-            self._vocabulary = Vocabulary(checkpoint)
+            self.vocabulary = vocabulary or Vocabulary(checkpoint)
         except ValueError as error:
             log.warning("%s cannot give structured output or call tools: %s", checkpoint.options.model, error)
 
@@ -43,17 +43,17 @@ class GrammarCompiler:
 
         An answer `begins_text` if it is decoded with nothing before it.
         """
-        if self._vocabulary is None:
+        if self.vocabulary is None:
             raise InvalidRequest("this model's tokenizer cannot be held to a constraint", param=param)
-        drops_space = begins_text and self._vocabulary.drops_first_space
+        drops_space = begins_text and self.vocabulary.drops_first_space
         with self._lock:  # or two requests that came together might both miss
-            return self._submit(self._vocabulary, source, drops_space, param)
+            return self._submit(self.vocabulary, source, drops_space, param)
 
     def close(self) -> None:
         """A slow grammar's own thread ends once no answer refers to it."""
         self._threads.shutdown(cancel_futures=True)
         self._submit.cache_clear()
-        self._vocabulary = None
+        self.vocabulary = None
 
     def _paced(
         self, vocabulary: Vocabulary, source: GrammarSpec, drops_space: bool, param: str

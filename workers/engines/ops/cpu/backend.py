@@ -46,7 +46,9 @@ class CpuOps:
         self._dtype = dtype
         self._cache_dtype = supported(torch.float16 if dtype == torch.int8 else dtype)
         self._threads: Callable[[], int] = cores.claim if cores else lambda: 1
-        self._pool = ThreadPool(cores.most if cores else 1)
+        self._most_threads = cores.most if cores else 1
+        self._pool = ThreadPool(self._most_threads)
+        self._programs: dict[Hashable, Program] = {}
         self._weights, self._workspace = Weights(), Workspace()
         self._running = threading.Lock()  # two calls at once would each follow the other's addresses
 
@@ -73,15 +75,13 @@ class CpuOps:
         return PagedPlan(segments, cache)
 
     def record(self, forward: Callable[..., Rows]) -> Callable[..., Tensor]:
-        programs: dict[Hashable, Program] = {}
-
         def run(*given: Any) -> Tensor:
             inputs = [_dense(each) for each in given]
-            forms = tuple(map(_form, inputs))
-            if (program := programs.get(forms)) is None:
+            key = forward, *map(_form, inputs)
+            if (program := self._programs.get(key)) is None:
                 program = Program()
                 program.finish(forward(*[_stand_in(weakref.proxy(program), each) for each in inputs]))
-                programs[forms] = program
+                self._programs[key] = program
             values = [value for each in inputs for value in _values(each)]
             with self._running:
                 program.values[1 : 1 + len(values)] = values  # the inputs' variables were made first
@@ -97,7 +97,11 @@ class CpuOps:
 
     def close(self) -> None:
         self._pool.close()
+        self._programs.clear()
         self._weights, self._workspace = Weights(), Workspace()
+
+    def reopen(self) -> None:
+        self._pool = ThreadPool(self._most_threads)
 
 
 def _dense(given: Any) -> Any:
