@@ -1,19 +1,16 @@
 """Moves a closed model's tensors to a file and back, and leaves every object that refers to them in place."""
 
 import ctypes
-import gc
 import mmap
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
-from types import CellType, FunctionType, MethodType
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from busload.workers.engines.hardware.cores import torch_threads
 from busload.workers.engines.hardware.holdings import blocks_of, held_tensors, is_borrowed

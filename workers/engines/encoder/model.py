@@ -81,7 +81,9 @@ class Encoder(Reloadable):
 
         def reopen(options: EngineOptions) -> Self:
             ladder = engine._ladder = reopen_ladder()
-            engine.info = replace(engine.info, description=ladder.description, dtype=ladder.dtype, ladder=ladder)
+            engine.info = replace(
+                engine.info, description=ladder.description, dtype=ladder.dtype, ladder=ladder
+            )
             return engine
 
         return reopen

@@ -52,7 +52,9 @@ class AuditedEngine(Reloadable):
         self._ladder: Ladder[GenerationPath] = ladder
         self._first_capacity = ladder.path.capacity  # `prepare` may run while there is no path
         by_chat = {each.chat: each for each in (checkpoint, *checkpoint.adapter_views.values())}
-        self._compilers = {chat: GrammarCompiler(each, vocabularies.get(chat)) for chat, each in by_chat.items()}
+        self._compilers = {
+            chat: GrammarCompiler(each, vocabularies.get(chat)) for chat, each in by_chat.items()
+        }
         self._words = checkpoint.vocabulary * len(by_chat)
         self._sent: dict[int, _Sent] = {}
 
