@@ -160,7 +160,7 @@ def test_the_list_the_status_and_the_metrics_show_versions_and_standbys(stack, g
         for sample in workers.samples
         if sample.labels["model"] == "first"
     }
-    assert states == {"loading": 0, "ready": 1, "standby": 1, "stopping": 0}
+    assert states == {"unloaded": 0, "loading": 0, "ready": 1, "standby": 1, "failed": 0, "stopping": 0}
 
 
 def test_no_worker_starts_under_an_alias_and_no_pin_makes_up_a_version(stack, gateway):
