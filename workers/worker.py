@@ -8,14 +8,14 @@ import socket
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
 from prometheus_client import REGISTRY
 
 from busload import logs
-from busload.batching.placement import Placement, Room
+from busload.batching.placement import Placement
 from busload.errors import BusloadError
 from busload.settings import WorkerSettings
 from busload.store.connection.address import Address
@@ -26,8 +26,9 @@ from busload.workers.celery_node.canvas import Canvas
 from busload.workers.celery_node.events import Events
 from busload.workers.celery_node.node import Node
 from busload.workers.host.host import Host
-from busload.workers.host.listed import Surroundings
 from busload.workers.host.listing import FindLoader, Listing
+from busload.workers.host.model_threads import ModelThreads
+from busload.workers.host.placer import Policy
 from busload.workers.monitoring.models import AllModels
 from busload.workers.monitoring.observers import logs_and_traces
 from busload.workers.monitoring.probes import serve_probes
@@ -53,7 +54,7 @@ _STALLED_LEASES = 3
 def serve(
     settings: WorkerSettings,
     find_loader: FindLoader = find_loader,
-    placement: Callable[[Room], Placement] = Placement,
+    placement: Policy = Placement,
 ) -> int:
     """Run a worker until it is stopped or breaks, and return its exit status."""
     logs.configure(settings.log_level, settings.log_format)
@@ -63,9 +64,7 @@ def serve(
 class Worker:
     """The main thread only supervises, so that it can still act when an engine hangs."""
 
-    def __init__(
-        self, settings: WorkerSettings, listing: Listing, placement: Callable[[Room], Placement]
-    ) -> None:
+    def __init__(self, settings: WorkerSettings, listing: Listing, placement: Policy) -> None:
         self._settings = settings
         self._address = Address.parse(settings.redis_url.get_secret_value() if settings.redis_url else None)
         kinds = {wanted.settings.kind.name for wanted in listing.wanted.values()}
@@ -86,9 +85,8 @@ class Worker:
         self._observer = Observers(*logs_and_traces(), self._node, self._events)
         self._heartbeat = Heartbeat(self._renew, renewal_interval(settings.lease), self._progress)
         self._drain = Drain(Shared(self._member.new_lease(), self._progress), self._canvas.wake)
-        device = Device(settings.lower_lane_share)
-        around = Surroundings(settings, self._drain, device, self._threads, self._observer)
-        self._host = Host(listing, placement, self._member.new_lease(), around)
+        engines = ModelThreads(self._threads, self._drain, Device(settings.lower_lane_share), self._observer)
+        self._host = Host(settings, listing, placement, self._member.new_lease(), engines)
         REGISTRY.register(AllModels(lambda: [model.monitors for model in self._host.models]))
         self._probes = serve_probes(
             settings.metrics_host,
@@ -107,9 +105,8 @@ class Worker:
             self._watch()
         self._wind_down()
         self._leave()
-        errors = [model.load_error for model in self._host.models]
-        if all(errors) and errors and errors[0]:
-            raise errors[0]
+        if self._has_only_failures() and (error := self._host.models[0].load_error):
+            raise error
         return self._exit(1 if self._threads.broken else 0)
 
     def start(self) -> None:
@@ -162,8 +159,8 @@ class Worker:
             self._threads.fail(stall)
         elif now - self._drain.last_pass > limit + 30:
             self._threads.fail("the drain thread is stuck", "drain")
-        elif (models := self._host.models) and all(model.failure for model in models):
-            self._threads.broken = models[0].failure
+        elif self._has_only_failures():
+            self._threads.broken = self._host.models[0].failure
         for model in self._drain.models:
             # A remote engine only waits for its backend, and has its own limit for that.
             if not model.remote and now - (model.runner.oldest_call() or now) > limit:
@@ -172,6 +169,9 @@ class Worker:
             elif now - (model.preparer.oldest_call() or now) > limit + 30:
                 why = f"a request has taken more than {limit + 30:g} s to prepare"
                 self._threads.fail(why, culprit=model.queue)
+
+    def _has_only_failures(self) -> bool:
+        return all(model.failure for model in self._host.models)
 
     def _wind_down(self) -> None:
         self._host.stop()
@@ -205,12 +205,8 @@ class Worker:
 
     def _exit(self, status: int) -> int:
         is_in_a_call = any(model.runner.oldest_call() for model in self._drain.models)
-        is_loading = any(model.phase == "loading" for model in self._host.models)
-        if (
-            is_in_a_call
-            or is_loading
-            or not all(self._threads.join_all(each, 2.5) for each in ("engine", "host"))
-        ):
+        is_loading = any(model.phase == "loading" or model.weights is None for model in self._host.models)
+        if is_in_a_call or is_loading or not self._threads.join_all("engine", 2.5):
             # Python cannot end a thread, and shutting down around one that is inside torch aborts.
             logging.shutdown()
             sys.stdout.flush()

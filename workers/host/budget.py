@@ -11,8 +11,9 @@ from busload.errors import ModelLoadError
 from busload.settings import WorkerSettings
 from busload.workers.host.listed import ListedModel
 
-# A KV cache is sized by what the other models leave. It waits this long for those that are still downloading.
-_WEIGHING_SECONDS = 30.0
+# A first load waits this long for the other models to be weighed, so that they load in their listed order. A
+# KV cache is sized by what they leave, and so it waits longer for those that are still downloading.
+_ORDER_SECONDS, _CACHE_SECONDS = 2.0, 30.0
 
 
 class Budget:
@@ -38,21 +39,28 @@ class Budget:
         footprints = {
             model: Footprint(model.weights, model.settings.kind.streams, model.keep)
             for model in models
-            if model.weights is not None and not model.is_resident
+            if model.weights is not None
         }
-        awaits_others = any(each.weights is None and now < each.since + _WEIGHING_SECONDS for each in models)
+        weighing = min((now - model.since for model in models if model.weights is None), default=math.inf)
         sizes = {}
         for model, own in footprints.items():
-            if not own.generates or model.settings.kv_cache_bytes or self.room.memory == math.inf:
-                sizes[model] = own.weights + (model.settings.kv_cache_bytes or 0)
-            elif model.phase != "unloaded" or not awaits_others:
-                others = [footprint for other, footprint in footprints.items() if other is not model]
-                sizes[model] = grant(own, others, self.room)
+            fixed_cache = model.settings.kv_cache_bytes if own.generates else None
+            takes_the_rest = own.generates and not fixed_cache and self.room.memory < math.inf
+            patience = _CACHE_SECONDS if takes_the_rest else _ORDER_SECONDS
+            if weighing < patience and not (model.has_thread or model.info):
+                continue
+            if takes_the_rest:
+                sizes[model] = grant(
+                    own, [footprints[other] for other in footprints if other is not model], self.room
+                )
+            else:
+                sizes[model] = own.weights + (fixed_cache or 0)
         return sizes
 
     def refusal(self, model: ListedModel) -> ModelLoadError | None:
         """Only by a stated limit. Without one it may try, since an estimate can be wrong."""
-        needed = (model.weights or 0) + (model.settings.kv_cache_bytes or 0)
+        cache = model.settings.kv_cache_bytes if model.settings.kind.streams else None
+        needed = (model.weights or 0) + (cache or 0)
         if self._stated is None or needed <= self._stated:
             return None
         sizes = f"it needs {needed / 2**20:,.0f} MiB, and --model-memory is {self._stated / 2**20:,.0f} MiB"

@@ -26,6 +26,7 @@ UPLOAD = "busload:upload:"  # + "NAME:BYTES"; string: a blob or a result of whic
 # The queue of a model's name also has these, for all of its versions:
 #   totals            hash: requests since the model was registered, by what became of them
 #   usage             hash: "WHAT:TENANT" -> how many, since then
+#   loaders           set: the workers that have begun to load it since a load last ended
 #   recent:N          hash: what happened in the Nth five seconds of Unix time
 # And that of a version has:
 #   tokenizer         string: a packed `TokenizerSpec`

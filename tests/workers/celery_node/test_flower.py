@@ -197,7 +197,7 @@ def test_controls_for_celerys_own_consumer_are_refused(flower, worker, command):
     def refused():  # Flower gives a worker only a second to answer
         reply = flower.post(f"/api/worker/{command}", worker.node, params={"queue": "busload.embed.cheap"})
         assert reply.status_code == 403
-        return "serves one queue" in reply.text
+        return "serves the models that it lists" in reply.text
 
     wait_until(refused)
 

@@ -56,7 +56,7 @@ class Registration:
             self.models[adapter] = model.model_copy(update={"name": adapter, "base": name})
         self.catalog = Catalog()  # its own entries, as last read: its memory, should Redis lose them
         self.is_reserved = False
-        self._settings, self._lease, self._connection = settings, lease, lease.connection
+        self.lease, self._settings, self._connection = lease, settings, lease.connection
         self._lock = threading.Lock()
         self._written: dict[str, ModelInfo] = {}
         self._awaiting_promotion: set[str] = set()
@@ -88,7 +88,7 @@ class Registration:
         with self._lock, suppress(BusloadError):
             self.is_reserved, self._written = False, {}
             for model in reversed(self.models.values()):
-                upkeep.take_back(self._connection, model, self._lease.owner, cause)
+                upkeep.take_back(self._connection, model, self.lease.owner, cause)
 
     def pinned_commit(self) -> str | None:
         """If the name is pinned to a commit of this worker's repository on the hub, that commit."""
@@ -130,7 +130,7 @@ class Registration:
             models, memory = self.models, self.catalog
 
             def edit(catalog: Catalog) -> Catalog:
-                catalog = edits.restore(catalog, memory, self._lease.lease_ms)
+                catalog = edits.restore(catalog, memory, self.lease.lease_ms)
                 for adapter, model in models.items():
                     entry = catalog.entry(model.queue)
                     is_there = model.fingerprint in entry.versions if model.fingerprint else entry.versions

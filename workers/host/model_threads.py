@@ -1,0 +1,129 @@
+"""The thread that loads a model, runs it and closes it. What goes wrong there is that model's alone."""
+
+import logging
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+
+from busload.errors import BusloadError, ModelLoadError
+from busload.store import load_attempts
+from busload.workers.engines.failures import TOO_LARGE, EngineBroken, is_fatal
+from busload.workers.engines.memory import release_memory
+from busload.workers.engines.protocol import Engine, EngineOptions
+from busload.workers.host.listed import ListedModel
+from busload.workers.runtime.device import Device
+from busload.workers.runtime.drain import Drain
+from busload.workers.runtime.lifecycle.engine_loader import make_runner
+from busload.workers.runtime.lifecycle.threads import Threads, log_crash
+from busload.workers.runtime.loaded import LoadedModel
+from busload.workers.runtime.observer import Observer, Observers
+from busload.workers.runtime.request import detached
+
+log = logging.getLogger(__name__)
+
+
+class ModelThreads:
+    def __init__(self, threads: Threads, drain: Drain, device: Device, observer: Observer) -> None:
+        self.changed = threading.Event()  # some model has been weighed, loaded or unloaded
+        self._threads, self._drain, self._device, self._observer = threads, drain, device, observer
+
+    def weigh(self, model: ListedModel) -> None:
+        """This may download the model, which must not keep another from loading."""
+
+        def weigh() -> None:
+            model.weights = model.loader.weigh(model.options) if model.loader.weigh else 0
+            self.changed.set()
+
+        self._threads.start(f"weigh {model.queue}", weigh)
+
+    def load(self, model: ListedModel, grant: int = 0, reload_cache_bytes: int = 0) -> None:
+        model.has_thread, model.is_dismissed = True, False
+        model.granted, model.since = grant, time.monotonic()
+        options = replace(model.options, reload_cache_bytes=reload_cache_bytes)
+        self._threads.start(f"engine {model.queue}", self._run, model, options)
+
+    def _run(self, model: ListedModel, options: EngineOptions) -> None:
+        if (model.registration.is_reserved or model.reserve()) and (engine := self._load(model, options)):
+            if not model.is_retired:
+                self._serve(model, engine)
+            _close(model, engine)
+        elif not model.is_resident:
+            release_memory()
+        model.has_thread, model.loaded, model.since = False, None, time.monotonic()
+        self.changed.set()
+
+    def _load(self, model: ListedModel, options: EngineOptions) -> Engine | None:
+        log.info("loading %s", options.model + (f" at {options.revision}" if options.revision else ""))
+        try:
+            if model.is_resident:
+                return model.loader.load(options)
+            # This can kill the process, as by running out of memory.
+            with (
+                self._drain.quarantine.loading(),
+                load_attempts.attempt(model.registration.lease, model.queue),
+            ):
+                return model.loader.load(options)
+        except BusloadError as error:
+            error.__cause__ = None  # whose traceback holds the weights
+            failure = detached(error)
+        except BaseException as error:  # a task's setup may call `sys.exit`
+            failure = ModelLoadError(f"cannot load {options.model}: {type(error).__name__}: {error}")
+        if TOO_LARGE in failure.message and self._drain.models:
+            # The estimate was too low. Its requests wait, and more models make way next time.
+            model.weights = 2 * max(model.weights or 0, model.granted, 1)
+            model.fail(failure.message)
+            model.monitors.loads += 1
+        else:
+            model.refuse(failure)
+        return None
+
+    def _serve(self, model: ListedModel, engine: Engine) -> None:
+        info, shared = engine.info, self._drain.shared
+        model.registration.note_loaded(info)
+        versions = model.registration.models
+        model.monitors.note_loaded(versions, info, time.monotonic() - model.since)
+        observer = Observers(*model.monitors.observers, self._observer)
+        runner = partial(make_runner, engine, model.loader, model.settings, observer, shared.wake.set)
+        device = self._device if model.loader.budget else Device(0)  # a task or a server may only be waiting
+        loaded = LoadedModel(versions, engine, runner, device, observer, shared)
+        model.info, model.failure, model.load_error = info, None, None
+        model.loaded, model.since = loaded, time.monotonic()
+        model.monitors.loads += 1
+        self._drain.add(loaded)
+        self.changed.set()
+        names = ", ".join(version.name for version in versions.values())
+        log.info("%s is ready: %s (%s)", shared.lease.name, names, info.description)
+
+        helpers = [f"engine {model.queue} {number}" for number in range(1, info.concurrency)]
+        for name in helpers:
+            self._threads.start(name, self._work, model, loaded)
+        self._work(model, loaded)
+        for name in helpers:
+            self._threads.join(name, None)
+        loaded.released.wait()
+        log.info("unloading %s", names)
+
+    def _work(self, model: ListedModel, loaded: LoadedModel) -> None:
+        name = model.loader.name
+        try:
+            loaded.runner.work()
+        except EngineBroken as error:
+            model.fail(str(error))
+            loaded.break_down(blame=False)
+        except BaseException as error:
+            log_crash(error, threading.current_thread().name)
+            if is_fatal(error):  # and every other model is lost with it
+                self._threads.fail(f"the device failed under {name}", culprit=model.queue)
+            model.fail(f"the engine of {name} raised {type(error).__name__}")
+            loaded.break_down(blame=True)
+        finally:
+            loaded.seat.device.forget(model.queue)
+
+
+def _close(model: ListedModel, engine: Engine) -> None:
+    model.monitors.is_loaded = False
+    try:
+        engine.close()
+    except Exception as error:  # as a task's teardown may
+        log_crash(error, threading.current_thread().name)
