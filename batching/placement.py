@@ -187,7 +187,7 @@ class Placement:
 
     def _victims(self, model: Candidate, loaded: list[Candidate], now: float) -> list[Candidate]:
         """Those that must go to make room for a model. The worthiest stay, and then the first listed."""
-        staying, victims = [model, *(each for each in loaded if each.keep)], []
+        staying, victims = [model, *(each for each in loaded if each.keep)], list[Candidate]()
         for each in sorted(loaded, key=lambda each: (-self._worth(each, now), each.replicas)):
             if not each.keep:
                 (staying if self._room.holds([*staying, each]) else victims).append(each)
