@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _MIN_REQUESTS = 256
 _MIN_ROWS_IN_REQUEST = 8
 _MAX_REQUEST_CHARS = 2**19
+_MAX_RESULTS_BYTES = 8 * 2**20  # of one segment
 
 
 @dataclass
@@ -39,11 +40,12 @@ class SegmentMaker:
 
     def segments(self, left: Iterator[InputRow], in_flight: int) -> Iterator[Segment]:
         spread = max(_MIN_ROWS_IN_REQUEST, self.input.length // _MIN_REQUESTS)
-        most = max(1, min(spread, self.work.max_rows_in_segment, in_flight // 32))
+        most = min(spread, self.work.max_rows_in_segment, in_flight // 32)
         while True:
             rows = []
             chars = 0
-            for row in islice(left, most):
+            room = _MAX_RESULTS_BYTES // max(1, self.work.result_bytes)
+            for row in islice(left, max(1, min(most, room))):
                 rows.append(row)
                 chars += len(row.text) + row.kept_size
                 if chars >= _MAX_REQUEST_CHARS:

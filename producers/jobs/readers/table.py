@@ -31,6 +31,8 @@ def read_table(file: InputFile, options: InputOptions) -> ParsedFile:
     whole = [row.cells for row in _below(header, sample, options.quotes) if len(row.cells) == len(names)]
     # Every cell is a string, but one without letters is a number or a date.
     samples = {name: [row[at] for row in whole if _LETTER.search(row[at])] for at, name in enumerate(names)}
+    if options.whole_row and any(_LETTER.search(row[at]) for at in _unnamed(names) for row in whole):
+        raise JobError("a column has text but no name; name it, or pass --header-line or --columns")
     selection = Selection(names, samples, options)
     parsed = selection.parsed_file(lambda: _rows(file, header, names, selection))
     parsed.layout |= {"delimiter": header.delimiter, "header_line": header.line}
@@ -54,6 +56,10 @@ def looks_like_table(file: InputFile) -> bool:
         if any(_could_head(row, len(row.cells), words=3) for row in with_text):
             return True
     return False
+
+
+def _unnamed(names: list[str]) -> list[int]:
+    return [at for at, name in enumerate(names) if not name]
 
 
 def _below(header: Record, lines: Iterable[str], quotes: bool | None) -> Iterator[Record]:

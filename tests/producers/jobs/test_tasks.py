@@ -93,6 +93,13 @@ def test_of_several_columns_none_is_guessed(tmp_path):
         rows_in(tmp_path / "a.csv", "name,size\nbus,12\n", takes_values=True)
 
 
+def test_the_upper_of_two_header_rows_does_not_name_a_whole_row(tmp_path):
+    with pytest.raises(JobError, match="a column has text but no name"):
+        rows_in(
+            tmp_path / "a.csv", "Details,,Values\nid,name,size\na,bus,1\n", takes_values=True, whole_row=True
+        )
+
+
 MIXED = [None, "5", 5, {"a": [1.5]}, b"\xff", np.eye(2, dtype=np.int8)]
 
 
