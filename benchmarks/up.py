@@ -27,8 +27,7 @@ REQUESTS = {
 
 class Started(NamedTuple):
     seconds: float
-    mebibytes: float
-    processes: int
+    mebibytes: list[float]  # of each process
     vector: Vector
 
 
@@ -43,11 +42,11 @@ def run(plan: Plan) -> list[Table]:
 
     ready = Table.of("Time to ready", "s", {name: [r.seconds for r in side] for name, side in rounds.items()})
     note = "The proportional set size of all its processes. Redis is already running, and is left out."
-    sizes = {name: [each.mebibytes for each in side] for name, side in rounds.items()}
+    sizes = {name: [sum(each.mebibytes) for each in side] for name, side in rounds.items()}
     memory = Table.of("Memory", "MiB", sizes, note)
     for name, first in firsts.items():
         ready[name].note = f"{first.seconds:.1f} s at its first start"
-        memory[name].note = f"{first.processes} processes"
+        memory[name].note = " + ".join(f"{size:,.0f}" for size in sorted(rounds[name][-1].mebibytes))
     for table in (ready, memory):
         table.compare(TODAY, RELEASE, 0.5, at_most=True)
     return [ready, memory]
@@ -64,7 +63,7 @@ def _start(version: Version, home: dict[str, str]) -> Started:
         seconds = time.perf_counter() - began
         parent = psutil.Process(up.pid)
         sizes = [each.memory_full_info().pss for each in (parent, *parent.children(recursive=True))]
-        return Started(seconds, sum(sizes) / 2**20, len(sizes), vector_in(replies[0]))
+        return Started(seconds, [size / 2**20 for size in sizes], vector_in(replies[0]))
     finally:
         up.stop()
 

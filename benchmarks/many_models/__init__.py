@@ -56,7 +56,8 @@ def run(plan: Plan) -> list[Table]:
         answers = [answer for each in rounds for answer in each.round.answers]
         unflipped = [(text, vector * signs(model, len(vector))) for (model, text), vector in answers]
         check_vectors(side, unflipped, fast_float())
-    return _tables(played, f"{len(schedule):,} queries to {models} models, with room for {room}.")
+    asked = len({model for _, (model, _) in schedule})
+    return _tables(played, f"{len(schedule):,} queries to {asked} of {models} models, with room for {room}.")
 
 
 def _write_models(folder: Path, models: int) -> Path:
