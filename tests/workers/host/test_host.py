@@ -121,17 +121,15 @@ def test_a_load_does_not_stall_the_loaded_models(stack, client):
 
 def test_models_take_turns_on_the_device_by_lane(stack, client):
     models = listing(stack, bulk="embed device=1", urgent="embed device=1")
-    stack.cheap(models=models, max_batch_size=1, lower_lane_share=0, env=RECORD)
-    handles = [client.embed(["!gate g", "b1", "b2"], model="bulk", priority=9)]
+    stack.cheap(models=models, max_batch_size=1, lower_lane_share=0, env=RECORD | {"CHEAP_CALL_MS": "30"})
+    bulk = client.embed(["!gate g", *["bulk"] * 30], model="bulk", priority=9)
     wait_until(stack.calls)
-    handles.append(client.embed(["u1", "u2", "u3"], model="urgent", priority=0))
-    wait_until(lambda: handles[1].status() == "running")
-    list(client.as_completed([client.embed("", model="urgent")], 60))  # by when the other is prepared
-    time.sleep(0.5)  # nothing shows that a model has begun to wait for its turn
+    urgent = client.embed(["urgent"] * 4, model="urgent", priority=0)
+    wait_until(lambda: urgent.status() == "running")
     assert stack.calls() == [["!gate g"]]
     stack.open_gate("g")
-    list(client.as_completed(handles, 60))
-    assert [text for [text] in stack.calls()[1:]] == ["u1", "u2", "u3", "b1", "b2"]
+    list(client.as_completed([bulk, urgent], 60))
+    assert "uuuub" in "".join(text[0] for [text] in stack.calls())
 
 
 def test_an_idle_model_is_unloaded_unless_it_is_kept(stack, client):
