@@ -15,7 +15,7 @@ _MOST_PARAMETERS = 50_000_000
 
 
 def save_checkpoint(folder, model_type, auto_class, **settings):
-    config = _config(transformers.CONFIG_MAPPING[model_type], settings)
+    config = tiny_config(transformers.CONFIG_MAPPING[model_type], settings)
     with torch.device("meta"):
         count = auto_class.from_config(config).num_parameters()
     assert count < _MOST_PARAMETERS, f"it still has {count:,} parameters"
@@ -30,7 +30,7 @@ def save_checkpoint(folder, model_type, auto_class, **settings):
     _byte_tokenizer(ends=config.is_encoder_decoder or not model.can_generate()).save_pretrained(folder)
 
 
-def _config(config_class, settings):
+def tiny_config(config_class, settings):
     """Whatever a configuration derives from its sizes, such as its layer types, it derives again."""
     fields = {field.name: field.default for field in dataclasses.fields(config_class)}
     values = {name: _SIZES[name] for name in fields if name in _SIZES}
@@ -51,7 +51,7 @@ def _config(config_class, settings):
         usual = config_class()
         for name in config_class.sub_configs:
             if part := getattr(usual, name, None):
-                values[name] = _config(type(part), own.get(name, {})).to_dict()
+                values[name] = tiny_config(type(part), own.get(name, {})).to_dict()
     own = {name: value for name, value in own.items() if name not in config_class.sub_configs}
     return config_class(**values | own)
 
