@@ -1,5 +1,7 @@
 """A model's memory: as estimated before a load, as granted, and as reported afterwards."""
 
+from unittest import mock
+
 import pytest
 import transformers
 from huggingface_hub import constants
@@ -19,6 +21,13 @@ TOKEN_BYTES = 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, their size, f
 def model(tmp_path_factory):
     sizes = GROUPED | {"max_position_embeddings": CONTEXT, "vocab_size": 30_000}
     return save_tiny_model(tmp_path_factory.mktemp("llama"), "llama", **sizes)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_copy_of_the_weights():
+    """On some CPUs, oneDNN has another."""
+    with mock.patch("busload.workers.engines.ops.cpu.backend.onednn_wins", return_value=False):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -65,19 +74,22 @@ def test_an_encoder_reports_its_weights_on_any_path(tmp_path, path):
     assert engine.info.memory_bytes == pytest.approx(estimate(model), rel=0.2)
 
 
-@pytest.fixture(autouse=True)
-def one_copy_of_the_weights(monkeypatch):
-    """On some CPUs, oneDNN has another."""
-    monkeypatch.setattr("busload.workers.engines.ops.cpu.backend.onednn_wins", lambda dtype: False)
-
-
 def capacity(driver):
     return driver.engine.info.ladder.path.capacity
 
 
-def test_a_generator_fills_its_grant(model):
-    granted = 2 * estimate(model)
-    assert Driver(model, memory_bytes=granted).engine.info.memory_bytes == pytest.approx(granted, rel=0.1)
+@pytest.fixture(scope="module")
+def granted_twice_its_weights(model):
+    return Driver(model, memory_bytes=2 * estimate(model))
+
+
+def test_a_cache_takes_what_the_weights_leave_of_a_grant(model, granted_twice_its_weights):
+    assert capacity(granted_twice_its_weights) * TOKEN_BYTES == pytest.approx(estimate(model), rel=0.2)
+
+
+def test_a_generator_reports_its_weights_and_its_cache(model, granted_twice_its_weights):
+    both = estimate(model) + capacity(granted_twice_its_weights) * TOKEN_BYTES
+    assert both < granted_twice_its_weights.engine.info.memory_bytes < 1.4 * both
 
 
 def test_a_whole_devices_grant_changes_nothing(model):
