@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from busload.errors import ItemError, RequestCancelled, RequestExpired, RequestFailed
 from busload.wire.tenants import DEFAULT_TENANT, scoped_id
+from tests.chaos.hosts import MODELS
 from tests.support.cheap import answer_of, vector_of
 
 # A bad text, by its first word, and the code of the error that belongs in its slot.
@@ -16,12 +17,13 @@ class Outcome:
     values: tuple = ()  # for each item, a vector's bytes, a text, or an error's code
     detail: object = None  # a success's timing, which differs between two runs; or a failure's code
     tokens: tuple = (0, 0)  # a success's, of its prompts and of its completions
+    signature: tuple = ()  # a success's model and fingerprint
 
 
 @dataclass(slots=True)
 class Entry:
     id: str  # as its tenant knows it. Other tenants use the same for other texts
-    kind: str
+    model: str
     texts: list[str]
     tenant: str = DEFAULT_TENANT
     tokens: int = 0
@@ -38,13 +40,17 @@ class Entry:
     def stored_id(self):
         return scoped_id(self.tenant, self.id)
 
+    @property
+    def kind(self):
+        return MODELS[self.model].kind
+
     def right_values(self):
         return tuple(BAD_TEXTS.get(text.partition(" ")[0]) or self._value(text) for text in self.texts)
 
     def _value(self, text):
         if self.kind == "embed":
-            return vector_of(text, self.dimensions).tobytes()
-        return answer_of(text, self.tokens)
+            return vector_of(self.model + text, self.dimensions).tobytes()
+        return answer_of(self.model + text, self.tokens)
 
 
 async def outcome_of(handle, timeout):
@@ -57,7 +63,8 @@ async def outcome_of(handle, timeout):
     except RequestFailed as error:
         return Outcome("failed", tuple(item.code for item in error.items), error.code)
     tokens = result.usage.prompt_tokens, result.usage.completion_tokens
-    return Outcome("succeeded", tuple(map(_plain, result.items)), result.timing, tokens)
+    signature = result.model, result.fingerprint
+    return Outcome("succeeded", tuple(map(_plain, result.items)), result.timing, tokens, signature)
 
 
 def _plain(item):
@@ -78,6 +85,8 @@ def judge(entry):
         return None
     if outcome.values != right:
         return f"has the wrong values: {outcome.values} for {entry.texts}"
+    if outcome.state == "succeeded" and outcome.signature != (entry.model, entry.model):
+        return f"was for {entry.model}, and is signed {outcome.signature}"
     hopeless = all(value in BAD_TEXTS.values() for value in right)
     return None if hopeless == (outcome.state == "failed") else f"is {outcome.state} with {outcome.values}"
 
@@ -91,7 +100,7 @@ def judge_stream(entry, chunks):
         text = "".join(chunk.text for chunk in own)
         endings = [c.error.code if c.error else c.finish_reason for c in own if c.error or c.finish_reason]
         bad, whole = right in BAD_TEXTS.values(), entry.first.state == "succeeded"
-        answer = answer_of(entry.texts[index], entry.tokens)
+        answer = answer_of(entry.model + entry.texts[index], entry.tokens)
         if not answer.startswith(text) or (whole and not bad and text != answer):
             return f"has a stream with the wrong text: {text!r}"
         if endings != [right if bad else "length"] and (whole or endings):

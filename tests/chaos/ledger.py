@@ -15,6 +15,7 @@ from busload.errors import ResultTimeout, UnknownRequest
 from busload.store import dead_letters, keys
 from busload.store.connection.address import Address
 from busload.store.connection.blocking import Connection
+from busload.store.records import read_record
 from tests.chaos.entries import outcome_of
 from tests.chaos.tenants import OUTSIDER, TENANTS, check_usage, clients_of, is_reached, usage_of
 
@@ -24,6 +25,7 @@ PER_REQUEST_KEYS = (keys.RECORD, keys.STREAM, keys.RESULT, keys.blob_key("", 1),
 # A line, a lease, the outbox or a blob: no request in the storm retains its message.
 _LINES = r"busload\.(embed|generate)\.|busload:\{.*\}:line:"
 TRANSIT_KEY = re.compile("|".join([_LINES, keys.LEASE, keys.OUTBOX, keys.BLOB]))
+CRASH = re.compile(r"\w+ in the .* thread\n(?: .*\n)*")  # which a worker may outlive
 
 # Which of some keys would never expire. In Lua, since a pipeline costs more than the requests did.
 _WITHOUT_TTL = """
@@ -42,8 +44,9 @@ class Ledger:
         self.complaints = []
         self.figures = Counter()
         self._fresh, self._aging = [], []  # entries that ended in this round, and in the one before
-        self._totals = defaultdict(Counter)  # by kind, what Redis's counters must come to
+        self._totals = defaultdict(Counter)  # by model, what Redis's counters must come to
         self._past_usage = defaultdict(Counter)  # of the entries that were deleted
+        self._past_deaths = 0
         self._poisoned = []
         self._fired = defaultdict(list)  # by parent, callbacks as (task, argument)
 
@@ -61,10 +64,11 @@ class Ledger:
         self.figures["accepted" if entry.accepted else "refused for good"] += 1
         self.figures["from stock Celery"] += entry.stock
         self.figures[f"tenant: {entry.tenant}"] += entry.accepted
-        self._totals[entry.kind]["accepted"] += entry.accepted and not entry.stock
+        self.figures[f"model: {entry.model}"] += entry.accepted
+        self._totals[entry.model]["accepted"] += entry.accepted and not entry.stock
         if entry.first:
             self.figures[f"state: {entry.first.state}"] += 1
-            self._totals[entry.kind][entry.first.state] += 1
+            self._totals[entry.model][entry.first.state] += 1
             if entry.first.detail == "poison":
                 self.figures["failed as poison"] += 1
                 self._poisoned.append(entry.stored_id)
@@ -77,6 +81,7 @@ class Ledger:
         ripe = [entry for entry in older if entry.stored_id not in unsent]
         for whose, counts in usage_of(stack, ripe).items():
             self._past_usage[whose].update(counts)
+        self._past_deaths += _deaths_of(stack.redis.client, ripe)
         self.complaints += self._check_entries(stack, ripe, "delete")
         for entry in ripe:
             self._fired.pop(entry.stored_id, None)
@@ -90,6 +95,8 @@ class Ledger:
             *self._check_counters(stack),
             *check_usage(stack, self._past_usage, usage_of(stack, self.entries)),
             *self._check_poison(stack),
+            *self._check_blame(stack),
+            *(f"a worker logged {crash}" for each in stack.processes for crash in CRASH.findall(each.log)),
             *self._check_leftovers(stack.redis.client),
             *self._check_kept(stack.redis.client),
         ]
@@ -121,7 +128,7 @@ class Ledger:
     def _check_counters(self, stack):
         """Redis counts each final state as it stores it, so a second one for any request shows here."""
         for queue in stack.survey().queues.values():
-            seen = self._totals[queue.model.kind]
+            seen = self._totals[queue.model.name]
             for name in ("accepted", *FINAL):
                 if (counted := queue.totals.get(name, 0)) != seen[name]:
                     yield f"{queue.model.queue} counts {counted} {name}, and callers saw {seen[name]}"
@@ -132,6 +139,13 @@ class Ledger:
             dead = sorted(letter.id for letter in dead_letters.read(connection))
         if dead != (poisoned := sorted(self._poisoned)):
             yield f"the dead letters are {dead}, and the requests that failed as poison are {poisoned}"
+
+    def _check_blame(self, stack):
+        """Every request is innocent, so only a lapsed lease may count against one. An eviction may not."""
+        deaths = self._past_deaths + _deaths_of(stack.redis.client, self.entries)
+        redone = sum(queue.totals.get("redone", 0) for queue in stack.survey().queues.values())
+        if deaths > (in_lapses := redone + len(self._poisoned)):
+            yield f"requests are blamed for {deaths} deaths, and lapsed leases held {in_lapses}"
 
     def _check_leftovers(self, redis):
         known = {prefix + entry.stored_id for entry in self.entries for prefix in PER_REQUEST_KEYS}
@@ -153,6 +167,11 @@ class Ledger:
         counted = json.loads(redis.hget(keys.ACCOUNTS, keys.FLEET_ACCOUNT) or "{}").get("kept", 0)
         if counted != due:
             yield f"the fleet counts {counted} kept bytes, and its queues {due}"
+
+
+def _deaths_of(redis, entries):
+    records = (redis.mget(keys.RECORD + entry.stored_id for entry in batch) for batch in _batches(entries))
+    return sum(read_record(record).get("deaths", 0) for batch in records for record in batch if record)
 
 
 def _charges(accounts):

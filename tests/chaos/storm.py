@@ -22,6 +22,7 @@ def run_storm(stack, seed, requests, fault_count, report=lambda ledger, struck: 
         traffic = Traffic(proxy.url, ledger, seed, requests, stack.open_gate)
         faults = Faults(stack, proxy, traffic, ledger, seed)
         endure(stack, ledger, traffic, faults, requests, fault_count, report)
+    ledger.figures["swaps"] = faults.hosts.swaps
     ledger.figures["replies lost"] = faults.replies_lost
     queues = stack.survey().queues.values()
     ledger.figures["redone after a lapse"] = sum(queue.totals.get("redone", 0) for queue in queues)
@@ -44,6 +45,7 @@ def endure(stack, ledger, traffic, faults, requests, fault_count, report):
     uvloop.run(both())
     with suppress(AssertionError):  # the audit says what is left
         wait_until(lambda: _drained(stack.survey()))
+    faults.hosts.listings()  # for their last loads
     for process in stack.processes:
         process.kill()
 

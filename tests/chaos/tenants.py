@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from busload import AsyncClient
 from busload.errors import UnknownRequest
 from busload.store.usage import read_totals, read_usage
-from busload.wire.models import kind_of_queue
+from busload.wire.models import name_of_queue
 from busload.wire.results import FINAL_STATES
 from tests.support.stored import record_of
 from tests.support.tenants import connect, set_tenant
@@ -37,7 +37,7 @@ async def is_reached(attempt):
 
 
 def usage_of(stack, entries):
-    """By tenant and kind, what these entries must add to the usage.
+    """By tenant and model, what these entries must add to the usage.
 
     A success counts what its caller saw in its result. Any other ending has no result, so its record says.
     """
@@ -50,7 +50,7 @@ def usage_of(stack, entries):
             record = record_of(stack, entry.stored_id)
             prompt, completion = record.get("prompt", 0), record.get("completion", 0)
         counts = {entry.first.state: 1, "prompt_tokens": prompt, "completion_tokens": completion}
-        due[entry.tenant, entry.kind].update(counts)
+        due[entry.tenant, entry.model].update(counts)
     return due
 
 
@@ -59,12 +59,12 @@ def check_usage(stack, *parts):
     days, totals = defaultdict(Counter), defaultdict(Counter)
     with connect(stack) as connection:
         for row in read_usage(connection):
-            days[row.tenant, row.kind].update(row.model_dump(include=set(COUNTED)))
+            days[row.tenant, row.model].update(row.model_dump(include=set(COUNTED)))
         for (queue, tenant), counts in read_totals(connection, list(stack.survey().queues)).items():
-            totals[tenant, kind_of_queue(queue)].update(counts)
-    for tenant, kind in sorted(set().union(days, totals, *parts)):
+            totals[tenant, name_of_queue(queue)].update(counts)
+    for tenant, model in sorted(set().union(days, totals, *parts)):
         for what in COUNTED:
-            due = sum(part[tenant, kind][what] for part in parts)
+            due = sum(part[tenant, model][what] for part in parts)
             for name, kept in (("usage", days), ("total", totals)):
-                if (counted := kept[tenant, kind][what]) != due:
-                    yield f"the {name} of {tenant} has {counted} {what} of {kind}, and its results have {due}"
+                if (counted := kept[tenant, model][what]) != due:
+                    yield f"the {name} of {tenant} has {counted} {what} of {model}, and its results {due}"

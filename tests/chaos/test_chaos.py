@@ -9,6 +9,7 @@ import pytest
 
 from busload.store import keys
 from tests.chaos.entries import Entry, Outcome, judge, judge_stream
+from tests.chaos.hosts import MODELS
 from tests.chaos.ledger import Ledger
 from tests.chaos.storm import run_storm
 from tests.chaos.tenants import OUTSIDER, TENANTS, clients_of
@@ -17,13 +18,13 @@ from tests.support.cheap import answer_of, vector_of
 from tests.support.processes import Stack
 from tests.support.stored import record_of
 
-QUEUE = "busload.embed.cheap"
+QUEUE = MODELS["search"].queue
 
 
 @pytest.fixture(scope="module")
 def storm(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("storm"), fsync="always") as stack:
-        ledger = run_storm(stack, seed=0, requests=3000, fault_count=9)
+        ledger = run_storm(stack, seed=0, requests=3000, fault_count=14)
         yield stack, ledger, ledger.audit(stack)
 
 
@@ -31,11 +32,13 @@ def test_nothing_accepted_is_lost_or_changed_in_a_storm_of_every_fault(storm):
     _, ledger, complaints = storm
     assert complaints == []
     assert ledger.figures["accepted"] >= 3000
+    assert ledger.figures["swaps"] > 0
+    assert min(ledger.figures[f"model: {name}"] for name in MODELS) > 0
     assert ledger.figures["huge requests"] >= 2
     assert ledger.figures["cancelled in a mass"] > 0
     assert ledger.figures["cancels by another tenant"] > 0
     assert min(ledger.figures[f"tenant: {name}"] for name in TENANTS) > 100
-    assert len([name for name in ledger.figures if name.startswith("fault: ")]) == 9
+    assert len([name for name in ledger.figures if name.startswith("fault: ")]) == 14
     assert len([name for name in ledger.figures if name.startswith("state: ")]) == 4
 
 
@@ -51,6 +54,7 @@ def test_the_audit_notices_each_kind_of_harm_done_in_redis(storm):
     redis.set(
         keys.RECORD + flipped, json.dumps(record_of(stack, flipped) | {"state": "cancelled"}), keepttl=True
     )
+    redis.set(keys.RECORD + kept, json.dumps(record_of(stack, kept) | {"deaths": 10**6}), keepttl=True)
     for key in (f"celery-task-meta-{rerun}", f"celery-task-meta-{linked}"):
         redis.set(key, redis.get(key).replace(b'"batch_size":', b'"batch_size":1'), keepttl=True)
     redis.persist(f"celery-task-meta-{kept}")
@@ -92,6 +96,7 @@ def test_the_audit_notices_each_kind_of_harm_done_in_redis(storm):
         f"{accounts} is still charged",
         f"{timers} still has",
         "the fleet counts",
+        "requests are blamed for",
         f"{QUEUE} counts",
         "the usage of ads has",
         "the usage of search has",
@@ -122,18 +127,23 @@ def test_a_cancel_that_reaches_another_tenants_request_is_noticed(storm):
         async with clients_of(stack.url, [OUTSIDER]) as traffic._strangers:
             await traffic._strangers[OUTSIDER].embed("kettle", request_id="reached")
             for request_id in ("reached", "unreached"):
-                await traffic._meddle(Entry(request_id, "embed", ["kettle"], "ads"))
+                await traffic._meddle(Entry(request_id, "search", ["kettle"], "ads"))
 
     asyncio.run(meddle_with_the_outsiders_own())
     assert ledger.complaints == ["@ads:reached was reached by another tenant's cancel"]
 
 
 def test_the_ledger_notices_a_wrong_outcome():
-    vector = vector_of("kettle").tobytes()
-    entry = Entry("r", "embed", ["kettle", ""], first=Outcome("succeeded", (vector, "empty_input")))
+    def answered_by(model, signature=("search", "search")):
+        return Outcome(
+            "succeeded", (vector_of(f"{model}kettle").tobytes(), "empty_input"), signature=signature
+        )
+
+    entry = Entry("r", "search", ["kettle", ""], first=answered_by("search"))
     assert judge(entry) is None
     for wrong in (
-        Outcome("succeeded", (vector_of("spoon").tobytes(), "empty_input")),
+        answered_by("tags"),
+        answered_by("search", signature=("search", "tags")),
         Outcome("failed", ("empty_input", "empty_input")),
         Outcome("cancelled"),
         Outcome("expired"),
@@ -150,8 +160,8 @@ def test_the_ledger_notices_a_wrong_stream():
             for n, (word, reason) in enumerate(zip(words, reasons, strict=True), 1)
         ]
 
-    entry = Entry("r", "generate", ["kettle"], tokens=3, first=Outcome("succeeded"))
-    a, b, c = answer_of("kettle", 3).split()
+    entry = Entry("r", "writer", ["kettle"], tokens=3, first=Outcome("succeeded"))
+    a, b, c = answer_of("writerkettle", 3).split()
     assert judge_stream(entry, stream(a, b, c)) is None
     for wrong in (stream(a, a, b, c), stream(a, c), stream(a, b), stream(a, b, c, ending=None)):
         assert judge_stream(entry, wrong)

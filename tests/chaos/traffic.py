@@ -23,12 +23,12 @@ from busload.errors import (
 )
 from busload.wire.limits import MAX_ITEMS, MAX_TEXT_CHARS
 from tests.chaos.entries import Entry, judge, judge_stream, outcome_of
+from tests.chaos.hosts import MAX_DIMENSIONS, MODELS
 from tests.chaos.ledger import CALLBACK_QUEUE
 from tests.chaos.tenants import OUTSIDER, TENANTS, clients_of, is_reached
 
 CALLERS = 600
 CROWD = 600  # requests in a mass cancel
-MAX_DIMENSIONS = 1024
 # Longer than any run of faults: a request that takes this long is stuck.
 PATIENCE = 120
 _UNLIMITED = [name for name, settings in TENANTS.items() if "max_queued_items" not in settings]
@@ -72,17 +72,28 @@ class Traffic:
         self._celery.close()
 
     def order(self, action):
-        """Have `send_huge` or `cancel_many` run beside the ordinary callers. For any thread."""
-        self._orders.append((action, f"x{next(self._order_numbers)}"))
+        """Have one of the next methods run beside the ordinary callers, and name it. For any thread."""
+        self._orders.append((action, name := f"x{next(self._order_numbers)}"))
+        return name
+
+    async def stream_through_a_gate(self, name, rng):
+        """The name is its id and its gate's. Nobody cancels it."""
+        entry = Entry(name, _draw_model(rng, "generate"), [f"!gate {name}"], tokens=24)
+        self.sent += 1
+        async with self._accounting_for(entry):
+            began = time.monotonic()
+            await self._submit(entry, rng, block=True)
+            await asyncio.gather(self._wait(entry, began), self._read_stream(entry, chunks := []))
+            self._ledger.note(name, judge(entry) or judge_stream(entry, chunks))
 
     async def send_huge(self, name, rng):
         """A message of 5 MB, and a result of 11 MB."""
-        tenant = rng.choice(_UNLIMITED)
+        tenant, model = rng.choice(_UNLIMITED), _draw_model(rng, "embed")
         long_texts = [f"{name}-{n} ".ljust(MAX_TEXT_CHARS, "x") for n in range(4)]
         many_texts = [f"text {name} {n}" for n in range(MAX_ITEMS)]
-        long = Entry(f"{name}-long", "embed", long_texts, tenant, priority=rng.randrange(10))
+        long = Entry(f"{name}-long", model, long_texts, tenant, priority=rng.randrange(10))
         wide = Entry(
-            f"{name}-wide", "embed", many_texts, tenant, dimensions=MAX_DIMENSIONS, priority=rng.randrange(10)
+            f"{name}-wide", model, many_texts, tenant, dimensions=MAX_DIMENSIONS, priority=rng.randrange(10)
         )
         self.sent += 2
         self._ledger.figures["huge requests"] += 2
@@ -91,7 +102,7 @@ class Traffic:
     async def cancel_many(self, name, rng):
         """Hold the workers up until a crowd is in one lane, and cancel nine in ten at once, in no order."""
         priority, all_there = rng.randrange(10), asyncio.Barrier(CROWD)
-        tenant = rng.choice(_UNLIMITED)
+        tenant, model = rng.choice(_UNLIMITED), _draw_model(rng, "embed")
         self.sent += CROWD
 
         async def one_of_them(entry, cancel_after):
@@ -110,13 +121,14 @@ class Traffic:
 
         async with asyncio.TaskGroup() as crowd:
             for n in range(CROWD):
-                entry = Entry(f"{name}-{n}", "embed", [f"!gate {name} {n}"], tenant, priority=priority)
+                entry = Entry(f"{name}-{n}", model, [f"!gate {name} {n}"], tenant, priority=priority)
                 crowd.create_task(one_of_them(entry, rng.uniform(0, 0.01) if n % 10 else None))
 
     def _draw(self):
         number = next(self._numbers)
         rng = random.Random((self._seed << 40) + number)
-        kind = "generate" if rng.random() < 0.05 else "embed"
+        model = _draw_model(rng, "embed", "generate")
+        kind = MODELS[model].kind
         sizes = [1] * 8 + ([2, 3] if kind == "generate" else [5, 90 if rng.random() < 0.1 else 3])
         bad = ["", "!raise "] if kind == "generate" else ["", "!raise ", "!nan "]
         texts = []
@@ -125,7 +137,7 @@ class Traffic:
             texts.append(prefix and f"{prefix}{number} {index}")
         # Every tenant uses every id, at about the same moment, so whatever crosses is a wrong value.
         own_number, turn = divmod(number, len(TENANTS))
-        entry = Entry(f"r{own_number}", kind, texts, list(TENANTS)[turn])
+        entry = Entry(f"r{own_number}", model, texts, list(TENANTS)[turn])
         entry.tokens, entry.priority = rng.randint(4, 24), rng.randrange(10)
         entry.stock = rng.random() < 0.02
         if rng.random() < 0.06:
@@ -153,7 +165,7 @@ class Traffic:
 
     async def _submit(self, entry, rng, block):
         options = {"request_id": entry.id, "priority": entry.priority, "expires": entry.expires}
-        options |= _parameters(entry)
+        options |= {"model": entry.model, **_parameters(entry)}
         send, again = (getattr(each[entry.tenant], entry.kind) for each in (self._clients, self._strangers))
         try:
             await _insist(send, entry.texts, block=block, **options)
@@ -179,7 +191,7 @@ class Traffic:
             for name in ("on_success", "on_failure")
         )
         options = {"task_id": entry.stored_id, "headers": {"busload_tenant": entry.tenant}}
-        options |= {"queue": f"busload.{entry.kind}.cheap", "priority": entry.priority}
+        options |= {"queue": MODELS[entry.model].queue, "priority": entry.priority}
         options |= {"link": on_success, "link_error": on_failure, "expires": entry.expires}
         options["countdown"] = rng.choice([None, None, None, 0.3])
         while not entry.accepted:
@@ -227,6 +239,11 @@ class Traffic:
         with suppress(RequestCancelled, RequestExpired, RequestFailed):
             async for chunk in self._strangers[entry.tenant].handle(entry.id).stream():
                 chunks.append(chunk)
+
+
+def _draw_model(rng, *kinds):
+    models = [model for model in MODELS.values() if model.kind in kinds]
+    return rng.choices(models, [model.traffic for model in models])[0].name
 
 
 def _parameters(entry):

@@ -22,6 +22,7 @@ A source may end in a query, as in "cheap?bytes=100&load=0.2":
     gate=NAME, fail=NAME         until `Stack.open_gate(NAME)`, its load waits, or fails
     die=1                        its load kills the process
     device=1, fingerprint=TEXT   it takes turns on the device; its version
+    salt=TEXT                    it embeds or generates as if this came before each text
 
 Variables: CHEAP_RECORD (log each call for `Stack.calls`, and leave the file "closed"), CHEAP_CALL_MS (the
 cost of a call or step), CHEAP_DIMENSIONS (8), CHEAP_FINGERPRINT, CHEAP_HARMLESS (survive !die),
@@ -124,6 +125,8 @@ def _item(text, payload, truncate=True):
 
 
 class CheapEmbedder:
+    salt = ""
+
     def __init__(self, options):
         self.info = _info(options, 64, dimensions=DIMENSIONS)
         self._tries = Counter()
@@ -146,9 +149,8 @@ class CheapEmbedder:
             (FOLDER / "closed").touch()
 
     def _value(self, text, dimensions):
-        return (
-            vector_of(text, dimensions) * np.nan if text.startswith("!nan") else vector_of(text, dimensions)
-        )
+        vector = vector_of(self.salt + text, dimensions)
+        return vector * np.nan if text.startswith("!nan") else vector
 
     def _misbehave(self, text, batch_size):
         order, _, rest = text.partition(" ")
@@ -196,6 +198,8 @@ class CheapClassifier(CheapReranker):
 
 class CheapGenerator:
     """A step adds a word to each answer, up to `max_tokens` (8). A chat's prompt is its last message."""
+
+    salt = ""
 
     def __init__(self, options):
         # An adapter's fingerprint is its path, and it answers as if its name came before the prompt.
@@ -246,7 +250,7 @@ class CheapGenerator:
         if position >= 3 and _gate_is_shut(prompt):
             return None
         answer[2] += 1
-        delta = Delta(sequence, word := _word(item.adapter + prompt, position), [position])
+        delta = Delta(sequence, word := _word(self.salt + item.adapter + prompt, position), [position])
         if body.logprobs is not None:
             rivals = [{"token": f"rival{n}", "logprob": -1.0 - n} for n in range(body.logprobs)]
             delta.logprobs = [{"token": word, "logprob": -0.5, "top_logprobs": rivals}]
@@ -315,6 +319,7 @@ def find_loader(model):
         engine = ENGINES[model.kind.name](options)
         fingerprint = traits.get("fingerprint", engine.info.fingerprint)
         engine.info = replace(engine.info, memory_bytes=size, fingerprint=fingerprint)
+        engine.salt = traits.get("salt", "")
         close = engine.close
         engine.close = lambda: (close(), _note_load("close", model.source))
         return engine
