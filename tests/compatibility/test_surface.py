@@ -19,6 +19,11 @@ TODAY = Tree(ROOT)
 
 # The defaults that CHANGELOG.md says have changed, and a variable that is read by the settings alone.
 CHANGED = re.compile(r"(embed|classify)(_file)?/parameters/(--|--no-)?truncate/default |/--adapter/variable ")
+# A worker's kind flags may now repeat. Their variables are read by the settings alone.
+REPEATED = re.compile(
+    r"/worker/parameters/--\w+/repeats was False|--(embed|generate|rerank|classify|task)/variable "
+    r"|/settings/\w+ was 'None', and is '\[\]'"
+)
 # A job's option may be a key of a `TypedDict`, which shows no default.
 UNSHOWN = re.compile(r"_file/parameters/\w+/default was '\w+', and is '\(missing\)'")
 
@@ -59,7 +64,7 @@ def newly_required(released, today, path=""):
 
 def breaks(released, today):
     losses = lost(released, today, ignoring={"required"})
-    losses = [loss for loss in losses if not (CHANGED.search(loss) or UNSHOWN.search(loss))]
+    losses = [loss for loss in losses if not any(each.search(loss) for each in (CHANGED, REPEATED, UNSHOWN))]
     return losses + newly_required(released, today)
 
 
