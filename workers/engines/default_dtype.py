@@ -48,7 +48,7 @@ def building_in(dtype: torch.dtype, model_class_name: str | None = None) -> Iter
         if dtype not in (torch.float16, torch.bfloat16):
             with local_torch_dtype(dtype, model_class_name):
                 yield
-        elif model_class_name in transformers.__all__:
+        elif model_class_name in transformers.__all__:  # type: ignore[attr-defined]
             with _ThreadDefault(dtype) as default, mock.patch("torch.get_default_dtype", default.get):
                 yield
         else:  # a model's own code may call `torch.Tensor(size)`, which no mode sees, so models wait instead
