@@ -65,7 +65,7 @@ class ModelThreads:
             ):
                 return model.loader.load(options)
         except BusloadError as error:
-            error.__cause__ = error.__context__ = None  # their tracebacks hold the weights
+            error.__cause__ = None  # whose traceback holds the weights
             failure = detached(error)
         except BaseException as error:  # a task's setup may call `sys.exit`
             failure = ModelLoadError(f"cannot load {options.model}: {type(error).__name__}: {error}")
