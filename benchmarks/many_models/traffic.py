@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-BURSTS_A_SECOND, REQUESTS_A_BURST, SECONDS_APART = 3, 20, 0.1
+REQUESTS_A_BURST, SECONDS_APART = 20, 0.1
 
 
 class Arrival(NamedTuple):
@@ -11,7 +11,7 @@ class Arrival(NamedTuple):
     model: int
 
 
-def arrivals(models: int, seconds: float, seed: int) -> list[Arrival]:
+def arrivals(models: int, bursts_a_second: float, seconds: float, seed: int) -> list[Arrival]:
     """Bursts begin at random, each for a model chosen by Zipf's law. The figures above are means."""
     rng, found = random.Random(seed), []
     popularity = [1 / rank for rank in range(1, models + 1)]
@@ -21,5 +21,5 @@ def arrivals(models: int, seconds: float, seed: int) -> list[Arrival]:
         for _ in range(1 + int(rng.expovariate(1 / REQUESTS_A_BURST))):
             found.append(Arrival(at, model))
             at += rng.expovariate(1 / SECONDS_APART)
-        begins += rng.expovariate(BURSTS_A_SECOND)
+        begins += rng.expovariate(bursts_a_second)
     return sorted(arrival for arrival in found if arrival.seconds < seconds)
