@@ -1,6 +1,7 @@
 """A model's tokens as llguidance must know them: the bytes of each, and the way to spell a forced text."""
 
 import json
+import weakref
 from collections.abc import Sequence
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -45,7 +46,7 @@ class _Speller:
         self.special_token_ids = {*filter(known.is_special_token, named), *padding, *end_tokens}
         self.eos_token_id = end_tokens[0]
         self.tokenizer = known  # the wrapper tries a call
-        wrapper = TokenizerWrapper(self)
+        wrapper = TokenizerWrapper(weakref.proxy(self))  # the collector cannot see a cycle through Rust
         wrapper.special_token_ids = list(self.special_token_ids)
         self.tokenizer = LLTokenizer(wrapper, eos_token=list(end_tokens))
 
