@@ -1,5 +1,6 @@
 """Moves a closed model's tensors to a file and back, and leaves every object that refers to them in place."""
 
+import contextlib
 import ctypes
 import mmap
 import tempfile
@@ -43,29 +44,40 @@ class HeldTensors:
 class TensorFile:
     """It has no name, so nothing else reads it, and it goes with the process however that ends."""
 
-    @torch_threads(1)
     def __init__(self, held: HeldTensors, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._tensors = list(map(weakref.ref, held.tensors))
         self._sums = []
-        for piece, buffer, checksum in _pieces(held):
-            torch.from_numpy(buffer).copy_(piece)
-            if self._file.write(buffer.data) != len(buffer):
-                raise OSError("the disk is full")
-            self._sums.append(checksum())
+        with _beside_other_models(held):
+            for piece, buffer, checksum in _pieces(held):
+                torch.from_numpy(buffer).copy_(piece)
+                if self._file.write(buffer.data) != len(buffer):
+                    raise OSError("the disk is full")
+                self._sums.append(checksum())
 
     def has(self, held: HeldTensors) -> bool:
         """Weights never change, so a model is written only once."""
         return [id(tensor()) for tensor in self._tensors] == list(map(id, held.tensors))
 
-    @torch_threads(1)
     def read_into(self, held: HeldTensors) -> None:
         self._file.seek(0)
-        for (piece, buffer, checksum), expected in zip(_pieces(held), self._sums, strict=True):
-            if self._file.readinto(buffer.data) != len(buffer) or checksum() != expected:
-                raise OSError("the file of its weights is damaged")
-            piece.copy_(torch.from_numpy(buffer))
+        with _beside_other_models(held):
+            for (piece, buffer, checksum), expected in zip(_pieces(held), self._sums, strict=True):
+                if self._file.readinto(buffer.data) != len(buffer) or checksum() != expected:
+                    raise OSError("the file of its weights is damaged")
+                piece.copy_(torch.from_numpy(buffer))
+
+
+@contextlib.contextmanager
+def _beside_other_models(held: HeldTensors) -> Iterator[None]:
+    """On one core, and on a GPU in a stream of its own, or each copy would wait for another model's step."""
+    with torch_threads(1), contextlib.ExitStack() as stack:
+        if any(block.is_cuda for block in held.blocks):
+            stream = torch.cuda.Stream(priority=-1)  # from another pool than those that capture graphs
+            stream.wait_stream(torch.cuda.current_stream())
+            stack.enter_context(torch.cuda.stream(stream))
+        yield
 
 
 def _pieces(held: HeldTensors) -> Iterator[tuple[Tensor, NDArray[np.uint8], Callable[[], int]]]:

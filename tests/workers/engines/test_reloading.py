@@ -105,7 +105,7 @@ def generated(model, adapter="", **options):
         {"engine": rerank},
         {"engine": classify},
     ],
-    ids=lambda options: getattr(*options.values(), "__name__", None),
+    ids=["our layers", "stock layers", "our linears", "padded", "int8", "rerank", "classify"],
 )
 def test_an_encoder_comes_back_the_same_without_its_files_being_read(embedder, scorer, reads, options):
     model = scorer if "engine" in options else embedder
@@ -258,6 +258,7 @@ def test_a_model_over_the_bound_is_not_kept(embedder, entries, bound):
     assert not entries
 
 
+@pytest.mark.slow
 def test_200_swaps_leave_no_memory_thread_or_descriptor_behind(embedder, llama):
     def swap(times):
         for _ in range(times):

@@ -6,11 +6,13 @@ import threading
 import psutil
 import pytest
 
+from busload.workers.engines import reloading
 from busload.workers.engines.encoder.model import gpu_token_budget
 from busload.workers.engines.memory import return_freed_memory
 from tests.support.encoders import (
     OUR_LAYERS,
     OUR_LINEARS,
+    PADDED,
     STOCK_LAYERS,
     TINY_TEXTS,
     load,
@@ -33,9 +35,12 @@ def resident_bytes():
     return psutil.Process().memory_info().rss
 
 
-@pytest.mark.parametrize("path", [OUR_LAYERS, STOCK_LAYERS])
-def test_a_closed_engine_holds_no_weights(heavy, path):
-    engine = load(heavy, path=path)
+@pytest.mark.parametrize(
+    ("path", "kept"), [(OUR_LAYERS, 0), (STOCK_LAYERS, 0), (OUR_LAYERS, 2**30), (PADDED, 2**30)]
+)
+def test_a_closed_engine_holds_no_weights(heavy, path, kept, monkeypatch):
+    monkeypatch.setattr(reloading, "_entries", [])
+    engine = load(heavy, path=path, reload_cache_bytes=kept)
     before = resident_bytes()
     engine.close()
     assert before - resident_bytes() > 1.8 * WEIGHT_BYTES

@@ -242,3 +242,14 @@ def test_an_overflow_replaces_the_graphs_with_wider_ones(embedder, tmp_path, gra
     np.testing.assert_allclose(vectors(engine, TEXTS), model.encode(TEXTS), atol=0.15)
     assert engine.info.ladder.rung == f"{OUR_LAYERS}, {dtype_name(dtypes[1])}"
     assert len(graphs) == count > len(narrow) == 0
+
+
+def test_a_reloaded_encoder_has_its_graphs_again(embedder, replays):
+    first = load(embedder, reload_cache_bytes=2**30)
+    path = first.info.ladder.path
+    first.close()
+    engine = load(embedder, reload_cache_bytes=2**30)
+    replays.clear()
+    assert_stock(engine, embedder)
+    assert engine.info.ladder.path is path
+    assert replays

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from busload.settings import WorkerSettings
+from busload.workers.engines.snapshot import Snapshot
 from busload.workers.runtime.lifecycle.engine_loader import engine_options
 from tests.support.faulty import audit_every_batch
 from tests.support.generation import GROUPED, PROMPTS, Driver, save_tiny_model, stock_logits, stock_tokens
@@ -162,3 +163,12 @@ def test_a_kernel_that_cannot_be_compiled_gives_way_to_torchs_attention_loudly(m
     assert "our layers, torch's attention" in driver.engine.info.description
     assert "does not run as paged, our layers: RuntimeError: ptxas failed" in caplog.text
     assert_stock(model, driver.answer("A bus", max_tokens=3))
+
+
+def test_a_reloaded_model_has_its_graphs_again(model, monkeypatch):
+    small = {"max_batch_size": 1, "max_batch_tokens": 2, "reload_cache_bytes": 2**30}
+    load(model, **small).engine.close()
+    monkeypatch.delattr(Snapshot, "load")
+    driver, replayed = load(model, **small), note_replays(monkeypatch)
+    assert_stock(model, driver.answer("Z", max_tokens=3))
+    assert_every_step_was_a_graph(driver, replayed)

@@ -1,6 +1,7 @@
 """Compiling grammars beside other requests, and for each kind of tokenizer."""
 
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -146,3 +147,11 @@ def test_t5_gives_labels_with_their_usual_tokens_and_refuses_what_it_cannot_spel
     assert driver.answer(question, structured_outputs=pattern).text == "It is negative, I think"
     with pytest.raises(InvalidRequest, match="vocabulary lacks"):
         driver.prepare(prompt=question, response_format={"type": "json_object"})
+
+
+def test_a_closed_model_lets_go_of_its_vocabulary(llama):
+    driver = Driver(llama)
+    driver.answer("Z", structured_outputs={"regex": "[a-z]{3}"})
+    (speller,) = [weakref.ref(each.vocabulary.spell.__self__) for each in driver.engine._compilers.values()]
+    driver.engine.close()
+    assert speller() is None
