@@ -12,7 +12,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Generic, Literal, Protocol, Self, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 from busload.batching.audits import AuditSchedule
 from busload.errors import ConfigurationError
@@ -131,7 +131,7 @@ class Ladder(Generic[Path]):
     def can_reopen(self) -> bool:
         return bool(self._current and self._current.reopen)
 
-    def suspended(self) -> Callable[[], Self]:
+    def suspended(self) -> "Callable[[], Ladder[Path]]":
         """What makes a ladder on this rung, with the same ones below it, once this one has been closed."""
         assert self._current and self._current.reopen
         reopen, distance, margin = self._current.reopen, self._current.distance, self._current.margin
@@ -139,7 +139,7 @@ class Ladder(Generic[Path]):
         other._current, other._rungs = None, list(self._rungs)
         other.findings, other.audits = list(self.findings), Counter(passed=0, failed=0)
 
-        def reopened() -> Self:
+        def reopened() -> Ladder[Path]:
             checked = reopen()
             if not checked.distance <= margin:
                 checked.path.close()

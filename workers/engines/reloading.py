@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from busload.workers.engines.failures import first_line, is_fatal
 from busload.workers.engines.hardware.devices import pick_device
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _BYTES_PER_WORD = 1024
 _OTHER_BYTES = 2**20
 
+Reopen = Callable[[EngineOptions], "Reloadable"]
+
 
 class Reloadable(ABC):
     """A local engine, on a ladder."""
@@ -41,19 +43,19 @@ class Reloadable(ABC):
         self._close()
         if entry:
             _keep(entry, reopen, _OTHER_BYTES + self._words * _BYTES_PER_WORD)
-        del reopen
+        del reopen  # which holds the weights, if they were not kept
+        # A kept model's weights are gone, whatever cycles it has.
         release_memory(collect=not (entry and entry.closed))
 
     @abstractmethod
     def _close(self) -> None: ...
 
     @abstractmethod
-    def _suspended(self) -> Callable[[EngineOptions], Self]:
+    def _suspended(self) -> Reopen:
         """What makes an engine like this one, out of its parts, once it has been closed."""
 
 
 Local = TypeVar("Local", bound=Reloadable)
-Reopen = Callable[[EngineOptions], Any]
 
 
 @dataclass(eq=False)

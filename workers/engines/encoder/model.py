@@ -2,9 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import torch
@@ -25,7 +24,7 @@ from busload.workers.engines.hardware.probe_length import affordable_tokens
 from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.locks import DEVICE
 from busload.workers.engines.protocol import EngineInfo, EngineOptions, Item, fingerprint
-from busload.workers.engines.reloading import Reloadable
+from busload.workers.engines.reloading import Reloadable, Reopen
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +75,10 @@ class Encoder(Reloadable):
         self._ladder.close()
         del self._preprocessing  # the stock tokenizer holds the model
 
-    def _suspended(self) -> Callable[[EngineOptions], Self]:
+    def _suspended(self) -> Reopen:
         engine, reopen_ladder = copy.copy(self), self._ladder.suspended()
 
-        def reopen(options: EngineOptions) -> Self:
+        def reopen(options: EngineOptions) -> Encoder:
             ladder = engine._ladder = reopen_ladder()
             engine.info = replace(
                 engine.info, description=ladder.description, dtype=ladder.dtype, ladder=ladder

@@ -1,8 +1,7 @@
 """Generation on a ladder. After a failed audit, a safer engine takes over as it would from a dead worker."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
 
 from busload.batching.fairness import Rank
 from busload.errors import InvalidRequest, ItemError
@@ -18,7 +17,7 @@ from busload.workers.engines.hardware.holdings import held_bytes
 from busload.workers.engines.ladder import Ladder
 from busload.workers.engines.locks import DEVICE
 from busload.workers.engines.protocol import Delta, EngineOptions, Item, SavedProgress, Step
-from busload.workers.engines.reloading import Reloadable
+from busload.workers.engines.reloading import Reloadable, Reopen
 
 _BANNED = -1e4  # finite, in case a constraint allows nothing else
 
@@ -125,14 +124,14 @@ class AuditedEngine(Reloadable):
         self._ladder.close()
         del self._rungs  # they hold the probes' logits, on the device
 
-    def _suspended(self) -> Callable[[EngineOptions], Self]:
-        engine, checkpoint, rungs = type(self), self._checkpoint, self._rungs
+    def _suspended(self) -> Reopen:
+        checkpoint, rungs = self._checkpoint, self._rungs
         vocabularies = {chat: compiler.vocabulary for chat, compiler in self._compilers.items()}
         reopen_ladder = self._ladder.suspended()
 
-        def reopen(options: EngineOptions) -> Self:
+        def reopen(options: EngineOptions) -> AuditedEngine:
             rungs.grant(options.memory_bytes)
-            return engine(checkpoint, rungs, reopen_ladder(), vocabularies)
+            return AuditedEngine(checkpoint, rungs, reopen_ladder(), vocabularies)
 
         return reopen
 
