@@ -105,7 +105,7 @@ class Worker:
             self._watch()
         self._wind_down()
         self._leave()
-        if self._has_only_failures() and (error := self._host.models[0].load_error):
+        if self._host.is_hopeless() and (error := self._host.models[0].load_error):
             raise error
         return self._exit(1 if self._threads.broken else 0)
 
@@ -159,8 +159,8 @@ class Worker:
             self._threads.fail(stall)
         elif now - self._drain.last_pass > limit + 30:
             self._threads.fail("the drain thread is stuck", "drain")
-        elif self._has_only_failures():
-            self._threads.broken = self._host.models[0].failure
+        elif self._host.is_hopeless():
+            self._threads.broken = self._host.models[0].failure  # which it has logged
         for model in self._drain.models:
             # A remote engine only waits for its backend, and has its own limit for that.
             if not model.remote and now - (model.runner.oldest_call() or now) > limit:
@@ -169,9 +169,6 @@ class Worker:
             elif now - (model.preparer.oldest_call() or now) > limit + 30:
                 why = f"a request has taken more than {limit + 30:g} s to prepare"
                 self._threads.fail(why, culprit=model.queue)
-
-    def _has_only_failures(self) -> bool:
-        return all(model.failure for model in self._host.models)
 
     def _wind_down(self) -> None:
         self._host.stop()
@@ -204,9 +201,8 @@ class Worker:
         return [request for model in guilty for request in model.held.values() if self._threads.broken]
 
     def _exit(self, status: int) -> int:
-        is_in_a_call = any(model.runner.oldest_call() for model in self._drain.models)
-        is_loading = any(model.phase == "loading" or model.weights is None for model in self._host.models)
-        if is_in_a_call or is_loading or not self._threads.join_all("engine", 2.5):
+        is_weighing = any(model.weights is None for model in self._host.models)
+        if not self._threads.join_all("engine", 2.5) or is_weighing:
             # Python cannot end a thread, and shutting down around one that is inside torch aborts.
             logging.shutdown()
             sys.stdout.flush()

@@ -20,6 +20,7 @@ A source may end in a query, as in "cheap?bytes=100&load=0.2":
 
     bytes=N, load=SECONDS        its size, and how long it takes to load
     gate=NAME, fail=NAME         until `Stack.open_gate(NAME)`, its load waits, or fails
+    oom=NAME                     until then, its load runs out of memory
     die=1                        its load kills the process
     device=1, fingerprint=TEXT   it takes turns on the device; its version
     salt=TEXT                    it embeds or generates as if this came before each text
@@ -314,6 +315,8 @@ def find_loader(model):
             time.sleep(0.01)
         if "fail" in traits and not (FOLDER / f"gate-{traits['fail']}").exists():
             raise ValueError("these weights are damaged")
+        if "oom" in traits and not (FOLDER / f"gate-{traits['oom']}").exists():
+            raise MemoryError
         if "die" in traits:
             os.kill(os.getpid(), signal.SIGKILL)
         engine = ENGINES[model.kind.name](options)

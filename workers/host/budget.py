@@ -44,23 +44,20 @@ class Budget:
         weighing = min((now - model.since for model in models if model.weights is None), default=math.inf)
         sizes = {}
         for model, own in footprints.items():
-            fixed_cache = model.settings.kv_cache_bytes if own.generates else None
-            takes_the_rest = own.generates and not fixed_cache and self.room.memory < math.inf
+            takes_the_rest = own.generates and not model.fixed_cache and self.room.memory < math.inf
             patience = _CACHE_SECONDS if takes_the_rest else _ORDER_SECONDS
             if weighing < patience and not (model.has_thread or model.info):
                 continue
             if takes_the_rest:
-                sizes[model] = grant(
-                    own, [footprints[other] for other in footprints if other is not model], self.room
-                )
+                others = [footprints[other] for other in footprints if other is not model]
+                sizes[model] = grant(own, others, self.room)
             else:
-                sizes[model] = own.weights + (fixed_cache or 0)
+                sizes[model] = own.weights + model.fixed_cache
         return sizes
 
     def refusal(self, model: ListedModel) -> ModelLoadError | None:
         """Only by a stated limit. Without one it may try, since an estimate can be wrong."""
-        cache = model.settings.kv_cache_bytes if model.settings.kind.streams else None
-        needed = (model.weights or 0) + (cache or 0)
+        needed = (model.weights or 0) + model.fixed_cache
         if self._stated is None or needed <= self._stated:
             return None
         sizes = f"it needs {needed / 2**20:,.0f} MiB, and --model-memory is {self._stated / 2**20:,.0f} MiB"

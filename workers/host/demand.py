@@ -44,12 +44,16 @@ class Demand:
     def replicas_and_rank(self, registration: Registration) -> tuple[int, int]:
         """Among the other workers that could take the same requests. Each model orders them differently."""
         model, owner = registration.models[""], self._lease.owner
+        entry = registration.catalog.entry(model.queue)
+        asked_for = (
+            each for each in entry.versions if keys.version_queue(model.queue, each) in self._backlog
+        )
+        version = model.fingerprint or next(asked_for, entry.current)
         others = [
             worker
             for worker in self._workers.live(model.queue)
             if worker.owner != owner and worker.serves and not (worker.is_silent or worker.no_room)
-            if worker.fingerprint
-            in (None, model.fingerprint or registration.catalog.entry(model.queue).current)
+            if worker.fingerprint in (None, version)
         ]
         own_place = _place(model.queue, owner)
         replicas = sum(worker.state != "unloaded" for worker in others)
@@ -61,11 +65,12 @@ def _place(queue: str, owner: str) -> bytes:
 
 
 def _claimable(registration: Registration) -> list[str]:
-    """A standby takes only what is pinned to it. Until a model has loaded, it may be the current version."""
+    """A standby takes only what is pinned to it. Until a model has loaded, it may be any of the versions."""
     queues = []
     for model in registration.models.values():
-        if model.fingerprint:
-            queues.append(keys.version_queue(model.queue, model.fingerprint))
-        if model.fingerprint in (None, registration.catalog.entry(model.queue).current):
+        entry = registration.catalog.entry(model.queue)
+        versions = [model.fingerprint] if model.fingerprint else filter(None, entry.versions)
+        queues += [keys.version_queue(model.queue, version) for version in versions]
+        if model.fingerprint in (None, entry.current):
             queues.append(model.queue)
     return queues

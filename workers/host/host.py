@@ -37,7 +37,7 @@ class Host:
         self._unweighed: list[ListedModel] = []
         self._orders = deque[str]()
         self._unloaded_queues: set[str] = set()
-        self._is_stopping = False
+        self._has_served = self._is_stopping = False
 
     def register(self) -> None:
         """Take the names of the listed models, in order. A changed one waits for its old self to go."""
@@ -45,8 +45,8 @@ class Host:
         for model in self.models:
             model.follow(wanted[model.queue].settings if model.queue in wanted else None)
         models = [model for model in self.models if not _is_gone(model)]
-        taken = {queue for model in models for queue in model.names}
-        for settings, loader in (each for each in wanted.values() if taken.isdisjoint(each.queues)):
+        taken = {queue for model in models for queue in model.name_queues}
+        for settings, loader in (each for each in wanted.values() if taken.isdisjoint(each.name_queues)):
             registration = Registration(settings, loader.name, self._lease)
             model = ListedModel(settings, loader, engine_options(self._settings, settings), registration)
             model.reserve()
@@ -55,7 +55,10 @@ class Host:
         self.models = models
 
     def run(self) -> None:
-        self._import_engines()
+        for model in self.models:
+            with suppress(Exception):  # its load will say what is wrong
+                model.loader.imports()
+        _quieten_the_collector()
         while not self._is_stopping:
             self._threads.changed.clear()
             now = time.monotonic()
@@ -95,19 +98,18 @@ class Host:
         troubles = [model.trouble for model in self.models]
         return troubles[0] if all(troubles) else None
 
+    def is_hopeless(self) -> bool:
+        """Every model has failed. A worker that has served from a file stays, since that can be mended."""
+        self._has_served |= any(model.info for model in self.models)
+        can_be_mended = self._has_served and self._settings.models
+        return not can_be_mended and all(model.failure for model in self.models)
+
     def describe(self) -> dict[str, Any]:
         memory = self._placer.budget.room.memory
         return {
             "model_memory": None if memory == math.inf else memory,
             "models_file_error": self._listing.error,
         }
-
-    def _import_engines(self) -> None:
-        for model in self.models:
-            with suppress(Exception):  # its load will say what is wrong
-                model.loader.imports()
-        gc.freeze()  # or each full collection walks the whole of torch
-        gc.set_threshold(20_000)  # a batch's objects are then mostly gone before a collection sees them
 
     def _update_queues(self) -> None:
         queues = frozenset(queue for model in self.models for queue in model.queues)
@@ -119,16 +121,22 @@ class Host:
 
     def _obey(self, order: str, now: float) -> None:
         verb, _, queue = order.partition(" ")
-        for model in (model for model in self.models if queue in model.names):
+        for model in (model for model in self.models if queue in model.name_queues):
             if verb == "load":
                 model.keep, model.is_dismissed, model.retry_at = True, False, 0.0
                 load_attempts.forget(self._lease, model.queue)
             elif verb == "unload" and not model.is_resident:
                 model.keep, model.is_dismissed = False, True
-            elif verb == "wake":
-                model.woken_at = min(model.woken_at, now)
+            elif verb == "wake" and not (model.info or model.has_thread or model.failure):
+                model.wanted_since = min(model.wanted_since, now)
+
+
+def _quieten_the_collector() -> None:
+    """Before any model has loaded, since what is frozen is never collected."""
+    gc.freeze()  # or each full collection walks the whole of torch
+    gc.set_threshold(20_000)  # a batch's objects are then mostly gone before a collection sees them
 
 
 def _is_gone(model: ListedModel) -> bool:
     """A remote model's load may wait for ever for its backend, and has nothing to give up."""
-    return model.is_retired and not (model.loaded if model.is_resident else model.has_thread)
+    return model.is_retired and (not model.has_thread or (model.is_resident and not model.info))

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # A failed model is tried again after this long, and twice as long each time, until it has run that long.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 2.0, 600.0
+_SLOW_MOVE_SECONDS = 30.0
 
 
 class ListedModel:
@@ -40,11 +41,12 @@ class ListedModel:
         self.is_dismissed = False  # it was unloaded by order, so only a request brings it back
         self.is_retired = False  # it is no longer listed, or not with these settings
         self.has_no_room = False  # beside the models that are kept loaded
-        self.woken_at = math.inf  # when a producer began to wait for its first load
+        self.wanted_since = math.inf  # though no request waits: for its fingerprint, or to try it again
         self.granted = 0  # bytes, at its last load
 
         # Its own thread's.
         self.weights: int | None = None  # an estimate, once its files are here
+        self.least_bytes = 0  # more than the estimate, once a load has run out of memory
         self.has_thread = False
         self.loaded: LoadedModel | None = None
         self.info: EngineInfo | None = None  # of its last load
@@ -60,15 +62,23 @@ class ListedModel:
         return self.loader.weigh is None
 
     @property
-    def names(self) -> list[str]:
-        """The queues of its name and of its adapters'."""
+    def fixed_cache(self) -> int:
+        """The bytes of its KV cache, if they are stated."""
+        return (self.settings.kv_cache_bytes or 0) if self.settings.kind.streams else 0
+
+    @property
+    def name_queues(self) -> list[str]:
+        """Its own, then its adapters'."""
         return [model.queue for model in self.registration.models.values()]
 
     @property
     def queues(self) -> list[str]:
         """Those, and their versions'."""
         known = (model for model in self.registration.models.values() if model.fingerprint)
-        return [*self.names, *(keys.version_queue(model.queue, model.fingerprint or "") for model in known)]
+        return [
+            *self.name_queues,
+            *(keys.version_queue(model.queue, model.fingerprint or "") for model in known),
+        ]
 
     @property
     def options(self) -> EngineOptions:
@@ -128,7 +138,12 @@ class ListedModel:
     def size(self, grant: int) -> int:
         """What it holds, or would with that grant."""
         info, is_as_before = self.info, self.loaded or grant == self.granted
-        return info.memory_bytes if info and is_as_before else grant
+        return max(info.memory_bytes if info and is_as_before else grant, self.least_bytes)
+
+    def is_slow_to_move(self, now: float) -> bool:
+        """Whether its load or unload has taken so long that the others should wait for it no more."""
+        began = loaded.leaving_since if (loaded := self.loaded) else self.since
+        return self.has_thread and began is not None and now - began > _SLOW_MOVE_SECONDS
 
     def follow(self, listed: ModelSettings | None) -> None:
         """Its settings as they are now listed. Any change but that of `keep_loaded` retires it."""
@@ -153,12 +168,14 @@ class ListedModel:
         self.registration.take_back(error)
         self.load_error = error
         self.fail(error.message)
-        self.monitors.loads += 1
 
     def fail(self, why: str) -> None:
         now = time.monotonic()
-        if self.loaded and now - self.since > self._retry_seconds:
+        if not self.loaded:
+            self.monitors.loads += 1
+        elif now - self.since > self._retry_seconds:
             self._retry_seconds = _FIRST_RETRY_SECONDS
-        self.failure, self.retry_at = why, now + self._retry_seconds
+        self.retry_at = self.wanted_since = now + self._retry_seconds
+        self.failure = why
         self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
         log.error("%s", why)

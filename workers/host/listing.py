@@ -23,7 +23,7 @@ class Wanted(NamedTuple):
     loader: EngineLoader
 
     @property
-    def queues(self) -> list[str]:
+    def name_queues(self) -> list[str]:
         """Its own, then its adapters'."""
         names = self.loader.name, *self.settings.adapter
         return [queue_name(self.settings.kind.name, name) for name in names]
@@ -64,7 +64,7 @@ class Listing:
     def _read(self) -> dict[str, Wanted]:
         """By queue."""
         wanted = [Wanted(model, self._find_loader(model)) for model in self._settings.served()]
-        [(queue, uses)] = Counter(queue for each in wanted for queue in each.queues).most_common(1)
+        [(queue, uses)] = Counter(queue for each in wanted for queue in each.name_queues).most_common(1)
         if uses > 1:
             raise ConfigurationError(f"two tasks are named {name_of_queue(queue)!r}; give one another name")
-        return {each.queues[0]: each for each in wanted}
+        return {each.name_queues[0]: each for each in wanted}

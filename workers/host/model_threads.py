@@ -1,6 +1,7 @@
 """The thread that loads a model, runs it and closes it. What goes wrong there is that model's alone."""
 
 import logging
+import math
 import threading
 import time
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import partial
 
 from busload.errors import BusloadError, ModelLoadError
 from busload.store import load_attempts
-from busload.workers.engines.failures import TOO_LARGE, EngineBroken, is_fatal
+from busload.workers.engines.failures import TOO_LARGE, EngineBroken, is_fatal, is_out_of_memory
 from busload.workers.engines.memory import release_memory
 from busload.workers.engines.protocol import Engine, EngineOptions
 from busload.workers.host.listed import ListedModel
@@ -21,6 +22,8 @@ from busload.workers.runtime.observer import Observer, Observers
 from busload.workers.runtime.request import detached
 
 log = logging.getLogger(__name__)
+
+_LEAST_GUESS_BYTES = 2**29  # for a task, which has no estimate
 
 
 class ModelThreads:
@@ -38,13 +41,14 @@ class ModelThreads:
         self._threads.start(f"weigh {model.queue}", weigh)
 
     def load(self, model: ListedModel, grant: int = 0, reload_cache_bytes: int = 0) -> None:
+        model.granted, model.since, model.wanted_since = grant, time.monotonic(), math.inf
         model.has_thread, model.is_dismissed = True, False
-        model.granted, model.since = grant, time.monotonic()
         options = replace(model.options, reload_cache_bytes=reload_cache_bytes)
         self._threads.start(f"engine {model.queue}", self._run, model, options)
 
     def _run(self, model: ListedModel, options: EngineOptions) -> None:
         if (model.registration.is_reserved or model.reserve()) and (engine := self._load(model, options)):
+            model.info, model.least_bytes = engine.info, 0
             if not model.is_retired:
                 self._serve(model, engine)
             _close(model, engine)
@@ -54,42 +58,45 @@ class ModelThreads:
         self.changed.set()
 
     def _load(self, model: ListedModel, options: EngineOptions) -> Engine | None:
-        log.info("loading %s", options.model + (f" at {options.revision}" if options.revision else ""))
+        log.info("loading %s", options.model)
+        if options.revision and not (model.info or model.settings.revision):
+            log.info(
+                "its name is pinned to the commit %s; `--revision main` loads the newest", options.revision
+            )
         try:
             if model.is_resident:
                 return model.loader.load(options)
             # This can kill the process, as by running out of memory.
-            with (
-                self._drain.quarantine.loading(),
-                load_attempts.attempt(model.registration.lease, model.queue),
-            ):
+            lease = model.registration.lease
+            with self._drain.quarantine.loading(), load_attempts.attempt(lease, model.queue):
+                model.since = time.monotonic()
                 return model.loader.load(options)
         except BusloadError as error:
             error.__cause__ = None  # whose traceback holds the weights
             failure = detached(error)
         except BaseException as error:  # a task's setup may call `sys.exit`
-            failure = ModelLoadError(f"cannot load {options.model}: {type(error).__name__}: {error}")
+            cause = TOO_LARGE if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
+            failure = ModelLoadError(f"cannot load {options.model}: {cause}")
         if TOO_LARGE in failure.message and self._drain.models:
             # The estimate was too low. Its requests wait, and more models make way next time.
-            model.weights = 2 * max(model.weights or 0, model.granted, 1)
+            model.least_bytes = 2 * max(model.size(model.granted), _LEAST_GUESS_BYTES)
             model.fail(failure.message)
-            model.monitors.loads += 1
         else:
             model.refuse(failure)
         return None
 
     def _serve(self, model: ListedModel, engine: Engine) -> None:
         info, shared = engine.info, self._drain.shared
+        model.failure = model.load_error = None
         model.registration.note_loaded(info)
         versions = model.registration.models
         model.monitors.note_loaded(versions, info, time.monotonic() - model.since)
         observer = Observers(*model.monitors.observers, self._observer)
         runner = partial(make_runner, engine, model.loader, model.settings, observer, shared.wake.set)
-        device = self._device if model.loader.budget else Device(0)  # a task or a server may only be waiting
+        # A task or a server may only be waiting, so it takes no turns.
+        device = self._device if model.loader.runs_on_the_device else Device(0)
         loaded = LoadedModel(versions, engine, runner, device, observer, shared)
-        model.info, model.failure, model.load_error = info, None, None
         model.loaded, model.since = loaded, time.monotonic()
-        model.monitors.loads += 1
         self._drain.add(loaded)
         self.changed.set()
         names = ", ".join(version.name for version in versions.values())

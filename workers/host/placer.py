@@ -1,13 +1,14 @@
 """Shows the policy the models as they stand, and makes its moves."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from busload.batching.placement import Candidate, Placement, Room, Waiting
 from busload.errors import ModelLoadError
 from busload.settings import WorkerSettings
 from busload.store import load_attempts
 from busload.store.leases import Lease
+from busload.wire.lanes import LANES
 from busload.workers.host.budget import Budget
 from busload.workers.host.demand import Demand
 from busload.workers.host.listed import ListedModel
@@ -33,22 +34,25 @@ class Placer:
         if self.budget.measure(listed):
             self._placement = self._policy(self.budget.room)
         movable = [model for model in listed if not model.is_resident]
+        for model in movable:
+            if model.may_load(now) and (refusal := self.budget.refusal(model)):
+                model.refuse(refusal)
         usable = [model for model in movable if model.has_thread or model.may_load(now)]
         sizes = self.budget.sizes(usable, now)
-        was_settled = len(sizes) == len(usable) and _are_settled(sizes)
-        if self._next_load not in sizes:
-            self._next_load = self._make_room(sizes, now)
-        if not (model := self._next_load) or not _are_settled(sizes):
+        was_settled = len(sizes) == len(usable) and not any(_is_moving(model) for model in sizes)
+        if self._next_load not in sizes or any(model.is_slow_to_move(now) for model in sizes):
+            self._next_load = self._make_room(sizes, now, is_alone=len(listed) == 1)
+        if not self._next_load:
             self.has_filled_the_room |= was_settled
-            return
-        self._next_load = None
-        if refusal := self.budget.refusal(model) or (len(listed) > 1 and self._deadly(model)):
-            model.refuse(refusal)
-        elif model.may_load(now):
+        elif not any(_is_moving(model) and not model.is_slow_to_move(now) for model in sizes):
+            model, self._next_load = self._next_load, None
             may_swap = len(movable) > 1 or self._settings.idle_unload
-            self._threads.load(model, sizes[model], self._settings.reload_cache_bytes if may_swap else 0)
+            if model.may_load(now):
+                self._threads.load(model, sizes[model], self._settings.reload_cache_bytes if may_swap else 0)
 
-    def _make_room(self, sizes: Mapping[ListedModel, int], now: float) -> ListedModel | None:
+    def _make_room(
+        self, sizes: Mapping[ListedModel, int], now: float, *, is_alone: bool
+    ) -> ListedModel | None:
         """Unload what the policy says, and return the model to load then."""
         has_a_choice = any(model.phase == "unloaded" for model in sizes)
         self._demand.read([model.registration for model in sizes if has_a_choice], now)
@@ -56,10 +60,14 @@ class Placer:
         self._note_what_cannot_fit(candidates)
         move = self._placement.next_move(list(candidates.values()), now)
         by_queue = {model.queue: model for model in sizes}
+        to_load = by_queue[move.load] if move.load else None
+        if to_load and not is_alone and (refusal := self._deadly(to_load)):
+            to_load.refuse(refusal)
+            return None
         self.has_filled_the_room |= bool(move.unload)
         for queue in move.unload:
             by_queue[queue].unload()
-        return by_queue[move.load] if move.load else None
+        return to_load
 
     def _note_what_cannot_fit(self, candidates: Mapping[ListedModel, Candidate]) -> None:
         kept = [each for each in candidates.values() if each.keep and each.state == "loaded"]
@@ -78,15 +86,16 @@ class Placer:
 
     def _candidate(self, model: ListedModel, size: int, now: float) -> Candidate:
         waiting, monitors, loaded = self._demand.waiting(model.registration), model.monitors, model.loaded
-        if model.woken_at < now and not model.info:
-            waiting.setdefault(0, Waiting(1, now - model.woken_at))
+        if model.wanted_since < now:
+            waiting.setdefault(LANES[-1 if model.failure else 0], Waiting(1, now - model.wanted_since))
+        is_stuck = model.is_slow_to_move(now)  # so its room is taken, whatever the policy would like
         replicas, rank = self._demand.replicas_and_rank(model.registration)
         lanes = [request.claim.lane for request in list(loaded.held.values())] if loaded else []
         return Candidate(
             name=model.queue,
-            state=model.phase,
+            state="loaded" if is_stuck else model.phase,
             size=model.size(size),
-            keep=model.keep,
+            keep=model.keep or is_stuck,
             load_seconds=monitors.load_seconds,
             tokens_per_second=monitors.tokens_per_second,
             waiting=waiting,
@@ -100,5 +109,5 @@ class Placer:
         )
 
 
-def _are_settled(models: Iterable[ListedModel]) -> bool:
-    return all(model.phase in ("loaded", "unloaded") for model in models)
+def _is_moving(model: ListedModel) -> bool:
+    return model.phase in ("loading", "unloading")

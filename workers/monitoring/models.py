@@ -57,6 +57,7 @@ class ModelMonitors(Observer):
             self._metrics = Metrics(self._model, engine, [model for model in models.values() if model.base])
             self.recent = {model.queue: RecentCounts(engine, adapter) for adapter, model in models.items()}
         self.is_loaded, self.load_seconds = True, seconds
+        self.loads += 1
 
     def called(self, call: Call) -> None:
         kept = math.exp(-call.seconds / _RATE_SECONDS)

@@ -145,8 +145,10 @@ class Drain:
 
     def _run_a_suspect(self) -> None:
         """Redis hears of it first, so that a death counts against this one alone."""
-        suspect = self.quarantine.next_to_run(len(self.held))
-        if not suspect or (model := self._model_of(suspect)).outage:
+        if not (suspect := self.quarantine.next_to_run(len(self.held))):
+            return
+        if (model := self._model_of(suspect)).outage:  # it must not hold up the other models
+            self._hand_back([suspect])
             return
         [verdict] = self._lease.settle([Update(suspect.claim, alone=True)])
         if verdict == "running":

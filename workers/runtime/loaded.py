@@ -1,6 +1,7 @@
 """A model while it is loaded: its queues, the requests that came from them, and its runner."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -52,11 +53,15 @@ class LoadedModel:
         self.preparer = Preparer(intake.prepare, shared.progress, shared.preparing, shared.wake.set)
         self.feeds = Feeds(models, shared.lease, self._saturated_tenants)
         self.remote = engine if isinstance(engine, RemoteEngine) else None
-        self.is_leaving = False
+        self.leaving_since: float | None = None
         self.is_broken = False  # its engine answers no more
         self.blames_requests = False  # for that, so that it counts as a death
         self.released = threading.Event()  # the drain thread has done with it
         self._wake_drain = shared.wake.set
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.leaving_since is not None
 
     @property
     def outage(self) -> str | None:
@@ -64,7 +69,7 @@ class LoadedModel:
 
     def leave(self) -> None:
         """Claim no more, hand back what can go on later, and finish the rest."""
-        self.is_leaving = True
+        self.leaving_since = self.leaving_since or time.monotonic()
         self._wake_drain()
 
     def break_down(self, *, blame: bool) -> None:

@@ -159,6 +159,42 @@ def test_a_model_past_a_stated_budget_is_refused(stack):
     assert "it needs 4 MiB, and --model-memory is 2 MiB" in host.log
 
 
+def test_a_refused_model_evicts_no_other(stack):
+    models = listing(stack, good="embed bytes=10", huge="embed bytes=900\nkeep_loaded = true")
+    host = stack.cheap(models=models, model_memory=100, env=RECORD)
+    host.wait_for(lambda: host.log.count("cannot load huge") >= 2)
+    assert stack.loads() == [("load", "good?bytes=10")]
+
+
+def test_a_load_that_ran_out_of_memory_is_tried_again_with_more_room(stack, client):
+    models = listing(stack, small="embed bytes=10", large="embed bytes=60&oom=freed")
+    stack.cheap(models=models, model_memory=100, env=RECORD)
+    handle = client.embed("bus", model="large")
+    stack.open_gate("freed")
+    handle.result(60)
+    assert ("close", "small?bytes=10") in stack.loads()
+
+
+@pytest.mark.slow
+def test_a_request_pinned_to_a_standby_makes_it_load_after_a_restart(stack, client):
+    stack.cheap(name="b", env={"CHEAP_FINGERPRINT": "old"})
+    stack.cheap(name="b", env={"CHEAP_FINGERPRINT": "new"}).stop()
+    stack.cheap(
+        models=listing(stack, a="generate", b="embed fingerprint=new"), max_loaded_models=1, wait=False
+    )
+    wait_until(lambda: state(stack, "a"))
+    client.generate("!gate g", model="a")  # so the worker is never quiet
+    assert client.embed("bus", model="b", fingerprint="new").result(60).fingerprint == "new"
+
+
+def test_a_worker_outlives_a_file_whose_only_model_fails(stack, client):
+    host = stack.cheap(models=listing(stack, only="rerank"))
+    listing(stack, only="rerank fail=never")
+    host.wait_for(lambda: state(stack, "only") == "failed")
+    listing(stack, only="rerank")
+    assert client.rerank("a", ["a"], model="only").result(60).model == "only"
+
+
 def test_a_broken_engine_hands_back_its_requests_without_blame(stack, client):
     stack.cheap(models=listing(stack, frail="embed", sound="embed"))
     handle = client.embed("!break", model="frail")
@@ -235,3 +271,10 @@ class TestAChangedFile:
         assert "line 3" in wait_until(lambda: standings(stack)["added"].models_file_error)
         with busload.Client(stack.url) as client:
             assert client.rerank("a", ["a"], model="changed").result(60).fingerprint == "new"
+
+
+@pytest.mark.slow
+def test_a_load_that_hangs_holds_up_the_others_only_for_a_while(stack, client):
+    stack.cheap(models=listing(stack, stuck="embed gate=never", next="embed"), wait=False)
+    wait_until(lambda: state(stack, "next"))
+    assert client.embed("bus", model="next").result(90).model == "next"

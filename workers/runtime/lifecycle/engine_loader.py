@@ -30,6 +30,10 @@ class EngineLoader:
     budget: Callable[[EngineOptions], int] | None = None  # if it runs on the device: what that has
     imports: Callable[[], object] = lambda: None  # the slow ones
 
+    @property
+    def runs_on_the_device(self) -> bool:
+        return self.budget is not None
+
 
 def find_loader(model: ModelSettings) -> EngineLoader:
     load = partial(load_engine, model.kind)
