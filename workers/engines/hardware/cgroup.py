@@ -34,7 +34,8 @@ def _page_cache(group: Path) -> int:
     """Cached files count as used, but the kernel gives these up before it kills anything."""
     words = _words(group / "memory.stat")
     stats = dict(zip(words[::2], words[1::2], strict=False))
-    return int(stats.get("total_inactive_file") or stats.get("inactive_file") or 0)
+    lists = ("inactive_file", "active_file")  # a file that is read twice, as for a reload, is in the second
+    return sum(int(stats.get(f"total_{name}") or stats.get(name) or 0) for name in lists)
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -164,7 +164,8 @@ def test_a_containers_cpu_quota_caps_the_cores(five_cores, container, membership
 
 def test_free_memory_is_within_the_containers_limit_and_counts_its_page_cache(container):
     assert cgroup.memory_left() == math.inf
-    container("0::/", {"memory.max": "1000", "memory.current": "700", "memory.stat": "inactive_file 50"})
+    cached = "inactive_file 20\nactive_file 30"
+    container("0::/", {"memory.max": "1000", "memory.current": "700", "memory.stat": cached})
     assert free_memory(CPU) == 350
 
 
