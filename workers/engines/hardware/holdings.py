@@ -17,7 +17,7 @@ def held_bytes(root: object, device: torch.device) -> int:
     parts = list(_parts(root))
     tensors = (tensor for tensor in _with_memory(parts) if tensor.device == device)
     pools = {part.pool() for part in parts if isinstance(part, torch.cuda.CUDAGraph)}
-    segments = (each for pool in pools for each in torch.cuda.memory_snapshot(pool, include_traces=False))
+    segments = (each for pool in pools for each in torch.cuda.memory_snapshot(pool))
     return sum(map(len, blocks_of(tensors))) + sum(int(segment["total_size"]) for segment in segments)
 
 
