@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
@@ -45,6 +46,8 @@ class TensorFile:
     """It has no name, so nothing else reads it, and it goes with the process however that ends."""
 
     def __init__(self, held: HeldTensors, folder: Path) -> None:
+        if 2 * held.nbytes > shutil.disk_usage(folder).free:  # Redis may be writing to the same one
+            raise OSError(f"it would take over half of the free space in {folder}")
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._tensors = list(map(weakref.ref, held.tensors))

@@ -234,6 +234,14 @@ def test_a_full_disk_means_a_whole_load(embedder, reads, monkeypatch):
     assert len(reads) == 2
 
 
+def test_a_disk_that_is_nearly_full_is_left_to_others(embedder, entries, monkeypatch):
+    served(embedder)
+    just_enough = entries.pop().closed[1].nbytes + 1
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: Mock(free=just_enough))
+    served(embedder)
+    assert not entries
+
+
 def test_weights_are_written_only_once(embedder, entries):
     served(embedder)
     file = entries[0].file
