@@ -22,8 +22,8 @@ from busload.workers.engines.snapshot import file_stamps
 
 log = logging.getLogger(__name__)
 
-# What stays in memory is mostly tokenizers.
-_BYTES_PER_WORD = 1024
+# An estimate of what stays in memory, which is mostly tokenizers.
+_BYTES_PER_WORD = 2048
 _OTHER_BYTES = 2**20
 
 Reopen = Callable[[EngineOptions], "Reloadable"]
