@@ -114,6 +114,8 @@ class FileJob:
             except (Conflict, UnknownModel):
                 change = f"from {name!r} at {fingerprint} to {model.name!r} at {model.fingerprint}"
                 raise self._refusal(f"the model's fingerprint has changed, {change},") from None
+            if self._is_another_task(model, name):
+                raise self._refusal(f"the task has changed, from {name!r} to {model.name!r},")
         else:
             may_need_no_worker = self._earlier or self._input.is_empty
             # A task may have side effects, so it is never woken with a made-up input. Its rows will do.
@@ -122,6 +124,11 @@ class FileJob:
         checkpoint.fingerprints = {model.name: model.fingerprint or ""}
         checkpoint.aliases = {asked: model.name} if asked and asked != model.name else {}
         return model
+
+    @staticmethod
+    def _is_another_task(model: ModelInfo, earlier_name: str) -> bool:
+        """A fingerprint cannot tell: it is the same for any two functions of one name and `version`."""
+        return model.kind == "task" and model.name != earlier_name
 
     async def _run_until_replaced(self, sender: BulkSender, model: ModelInfo) -> ModelInfo | None:
         """Until a row is answered, the job starts over if another version becomes current."""
@@ -164,6 +171,9 @@ class FileJob:
         if not (earlier := self._earlier):
             return None
         meta, work = earlier.meta, self._work
+        if self._is_another_task(model, meta.model):
+            self._progress.note(f"reusing nothing: {earlier.path} is from the task {meta.model!r}")
+            return None
         theirs = meta.fingerprint, meta.dimensions, bool(meta.probe)
         is_alike = theirs == (model.fingerprint, work.width, bool(self._journal.checkpoint.probe))
         if not (is_alike and work.reusable(meta.options) and await still_gives(work, meta.probe)):

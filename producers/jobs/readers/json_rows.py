@@ -38,7 +38,7 @@ def read_json(file: InputFile, options: InputOptions) -> ParsedFile:
             "it is neither JSON Lines nor just a JSON array of rows; remove what is around the array, "
             "or put each row on a line of its own, as `jq -c .` or `jq -c '.rows[]'` does"
         )
-    if shape != "array":
+    if shape != "array" or (options.takes_values and _is_one_list(file)):
         return _read(file.filled_lines, options)
     length = max((number for number, _ in _elements(file)), default=0)  # so no damage is met later
     parsed = _read(partial(_elements, file), options)
@@ -61,6 +61,13 @@ def _shape(file: InputFile) -> Literal["array", "objects", "spread"] | None:
     if 2 * sum(isinstance(value, dict) for value in values) >= len(values) > 0:
         return "objects"
     return "spread" if values[:1] == [None] and _UNFINISHED_LINE.search(head) else None
+
+
+def _is_one_list(file: InputFile) -> bool:
+    """Whether it is JSON Lines whose only row is a list. A list of objects is still taken for rows."""
+    value = _sample(file.filled_lines)[0]
+    is_lines = suffix_of(file.name) in (".jsonl", ".ndjson")
+    return is_lines and isinstance(value, list) and not any(isinstance(member, dict) for member in value)
 
 
 def _sample(lines: Lines) -> list[Any]:

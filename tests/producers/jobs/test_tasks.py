@@ -28,7 +28,9 @@ MIRROR = "tests.producers.jobs.mirror:mirror"
 
 @pytest.fixture(scope="module")
 def served(shared_stack):
-    shared_stack.worker(task=MIRROR)
+    models = shared_stack.folder / "models.toml"
+    models.write_text(f'[models.namesake]\ntask = "{MIRROR}"')  # which has the same fingerprint
+    shared_stack.worker(task=MIRROR, models=models)
     return shared_stack
 
 
@@ -68,6 +70,7 @@ def outputs_in(path):
             {},
             [None, [1, 2], "bad_row", 2**63, str(2**64)],
         ),
+        ("a.jsonl", '["a", "b"]\n', {}, [["a", "b"]]),
         ("a.json", "[1, [2, 3]]", {}, [1, [2, 3]]),
         ("a.parquet", parquet_of(id=[1, 2], x=[b"\xff", None]), {}, [b"\xff", None]),
         ("a.parquet", parquet_of(x=[[1, 2], []]), {}, [[1, 2], []]),
@@ -228,6 +231,14 @@ def test_another_command_does_not_reuse_a_tasks_output(served, tmp_path):
         embed_file(tmp_path / "in.jsonl", tmp_path / "out.npy", reuse=first.output, url=served.url)
 
 
+def test_another_task_with_the_same_fingerprint_reuses_nothing(served, tmp_path):
+    first = mirrored(served, tmp_path / "first.jsonl", ["a"])
+    second = run_file(
+        "namesake", tmp_path / "in.jsonl", tmp_path / "out.csv", reuse=first.output, url=served.url
+    )
+    assert (second.fingerprint, second.reused) == (first.fingerprint, 0)
+
+
 def killed_job(stack, output, inputs):
     """One that has committed the rows before its gate."""
     job = stack.start(
@@ -248,16 +259,22 @@ def test_a_killed_job_goes_on_with_the_shape_that_it_began_with(served, tmp_path
     assert np.load(output).tolist() == [[1, 2], [0, 0], [0, 0], [4, 5]]
 
 
+def test_another_task_with_the_same_fingerprint_does_not_resume(served, tmp_path):
+    try:
+        killed_job(served, tmp_path / "out.jsonl", ["a", "!gate namesake"])
+    finally:
+        served.open_gate("namesake")
+    with pytest.raises(JobError, match="the task has changed, from 'mirror' to 'namesake'"):
+        run_file("namesake", tmp_path / "in.jsonl", tmp_path / "out.jsonl", url=served.url)
+
+
 @pytest.mark.slow
-def test_a_new_version_neither_resumes_nor_reuses_the_old_ones_work(stack, tmp_path):
+def test_a_new_version_does_not_resume_the_old_ones_work(stack, tmp_path):
     stack.worker(task=MIRROR)
-    first = mirrored(stack, tmp_path / "first.jsonl", ["a"])
     killed_job(stack, tmp_path / "out.jsonl", ["b", "!gate version"])
     stack.worker(task=MIRROR, name="second", env={"MIRROR_VERSION": "2"})
     with pytest.raises(JobError, match="fingerprint has changed"):
         run_file("second", tmp_path / "in.jsonl", tmp_path / "out.jsonl", url=stack.url)
-    source = write_inputs(tmp_path / "a.jsonl", ["a"])
-    assert run_file("second", source, tmp_path / "again.jsonl", reuse=first.output, url=stack.url).reused == 0
 
 
 @pytest.mark.slow
