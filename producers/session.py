@@ -35,7 +35,7 @@ from busload.store.usage import DailyUsage, fetch_usage
 from busload.store.workers import READ_WORKERS, Availability, Workers
 from busload.wire.cursor import Cursor
 from busload.wire.messages import NOTE
-from busload.wire.models import ModelInfo
+from busload.wire.models import ModelInfo, queue_name
 from busload.wire.results import Snapshot, Status
 from busload.wire.tenants import Tenant, checked_name, own_id, scoped_id
 
@@ -92,7 +92,9 @@ class Session:
 
         Raises `UnknownModel`, or `Conflict` if the model has no such version.
         """
-        return (await self.catalog()).find(kind, name, fingerprint)
+        catalog = await self.catalog()
+        await self._refuse_if_failed(catalog, kind, name)
+        return catalog.find(kind, name, fingerprint)
 
     async def workers(self) -> Workers:
         return Workers.decode(await self._requests.connection.query(*READ_WORKERS))
@@ -275,8 +277,16 @@ class Session:
                 if is_fresh and await self._is_a_repeat(submission, catalog):
                     return False
                 if is_fresh:
+                    await self._refuse_if_failed(catalog, submission.body.kind, submission.model)
                     raise
             catalog, is_fresh = await self.catalog(), True
+
+    async def _refuse_if_failed(self, catalog: Catalog, kind: str, name: str | None) -> None:
+        """A model whose first load fails leaves the catalog, and then only its worker knows why."""
+        if name and not catalog.get(kind, name) and self.tenant.models is None:
+            for worker in (await self.workers()).live(queue_name(kind, name)):
+                if worker.state == "failed":
+                    raise UnknownModel(f"{name!r} has failed: {worker.engine}", param="model") from None
 
     async def _is_a_repeat(self, submission: Submission, catalog: Catalog) -> bool:
         """A repeat is the same request, whatever has become of its model, alias, default or version."""

@@ -27,7 +27,7 @@ from busload.store.connection.address import Address
 from busload.store.workers import Availability
 from busload.wire.bodies import Body
 from busload.wire.lanes import BULK_PRIORITY
-from busload.wire.models import ModelInfo, promotion_advice, queue_name
+from busload.wire.models import ModelInfo, promotion_advice
 from busload.wire.results import Snapshot
 
 # What a killed job left in the queue goes away by itself. A live job just sends it again.
@@ -63,8 +63,6 @@ class BulkSender:
                 if (model := await self._session.model(kind, name, fingerprint)).fingerprint is not None:
                     return model
                 await self._session.wake(model)
-            except UnknownModel as unknown:
-                raise await self._explained(unknown, kind, name) from None
             except RedisUnavailable:
                 if not outlast_outage:
                     raise
@@ -138,15 +136,6 @@ class BulkSender:
             except asyncio.CancelledError:
                 self._session.abandon(submission.id)
                 raise
-
-    async def _explained(self, unknown: UnknownModel, kind: str, name: str | None) -> UnknownModel:
-        """A model whose first load fails leaves the catalog, and then only its worker knows why."""
-        if name and self._session.tenant.models is None:
-            with suppress(RedisUnavailable):
-                for worker in (await self._session.workers()).live(queue_name(kind, name)):
-                    if worker.state == "failed":
-                        return UnknownModel(f"{name!r} failed to load: {worker.engine}", param="model")
-        return unknown
 
     def _note_waiting(self, model: ModelInfo) -> None:
         self._note(f"waiting for a worker of {model.name!r} (`busload status` shows them)")

@@ -11,7 +11,7 @@ from busload import Client
 from busload.cli import models
 from busload.cli.request import request
 from busload.cli.views.status import view
-from busload.errors import ConfigurationError, UnknownModel
+from busload.errors import ConfigurationError, RequestFailed, UnknownModel
 from busload.store.connection.address import Address
 from busload.store.status import read_status
 from tests.support.flower_api import Flower
@@ -101,6 +101,17 @@ def test_load_tries_a_failed_model_again_and_says_why_it_failed(order):
     code, said = order("load", "broken")
     order("unload", "broken")
     assert code == 1 and "broken has failed to load: cannot load broken" in said
+
+
+def test_a_caller_is_told_why_a_listed_model_is_unknown(shared_stack, worker):
+    wait_until(lambda: listed(shared_stack, "broken").state == "failed")
+
+    def refusal():
+        with Client(shared_stack.url) as client, pytest.raises((UnknownModel, RequestFailed)) as raised:
+            client.embed("a bus", model="broken").result(30)
+        return raised.value.message
+
+    wait_until(lambda: "'broken' has failed: cannot load broken" in refusal())
 
 
 def test_a_load_that_has_no_room_is_taken_back(shared_stack, order):
