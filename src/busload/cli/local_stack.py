@@ -145,6 +145,12 @@ class LocalStack:
         return [each for each in live if (each.pid, each.host) == (worker.pid, socket.gethostname())]
 
 
+def require_for_worker(extra: str, flags: Sequence[tuple[str, str]]) -> None:
+    """Tasks run without torch."""
+    has_model = any(name in DEFAULT_MODELS for name, _ in flags)
+    require(extra, *(["torch", "sentence_transformers"] if has_model else []), "prometheus_client")
+
+
 def _grace_period() -> float:
     with suppress(KeyError, ValueError):  # a worker says what is wrong with a bad value
         return float(os.environ["BUSLOAD_GRACE_PERIOD"])
@@ -172,7 +178,7 @@ def stack_for_job(kind: str, model: str | None, redis_url: str | None) -> Iterat
 @contextmanager
 def private_stack(flags: Sequence[tuple[str, str]]) -> Iterator[str]:
     """A quiet stack on a Unix socket. It keeps nothing, and no other program will come across it."""
-    require("worker", "torch", "sentence_transformers", "prometheus_client")
+    require_for_worker("worker", flags)
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="busload-")))
         stack = LocalStack(f"unix://{quote(str(folder / 'redis.sock'))}")

@@ -12,9 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from busload.cli import RedisUrl
-from busload.cli.extras import require
 from busload.cli.flags import with_flags
-from busload.cli.local_stack import LocalStack, is_listening
+from busload.cli.local_stack import LocalStack, is_listening, require_for_worker
 from busload.cli.worker import worker_flag
 from busload.errors import ConfigurationError, install_hint
 from busload.kinds import DEFAULT_MODELS, KINDS, AnyKind
@@ -51,8 +50,7 @@ def up(
     variables. With the URL of another Redis than the default, it starts none.
     """
     worker_flags = _worker_flags(flags)
-    needs_torch = any(name in DEFAULT_MODELS for name, _ in worker_flags)
-    require("all", "prometheus_client", *(["sentence_transformers"] if needs_torch else []))
+    require_for_worker("all", worker_flags)
     folder = (data_dir or default_data_dir()).absolute()
     servers = _servers(port, flower_port, data_dir)
 
