@@ -55,6 +55,7 @@ class Host:
         self.models = models
 
     def run(self) -> None:
+        gc.disable()  # it would take a fifth of the imports' time, and find little
         for model in self.models:
             with suppress(Exception):  # its load will say what is wrong
                 model.loader.imports()
@@ -135,6 +136,7 @@ def _quieten_the_collector() -> None:
     """Before any model has loaded, since what is frozen is never collected."""
     gc.freeze()  # or each full collection walks the whole of torch
     gc.set_threshold(20_000)  # a batch's objects are then mostly gone before a collection sees them
+    gc.enable()
 
 
 def _is_gone(model: ListedModel) -> bool:

@@ -107,7 +107,10 @@ class StockReference:
             self.adapted[name] = _answered(model, ProbeText.of(checkpoint, short, name), [])
             if not name:
                 self.long = _answered(model, long, [*places, self.audit_length])
-                self.windowed = ProbeText.of(checkpoint, short, prompt=len(short) - 1).stock_logits(model)[-1]
+                self.windowed = self.adapted[""].logits[len(self.adapted[""].tokens)]
+                if checkpoint.has_encoder:
+                    whole = ProbeText.of(checkpoint, short, prompt=len(short) - 1)
+                    self.windowed = whole.stock_logits(model)[-1]
         self.short = self.adapted[""]
 
 

@@ -23,7 +23,7 @@ _DOWNLOADS = 8
 
 
 def loaded_bytes(options: EngineOptions, width: int, *, on_cpu: bool) -> int:
-    """A CPU keeps weights in 16 bits if they were saved so, and a tied head apart from the embeddings."""
+    """A CPU keeps weights in 16 bits if they were saved so, and may keep a tied head apart from its table."""
     sizes, pickled = [], 0
     for path in _download(options):
         if path.suffix == ".safetensors":

@@ -50,6 +50,12 @@ class LayerMaker:
     def embedding(self, stock: nn.Embedding) -> Embedding:
         return self.ops.embedding(stock.weight.detach())
 
+    def embedding_and_head(self, stock: nn.Embedding, stock_head: Any) -> tuple[Embedding, Linear]:
+        """Where the two are tied, they may share their weights."""
+        head = self.linear(stock_head)
+        tied = head if stock_head.weight is stock.weight and type(stock_head) is nn.Linear else None
+        return self.ops.embedding(stock.weight.detach(), tied), head
+
     def norm(self, stock: nn.Module) -> Norm:
         return self.ops.norm(norm_spec(stock))
 

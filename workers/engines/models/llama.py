@@ -35,11 +35,10 @@ class Llama:
         stock = model.model
         rope = _rope_table(stock.rotary_emb, context, model.device)
         self.gather = make.ops.gather
-        self.embed = make.embedding(stock.embed_tokens)
+        self.embed, self.head = make.embedding_and_head(stock.embed_tokens, model.lm_head)
         windows = layer_windows(model.config)
         self.layers = [_Layer(make, stock.layers.pop(0), window, rope) for window in windows]
         self.norm = make.norm(stock.norm)
-        self.head = make.linear(model.lm_head)
         self.attention_specs = [layer.spec for layer in self.layers]
 
     def __call__(

@@ -31,7 +31,7 @@ class T5:
 
     def __init__(self, make: LayerMaker, model: Any) -> None:
         self.gather = make.ops.gather
-        self.embed = make.embedding(model.shared)
+        self.embed, self.head = make.embedding_and_head(model.shared, model.lm_head)
         self.encoder = _layers(make, model.encoder)
         self.encoder_norm = make.norm(model.encoder.final_layer_norm)
         self.decoder = _layers(make, model.decoder)
@@ -39,7 +39,6 @@ class T5:
         if getattr(model.config, "scale_decoder_outputs", False):  # for a head that is the embedding
             norm = replace(norm, gain=norm.gain * model.config.d_model**-0.5)
         self.decoder_norm = make.ops.norm(norm)
-        self.head = make.linear(model.lm_head)
         self.attention_specs = [layer.spec for layer in self.decoder]
 
     def encode(self, tokens: Indices, plan: Plan, slots: Plan, adapters: Indices | None = None) -> Rows:

@@ -129,7 +129,8 @@ class Ops(Protocol):
     @property
     def name(self) -> str: ...
 
-    def embedding(self, table: Tensor) -> Embedding: ...
+    def embedding(self, table: Tensor, tied: Linear | None = None) -> Embedding:
+        """`tied` is a layer of this backend, not a gated one, whose weight is `table`."""
 
     def norm(self, spec: NormSpec) -> Norm: ...
 

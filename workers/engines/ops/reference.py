@@ -80,7 +80,7 @@ class TorchOps:
     def name(self) -> str:
         return "torch"
 
-    def embedding(self, table: Tensor) -> Embedding:
+    def embedding(self, table: Tensor, tied: object = None) -> Embedding:
         return lambda ids, residual=None: _plus(table[ids], residual)
 
     def norm(self, spec: NormSpec) -> Norm:

@@ -18,6 +18,7 @@ def record_every_kernel(dtype):
     ops, square, spec = backend.CpuOps(dtype), torch.rand(3, 3), AttentionSpec(1, 1, 1, 1, scale=1)
     embed, norm, attention = ops.embedding(square), ops.norm(NormSpec(square[0], 0.1)), ops.attention(spec)
     linear = ops.linear(LinearSpec(square, adapters=[LowRank(square, square)]))
+    ops.record(ops.embedding(square, linear))(np.array([0]))
     run = ops.record(
         lambda ids, plan: attention.attend(attention.store(linear(norm(embed(ids)), ids), plan), plan)
     )

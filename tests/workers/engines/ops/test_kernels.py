@@ -9,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from busload.workers.engines.hardware.cores import CoreShare
+from busload.workers.engines.hardware.holdings import held_bytes
 from busload.workers.engines.ops.cpu import backend
 from busload.workers.engines.ops.cpu.backend import CpuOps
 from busload.workers.engines.ops.cpu.maths import ACTIVATIONS
+from busload.workers.engines.ops.cpu.memory import narrowest, supported
 from busload.workers.engines.ops.interface import AttentionSpec, LinearSpec, LowRank, NormSpec, Segment
 from busload.workers.engines.ops.reference import TorchOps
 
@@ -54,6 +56,33 @@ def test_an_embedding_gives_its_table_s_rows_exactly(entries, width, count, stor
     residual = random(count, width) if adds else None
     found = ops.record(ops.embedding(table))(ids, residual)
     assert torch.equal(found, REFERENCE.record(REFERENCE.embedding(table))(ids, residual))
+
+
+@given(sizes, sizes, row_counts, st.booleans(), seeds)
+def test_an_embedding_that_is_tied_to_a_head_gives_its_table_s_rows_exactly(
+    ops, dtype, entries, width, count, adds, seed
+):
+    random, ids = noise(seed), np.random.default_rng(seed).choice(entries, count)
+    table = random(entries, width).to(torch.float16 if dtype == torch.float16 else torch.bfloat16).float()
+    residual = random(count, width) if adds else None
+    found = ops.record(ops.embedding(table, ops.linear(LinearSpec(table))))(ids, residual)
+    assert torch.equal(found, REFERENCE.record(REFERENCE.embedding(table))(ids, residual))
+
+
+def test_an_embedding_that_is_tied_to_a_head_takes_no_memory():
+    ops, table = CpuOps(torch.float32), noise(0)(64, 8)
+    head = ops.linear(LinearSpec(table))
+    assert held_bytes([head, ops.embedding(table, head)], ops.device) == held_bytes(head, ops.device)
+
+
+@pytest.mark.parametrize(
+    ("odd_one", "narrow"),
+    [(1 + 2**-7, torch.bfloat16), (1 + 2**-8, torch.float16), (1 + 2**-23, torch.float32)],
+)
+def test_one_weight_is_enough_to_keep_a_layer_wide(odd_one, narrow):
+    weight = torch.ones(3, 600)
+    weight[-1, -1] = odd_one
+    assert narrowest(weight.T) == supported(narrow)
 
 
 @given(sizes, sizes, st.integers(0, 70), seeds)

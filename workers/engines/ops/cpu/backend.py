@@ -52,8 +52,8 @@ class CpuOps:
         self._weights, self._workspace = Weights(), Workspace()
         self._running = threading.Lock()  # two calls at once would each follow the other's addresses
 
-    def embedding(self, table: Tensor) -> rows.CpuEmbedding:
-        return rows.CpuEmbedding(table, self._weights)
+    def embedding(self, table: Tensor, tied: Any = None) -> rows.CpuEmbedding:
+        return rows.CpuEmbedding(table, self._weights, tied.plain_panels if tied else None)
 
     def norm(self, spec: NormSpec) -> rows.CpuNorm:
         return rows.CpuNorm(spec, self._weights)
@@ -94,6 +94,7 @@ class CpuOps:
 
     def warm_up(self, run_step: Callable[[int], object], most_tokens: int) -> None:
         """A recording serves steps of every size."""
+        self._workspace = Workspace()  # the checks' steps are longer than most
 
     def close(self) -> None:
         self._pool.close()

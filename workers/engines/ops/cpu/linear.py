@@ -61,7 +61,8 @@ class CpuLinear:
         else:
             dtype = narrowest(weight) if dtype == torch.float32 else supported(dtype)
         halves, per_lane = 1 + spec.gated, 4 // staged.itemsize
-        panels = weights.keep(torch.cat([in_panels(half, per_lane) for half in weight.chunk(halves)]), dtype)
+        panels = weights.keep(in_panels(weight.unflatten(0, (halves, -1)), per_lane), dtype).flatten(0, 1)
+        self.plain_panels = panels if per_lane == 1 else None  # each weight is a float in a lane of its own
         panels = panels.view(torch.float32) if per_lane > 1 else panels
         inputs, outputs, depth = spec.weight.shape[1], len(weight) // halves, panels.shape[1]
         bias = None if spec.bias is None else weights.keep(spec.bias.expand(len(weight)))

@@ -34,11 +34,13 @@ def supported(dtype: torch.dtype) -> torch.dtype:
 
 def narrowest(tensor: Tensor) -> torch.dtype:
     """That holds it exactly. Most models are published in 16 bits, and a step mostly waits for memory."""
+    if tensor.dtype != torch.float32:
+        return supported(tensor.dtype)
+    if not np.bitwise_or.reduce(tensor.detach().numpy().view(np.uint32), axis=None) & 0xFFFF:
+        return torch.bfloat16  # which is a float32's upper half
     parts = tensor.flatten(0, -2).split(256)  # which stay in the cache, and end the search early
-    for dtype in (torch.bfloat16, supported(torch.float16)):
-        if tensor.dtype == dtype or all(torch.equal(part.to(dtype).float(), part.float()) for part in parts):
-            return dtype
-    return torch.float32
+    is_float16 = all(torch.equal(part.half().float(), part) for part in parts)
+    return supported(torch.float16) if is_float16 else torch.float32
 
 
 class Weights:

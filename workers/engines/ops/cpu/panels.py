@@ -19,9 +19,10 @@ _AHEAD = 32 * LANES
 
 
 def in_panels(weight: Tensor, per_lane: int = 1) -> Tensor:
-    """From (outputs, inputs) to (panels, depth, LANES, per_lane), padded with zeros."""
-    padded = pad(weight, (0, -weight.shape[1] % per_lane, 0, -len(weight) % LANES))
-    return padded.unflatten(1, (-1, per_lane)).unflatten(0, (-1, LANES)).transpose(1, 2)
+    """From (..., outputs, inputs) to (..., panels, depth, LANES, per_lane), padded with zeros."""
+    padding = 0, -weight.shape[-1] % per_lane, 0, -weight.shape[-2] % LANES
+    padded = pad(weight, padding) if any(padding) else weight  # it would copy them even so
+    return padded.unflatten(-2, (-1, LANES)).unflatten(-1, (-1, per_lane)).transpose(-3, -2)
 
 
 @kernel

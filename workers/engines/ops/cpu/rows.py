@@ -1,7 +1,7 @@
 """The operators that take each row alone: looking it up, and norming it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,25 +18,31 @@ _ROWS_PER_TASK = 32
 
 
 class CpuEmbedding:
-    def __init__(self, table: Tensor, weights: Weights) -> None:
-        self._table = weights.keep(table, narrowest(table))
+    """Given the `panels` of a linear layer with the same weights, it reads those, and keeps no copy."""
+
+    def __init__(self, table: Tensor, weights: Weights, panels: Tensor | None = None) -> None:
+        self._entries, self._width = table.shape
+        self._kernel = _look_up if panels is None else _look_up_in_panels
+        self._table = weights.keep(table, narrowest(table)) if panels is None else panels
 
     def __call__(self, ids: Indices, residual: Rows | None = None) -> Rows:
-        ids.require_within(0, len(self._table))
-        return _look_up_rows(self._table, self._table.shape[1], ids, residual)
+        ids.require_within(0, self._entries)
+        return _look_up_rows(self._kernel, self._table, self._width, ids, residual)
 
 
 def gather(rows: Rows, indices: Indices) -> Rows:
     indices.require_within(0, rows.count)
-    return _look_up_rows(rows, rows.width, indices, None)
+    return _look_up_rows(_look_up, rows, rows.width, indices, None)
 
 
-def _look_up_rows(table: Tensor | Rows, width: int, indices: Indices, residual: Rows | None) -> Rows:
+def _look_up_rows(
+    look_up: Any, table: Tensor | Rows, width: int, indices: Indices, residual: Rows | None
+) -> Rows:
     if residual:
         residual.require_shape(indices.count, width)
     output = indices.program.allocate(indices.count, width, indices.is_large)
     arguments = _LookUp(table, indices, residual, output, width)
-    output.program.launch(_look_up, arguments, output.count, _ROWS_PER_TASK)
+    output.program.launch(look_up, arguments, output.count, _ROWS_PER_TASK)
     return output
 
 
@@ -58,6 +64,17 @@ def _look_up(op: _LookUp, task: Task) -> None:
             if op.residual:
                 values += load_first(op.residual + place, left)
             store_first(op.output + place, values, left)
+
+
+@kernel
+def _look_up_in_panels(op: _LookUp, task: Task) -> None:
+    for row in range(task.first_row, task.end_row):
+        panel, lane = divmod(op.indices[row], LANES)
+        source = op.table + panel * op.width * LANES + lane
+        for at in range(op.width):
+            place = row * op.width + at
+            value = total(load_first(source + at * LANES, 1))
+            op.output[place] = value + op.residual[place] if op.residual else value
 
 
 class CpuNorm:

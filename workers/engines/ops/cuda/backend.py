@@ -31,7 +31,7 @@ class TritonOps(TorchOps):
     def name(self) -> str:
         return "Triton and CUDA graphs" if self._graphs.enabled else "Triton"
 
-    def embedding(self, table: Tensor) -> rows.TritonEmbedding:
+    def embedding(self, table: Tensor, tied: object = None) -> rows.TritonEmbedding:
         return rows.TritonEmbedding(table)
 
     def norm(self, spec: NormSpec) -> rows.TritonNorm:
