@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import busload
+from busload.store.workers import Workers
 from tests.support.cheap import answer_of, vector_of
 from tests.support.processes import Stack
 from tests.support.stock import stock_celery
 from tests.support.stored import record_of, twice_killed
+from tests.support.tenants import connect
 from tests.support.waiting import wait_until
 
 RECORD = {"CHEAP_RECORD": "1"}
@@ -157,6 +159,14 @@ def test_a_model_past_a_stated_budget_is_refused(stack):
     host = stack.cheap(models=listing(stack, huge="embed bytes=4194304"), model_memory="2MiB", wait=False)
     assert host.wait() == 1
     assert "it needs 4 MiB, and --model-memory is 2 MiB" in host.log
+
+
+def test_a_task_that_cannot_be_imported_harms_no_other(stack):
+    stack.cheap(models=listing(stack, broken="task nowhere:function", sound="embed"))
+    with connect(stack) as connection:
+        [broken] = Workers.read(connection).live("busload.task.broken")
+    assert (broken.state, state(stack, "sound")) == ("failed", "ready")
+    assert "cannot import nowhere:function" in broken.engine
 
 
 def test_a_refused_model_evicts_no_other(stack):

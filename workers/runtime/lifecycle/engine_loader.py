@@ -8,7 +8,7 @@ from functools import partial
 from pydantic import SecretStr
 
 from busload.batching.window.pace import AdaptivePace, Limits, Pace, TargetPace
-from busload.errors import ConfigurationError, install_hint
+from busload.errors import ConfigurationError, ModelLoadError, install_hint
 from busload.kinds import MODEL_KINDS, AnyKind
 from busload.settings import ModelSettings, WorkerSettings, check_name
 from busload.workers.engines.hardware.footprint import device_budget, weights_bytes
@@ -42,13 +42,27 @@ def find_loader(model: ModelSettings) -> EngineLoader:
     if model.kind.name in MODEL_KINDS:
         imports = partial(pkgutil.resolve_name, model.kind.engine)
         return EngineLoader(model.names[0], load, weigh=weights_bytes, budget=device_budget, imports=imports)
-    task = find_task(model.source)
-    check_name(name := model.name or task.name)
+    try:
+        task = find_task(model.source)
+    except ModelLoadError:
+        if not model.name:
+            raise
+        return EngineLoader(_checked(model.name), load, weigh=_unknown)  # its load fails, and harms no other
+    name = _checked(model.name or task.name)
+    return EngineLoader(name, load, task.max_wait_ms, weigh=_unknown if task.setup else None)
+
+
+def _checked(task: str) -> str:
+    check_name(task)
     # A task may have had a later kind's name before that kind came, and keeps it.
-    if name == "task" or (name in MODEL_KINDS and MODEL_KINDS[name].since == 1):
-        raise ConfigurationError(f"a task cannot be named {name!r}, which is a kind of request")
-    # What a task's setup takes is known only once it has run.
-    return EngineLoader(name, load, task.max_wait_ms, weigh=(lambda _: 0) if task.setup else None)
+    if task == "task" or (task in MODEL_KINDS and MODEL_KINDS[task].since == 1):
+        raise ConfigurationError(f"a task cannot be named {task!r}, which is a kind of request")
+    return task
+
+
+def _unknown(options: EngineOptions) -> int:
+    """What a task's setup takes is known only once it has run."""
+    return 0
 
 
 def load_engine(kind: AnyKind, options: EngineOptions) -> Engine:
