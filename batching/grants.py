@@ -8,6 +8,9 @@ from busload.batching.placement import Room
 # KV caches, as parts of their model's weights.
 _USUAL_CACHE = 1 / 2
 _SMALL_CACHE = 1 / 8
+# Other models hold more than their weights. If a cache took that room, they would evict each other for ever.
+_ESTIMATE_MARGIN = 1 / 4  # of their weights
+_WORKING_MARGIN = 1 / 10  # of what is left
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ def grant(model: Footprint, others: Sequence[Footprint], room: Room) -> int:
     beside = int(min(len(others), room.models - 1))
     largest = sorted((other.weights for other in others), reverse=True)[:beside]
     generators = 1 + min(beside, sum(other.generates for other in others))
-    cache = (room.memory - model.weights - sum(largest)) / generators
+    rest = room.memory - model.weights - sum(largest) * (1 + _ESTIMATE_MARGIN)
+    cache = rest * (1 - _WORKING_MARGIN if beside else 1) / generators
     if cache < model.weights * _SMALL_CACHE:
         # Models will take turns, so leave room for those that are kept. One of those leaves it for any other.
         reserved = sum(other.usual for other in others if other.keep)

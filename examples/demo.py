@@ -73,7 +73,7 @@ async def main(url: str) -> None:
 
 
 if __name__ == "__main__":
-    print("Starting Redis and two workers. The first run downloads their models, about 400 MB.", flush=True)
+    print("Starting Redis and a worker. The first run downloads its two models, about 400 MB.", flush=True)
     with private_stack([("embed", DEFAULT_MODELS["embed"]), ("generate", DEFAULT_MODELS["generate"])]) as url:
         asyncio.run(main(url))
     print("\nTo keep a stack running, with the HTTP gateway and Flower: .venv/bin/busload up")

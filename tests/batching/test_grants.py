@@ -15,8 +15,8 @@ def test_so_does_one_that_is_only_ever_loaded_alone():
     assert grant(CHAT, [CHAT, EMBEDDER], Room(memory=5000, models=1)) == 5000
 
 
-def test_generators_split_what_all_the_weights_leave():
-    assert grant(CHAT, [CHAT, EMBEDDER], Room(memory=5000)) == 800 + (5000 - 1700) / 2
+def test_generators_split_what_all_the_weights_leave_less_a_margin():
+    assert grant(CHAT, [CHAT, EMBEDDER], Room(memory=5000)) == int(800 + (5000 - 800 - 900 * 1.25) * 0.9 / 2)
 
 
 def test_models_that_take_turns_get_a_cache_of_half_their_weights():

@@ -19,6 +19,7 @@ that starts with "!" misbehaves:
 A source may end in a query, as in "cheap?bytes=100&load=0.2":
 
     bytes=N, load=SECONDS        its size, and how long it takes to load
+    holds=N                      its size once loaded, if that is another
     gate=NAME, fail=NAME         until `Stack.open_gate(NAME)`, its load waits, or fails
     oom=NAME                     until then, its load runs out of memory
     die=1                        its load kills the process
@@ -321,7 +322,9 @@ def find_loader(model):
             os.kill(os.getpid(), signal.SIGKILL)
         engine = ENGINES[model.kind.name](options)
         fingerprint = traits.get("fingerprint", engine.info.fingerprint)
-        engine.info = replace(engine.info, memory_bytes=size, fingerprint=fingerprint)
+        engine.info = replace(
+            engine.info, memory_bytes=int(traits.get("holds", size)), fingerprint=fingerprint
+        )
         engine.salt = traits.get("salt", "")
         close = engine.close
         engine.close = lambda: (close(), _note_load("close", model.source))

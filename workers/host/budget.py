@@ -37,9 +37,7 @@ class Budget:
     def sizes(self, models: Sequence[ListedModel], now: float) -> dict[ListedModel, int]:
         """What each would take if it were loaded now, unless that cannot be said yet."""
         footprints = {
-            model: Footprint(model.weights, model.settings.kind.streams, model.keep)
-            for model in models
-            if model.weights is not None
+            model: _footprint(model, model.weights) for model in models if model.weights is not None
         }
         weighing = min((now - model.since for model in models if model.weights is None), default=math.inf)
         sizes = {}
@@ -62,3 +60,10 @@ class Budget:
             return None
         sizes = f"it needs {needed / 2**20:,.0f} MiB, and --model-memory is {self._stated / 2**20:,.0f} MiB"
         return ModelLoadError(f"cannot load {model.settings.source}: {sizes}")
+
+
+def _footprint(model: ListedModel, estimate: int) -> Footprint:
+    """A generating model's measured size has its cache in it. Any other's is better than the estimate."""
+    generates = model.settings.kind.streams
+    weights = model.info.memory_bytes if model.info and not generates else estimate
+    return Footprint(weights, generates, model.keep)

@@ -85,7 +85,8 @@ class LocalStack:
 
     def unpin(self) -> None:
         for model in read_catalog(self._connection).models.values():
-            edit_catalog(self._connection, partial(edits.set_pinned, model=model, pinned=False))
+            if model.fingerprint:  # or it has had no room to load yet
+                edit_catalog(self._connection, partial(edits.set_pinned, model=model, pinned=False))
 
     def start_server(self, name: str, port: int, *arguments: str) -> None:
         server = self._start(name, [name, f"--port={port}", *arguments], {})

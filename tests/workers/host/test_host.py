@@ -169,6 +169,12 @@ def test_a_task_that_cannot_be_imported_harms_no_other(stack):
     assert "cannot import nowhere:function" in broken.engine
 
 
+def test_a_kv_cache_leaves_room_for_models_that_outgrow_their_estimates(stack):
+    models = listing(stack, search="embed bytes=100&holds=500", chat="generate bytes=100")
+    stack.cheap(models=models, model_memory=1000)
+    assert (state(stack, "search"), state(stack, "chat")) == ("ready", "ready")
+
+
 def test_a_refused_model_evicts_no_other(stack):
     models = listing(stack, good="embed bytes=10", huge="embed bytes=900\nkeep_loaded = true")
     host = stack.cheap(models=models, model_memory=100, env=RECORD)
