@@ -161,7 +161,8 @@ class Worker:
             self._threads.fail("the drain thread is stuck", "drain")
         elif self._host.is_hopeless():
             self._threads.broken = self._host.models[0].failure  # which it has logged
-        for model in self._drain.models:
+        # Not only the drain's: one that has left it may still be in a call, and so hold the device.
+        for model in filter(None, [listed.loaded for listed in self._host.models]):
             # A remote engine only waits for its backend, and has its own limit for that.
             if not model.remote and now - (model.runner.oldest_call() or now) > limit:
                 why = f"a model call has run for more than {limit:g} s (--batch-timeout)"

@@ -20,6 +20,8 @@ from busload.workers.runtime.progress import Progress
 from busload.workers.runtime.request import Request
 from busload.workers.runtime.runners.base import Runner
 
+_LONG_CALL_SECONDS = 5.0
+
 
 @dataclass(frozen=True)
 class Shared:
@@ -83,11 +85,14 @@ class LoadedModel:
 
     def to_hand_back(self) -> list[Request]:
         """As it leaves. What would lose work stays, so that no run of evictions can starve a request."""
+        now = time.monotonic()
+        may_be_hung = now - (self.runner.oldest_call() or now) > _LONG_CALL_SECONDS  # over one of them
 
         def loses_nothing(request: Request) -> bool:
             if request.spent.started is None:
                 return not request.was_slow
-            return request.spent.first_token is not None and not self.remote  # it goes on from its tokens
+            goes_on_from_its_tokens = request.spent.first_token is not None and not self.remote
+            return goes_on_from_its_tokens and not may_be_hung
 
         unfinished = (each for each in self.held.values() if not (each.phase == "prepared" and each.done))
         return [request for request in unfinished if self.is_broken or loses_nothing(request)]

@@ -175,6 +175,16 @@ def test_a_kv_cache_leaves_room_for_models_that_outgrow_their_estimates(stack):
     assert (state(stack, "search"), state(stack, "chat")) == ("ready", "ready")
 
 
+def test_a_hung_call_ends_the_worker_even_after_its_model_was_told_to_go(stack, client):
+    models = listing(stack, a="embed", b="embed")
+    host = stack.cheap(models=models, max_loaded_models=1, batch_timeout=3, env=RECORD)
+    hung = client.embed("!hang", model="a")
+    wait_until(stack.calls)
+    hung.cancel()
+    client.embed("bus", model="b")
+    assert host.wait() == 1
+
+
 def test_a_refused_model_evicts_no_other(stack):
     models = listing(stack, good="embed bytes=10", huge="embed bytes=900\nkeep_loaded = true")
     host = stack.cheap(models=models, model_memory=100, env=RECORD)
