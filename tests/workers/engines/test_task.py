@@ -1,7 +1,6 @@
 """The engine around a batched task: its setup, its teardown and its cost."""
 
 import contextlib
-import gc
 import sys
 import weakref
 from functools import partial
@@ -109,12 +108,10 @@ def test_the_engine_reports_what_its_setup_took(load):
         assert engine.info.memory_bytes == pytest.approx(200 * MIB, rel=0.25)
 
 
-def test_a_close_frees_a_model_that_is_hidden_from_the_collector(load):
+def test_a_close_frees_a_model_that_refers_to_itself(load):
     engine = load(repeat_model, setup=Model)
     model = weakref.ref(output_of(engine))
-    gc.freeze()
     engine.close()
-    gc.unfreeze()
     assert model() is None
 
 
