@@ -27,6 +27,8 @@ from tests.support.gateway import start_gateway
 from tests.support.proxy import Proxy
 from tests.support.waiting import free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 _READ = {
     b"string": lambda redis, key: parsed(redis.get(key)),
     b"list": lambda redis, key: redis.lrange(key, 0, -1),
@@ -137,7 +139,6 @@ def test_one_that_is_killed_again_and_again_ends_the_same(unmigrated, undisturbe
     assert state_of(unmigrated.redis.client) == state
 
 
-@pytest.mark.slow
 def test_one_that_is_killed_at_any_step_ends_the_same(unmigrated, undisturbed, old_store):
     scripts, state = undisturbed
     for most in random.Random(0).sample(range(scripts - 10), 15):
@@ -169,7 +170,6 @@ def test_a_full_redis_is_migrated(unmigrated, undisturbed):
     assert state_of(redis) == undisturbed[1]
 
 
-@pytest.mark.slow
 def test_a_result_is_migrated_after_its_model_was_removed(stack, old, client):
     worker = old.cheap()
     old.call(read, old.url, old.call(submit, old.url, {"done": ("embed", {"input": "a bus"})}))
@@ -187,7 +187,6 @@ def test_todays_client_names_the_command_until_it_has_finished(unmigrated, clien
         client.embed("a bus")
 
 
-@pytest.mark.slow
 @latest_release_only
 def test_todays_processes_stop_on_an_old_store_and_name_the_command(unmigrated):
     before = contents_of(unmigrated.redis.client).keys()
@@ -203,7 +202,6 @@ def test_todays_processes_stop_on_an_old_store_and_name_the_command(unmigrated):
     assert contents_of(unmigrated.redis.client).keys() <= before
 
 
-@pytest.mark.slow
 @latest_release_only
 def test_up_migrates(unmigrated, client):
     env = {"PYTHONPATH": os.pathsep.join([str(TASKS), *sys.path])}
@@ -243,7 +241,6 @@ def without_kombus(state):
     return {key: value for key, value in state.items() if not key.startswith(b"_kombu.")}
 
 
-@pytest.mark.slow
 def test_an_old_gateway_fails_afterwards_and_changes_nothing(stack, old):
     old.cheap().stop()
     gateway = start_gateway(old)
@@ -274,7 +271,6 @@ def forgotten(stack, old):
     return frozen
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES[:1], indirect=True, scope="session")
 def test_it_refuses_until_a_frozen_worker_with_no_lease_is_gone(stack, forgotten):
     stack.redis.client.execute_command("ACL", "SETUSER", "default", "-@dangerous", "+info")
@@ -308,7 +304,6 @@ def cut_off(proxy, stack):
         proxy.retarget(stack.redis.port)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("text", ["!gate cut", "done before the cut"])
 def test_an_old_worker_that_was_cut_off_takes_nothing_when_it_is_back(stack, old, client, proxy, text):
     worker = old.cheap(lease=1, grace_period=0, env={"BUSLOAD_REDIS_URL": proxy.url})
@@ -341,7 +336,6 @@ def submit_many(url, count):
     asyncio.run(send())
 
 
-@pytest.mark.slow
 @latest_release_only
 def test_a_long_queue_in_a_nearly_full_redis_keeps_its_order_through_a_kill(stack, old):
     count, redis = 100_000, stack.redis.client

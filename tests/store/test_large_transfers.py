@@ -21,6 +21,8 @@ from tests.support.proxy import Proxy
 from tests.support.stored import record_of
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 READ_EVENTS = b"\r\nLRANGE\r\n"
 READ_MESSAGE = keys.BLOB.encode()
 READ_SLICE = b"\r\nGETRANGE\r\n"

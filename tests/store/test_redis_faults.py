@@ -24,6 +24,8 @@ from tests.support.stock import stock_celery
 from tests.support.stored import catalog_of, edit_model, record_of
 from tests.support.waiting import free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 RECORD = {"CHEAP_RECORD": "1"}
 PASSWORD = "s3cr:t/p@ss#word"
 
@@ -95,7 +97,6 @@ def test_the_default_model_returns_after_redis_loses_its_data(stack, client, cho
         assert catalog_of(stack).default_of("embed") == other.model.name
 
 
-@pytest.mark.slow
 def test_dead_letters_are_bounded_in_number_and_size_where_memory_usage_is_denied(stack):
     redis = stack.redis.client
     redis.execute_command("ACL", "SETUSER", "default", "-memory")
@@ -123,7 +124,6 @@ def test_dead_letters_need_no_memory_usage_command(stack):
     assert stack.survey().dead_letters == 1000
 
 
-@pytest.mark.slow
 def test_a_full_or_read_only_redis_gets_one_warning_from_each_process_and_one_line_after(stack):
     redis, worker, gateway = stack.redis.client, stack.cheap(wait=False), start_gateway(stack)
     worker.wait_for(lambda: "is ready" in worker.log)

@@ -13,6 +13,8 @@ from tests.support.fake_vllm import FakeVllm
 from tests.support.gateway import start_gateway
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def backend():

@@ -16,6 +16,8 @@ from tests.support.cheap import answer_of, script, vector_of
 from tests.support.gateway import error_of, start_gateway
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 EMBEDDINGS = "/v1/embeddings"
 
 

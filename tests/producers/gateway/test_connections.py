@@ -30,6 +30,8 @@ from busload.producers.gateway.http.connection import (
 from tests.support.gateway import KEY, error_of, start_gateway
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 CONNECTIONS = 100
 BODY = b'{"input": "a"}'
@@ -190,7 +192,6 @@ def test_a_million_keys_or_brackets_are_refused_under_the_cap(capped, path):
         assert error_of(capped.http.post(path, content=body), 413)["code"] == "request_too_large"
 
 
-@pytest.mark.slow
 def test_bodies_whose_callers_hang_up_at_once_do_not_pile_up(capped, dial):
     slow_to_parse = call(body=b'{"input":[%b"\\ud800"]}' % (b'"\\\\",' * 3_000_000))
     for _ in range(50):

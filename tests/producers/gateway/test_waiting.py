@@ -17,6 +17,8 @@ from tests.support.processes import Stack
 from tests.support.stored import record_of
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 COMPLETIONS, EMBEDDINGS = "/v1/completions", "/v1/embeddings"
 
 

@@ -21,6 +21,8 @@ from tests.support.pretend import Pretend
 from tests.support.stored import twice_killed
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 SECRET = "my-private-words"
 
 
@@ -202,7 +204,6 @@ def test_controls_for_celerys_own_consumer_are_refused(flower, worker, command):
     wait_until(refused)
 
 
-@pytest.mark.slow
 def test_event_detail_is_a_setting(shared_stack, flower, client):
     workers = [shared_stack.cheap(name=level, events=level, wait=False) for level in ("full", "final", "off")]
     handles = {}

@@ -18,6 +18,8 @@ from tests.support.scrapes import Scrape
 from tests.support.stored import record_of, twice_killed
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 LARGE = "x" * 20_000
 
 

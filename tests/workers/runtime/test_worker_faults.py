@@ -72,6 +72,7 @@ def test_sigterm_finishes_what_runs_and_hands_back_the_rest(stack, client):
     assert not stack.survey().workers
 
 
+@pytest.mark.slow
 def test_handing_back_is_not_an_attempt(stack, client):
     for stops in range(1, 4):
         worker = stack.cheap(env=RECORD, grace_period=0)

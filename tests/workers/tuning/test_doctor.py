@@ -28,6 +28,8 @@ from tests.support.encoders import (
 from tests.support.generation import GROUPED, save_tiny_model
 from tests.support.waiting import free_port
 
+pytestmark = pytest.mark.slow
+
 ON_A_CPU = ("--device", "cpu", "--dtype", "float32", "--threads", 1)
 
 
@@ -64,7 +66,6 @@ def test_a_healthy_machine_has_every_path_checked_and_timed_with_no_redis(diagno
 
 
 @pytest.mark.parametrize("flag", ["--rerank", "--classify"])
-@pytest.mark.slow
 def test_a_cross_encoder_is_timed_on_every_path_too(diagnosed, tmp_path, flag):
     model = save_tiny_transformer(tmp_path, "bert", auto=AutoModelForSequenceClassification, num_labels=1)
     status, report = diagnosed(flag, model, *ON_A_CPU)
@@ -72,7 +73,6 @@ def test_a_cross_encoder_is_timed_on_every_path_too(diagnosed, tmp_path, flag):
     assert sum(bool(path["per_second"]) for path in report["model"]["paths"]) == 5
 
 
-@pytest.mark.slow
 def test_a_wrong_path_is_found_even_below_the_one_that_a_worker_takes(run, monkeypatch, tmp_path):
     monkeypatch.setattr(StockLayers, "__call__", lambda self, plan, wanted, ids, *_: torch.ones(len(ids), 32))
     done = run("--embed", save_tiny_embedder(tmp_path), *ON_A_CPU)
@@ -170,7 +170,6 @@ def test_the_permissions_that_are_checked_cover_every_command_in_the_scripts():
     assert set(re.findall(r"\bcall\('([A-Z]+)'", sources)) - checked == set()
 
 
-@pytest.mark.slow
 def test_the_fingerprint_is_that_of_a_worker_with_the_same_prompts(diagnosed, tmp_path):
     folder = save_tiny_embedder(tmp_path)
     _, report = diagnosed("--embed", folder, "--prompt", "query=a ", *ON_A_CPU)
