@@ -25,8 +25,10 @@ class Budget:
 
     def measure(self, models: Sequence[ListedModel]) -> bool:
         """Ask the device what it has, before the first model for it loads. Returns whether `room` is new."""
+        if self._is_known:
+            return False
         local = [(model.options, model.loader.budget) for model in models if model.loader.budget]
-        if self._is_known or not local:
+        if not local:
             return False
         self._is_known = True
         options, ask = min(local, key=lambda each: each[0].dtype == "int8")  # which is always on the CPU
